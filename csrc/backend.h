@@ -1,0 +1,83 @@
+// What the core can ask of one device type. Back ends report facts; Python decides policy.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "error.h"
+
+namespace torch_peer {
+
+using Address = std::uint64_t;
+using Bytes = std::vector<unsigned char>;
+
+// Device memory, as the transfer probe uses it. Each call runs on `device`, which needs a held
+// context, and returns once the device has finished.
+class Memory {
+ public:
+  virtual Address allocate(int device, std::uint64_t size) = 0;
+  virtual void free(int device, Address address) = 0;
+  virtual void upload(int device, Address target, Bytes data) = 0;
+  virtual Bytes download(int device, Address source, std::uint64_t size) = 0;
+  virtual void copy(int device, Address target, Address source, std::uint64_t size) = 0;
+
+  // The owner shares an allocation; the accessing device maps it, and later unmaps it.
+  virtual Bytes share(int device, Address address) = 0;
+  virtual Address map(int device, Bytes handle, std::uint64_t size) = 0;
+  virtual void unmap(int device, Address address, std::uint64_t size) = 0;
+
+  virtual Address load_kernel(int) { throw Error(kUnsupported, "this back end has no kernel"); }
+  virtual void kernel_copy(int, Address /*kernel*/, Address, Address, std::uint64_t) {
+    throw Error(kUnsupported, "this back end has no kernel");
+  }
+
+ protected:
+  ~Memory() = default;
+};
+
+// Devices are numbered as the vendor's library lists them. The first call starts the driver.
+// Any method may throw Error, and may be called from any thread.
+class Backend {
+ public:
+  virtual int device_count() = 0;
+  // Whether code on `device` can reach memory on `peer`.
+  virtual bool can_access(int device, int peer) = 0;
+
+  virtual bool has_atomics(int, int) { unsupported("peer atomics"); }
+  virtual Bytes uuid(int) { unsupported("UUIDs"); }
+  virtual std::string name(int) { unsupported("device names"); }
+  virtual std::string pci_address(int) { unsupported("PCI addresses"); }
+  // Changes whenever the installed driver does.
+  virtual std::string driver_identity() { unsupported("a driver version"); }
+  // Which of the installed drivers serves the device.
+  virtual int platform(int) { return 0; }
+  virtual bool is_integrated(int) { return false; }
+  // The vendor's model name for each fabric edge between two devices.
+  virtual std::vector<std::string> fabric_edges(int, int) { unsupported("fabric edges"); }
+
+  virtual int current_device() { return 0; }
+  // Whether a context here would keep other processes off the device.
+  virtual bool is_exclusive(int) { return false; }
+  virtual bool has_context(int) { unsupported("contexts"); }
+  virtual void hold_context(int) { unsupported("contexts"); }
+  virtual void release_context(int) { unsupported("contexts"); }
+  // Both need held contexts, and return whether the call changed anything.
+  virtual bool enable_peer(int, int) { unsupported("enabling peers"); }
+  virtual bool disable_peer(int, int) { unsupported("disabling peers"); }
+  // Allocates, exports and imports a multi-node handle. False if the device has no such handles.
+  virtual bool exchange_fabric_handle(int) { return false; }
+
+  virtual Memory& memory() { unsupported("a transfer probe"); }
+
+ protected:
+  // Back ends are never destroyed: daemon threads may still be using them at exit.
+  ~Backend() = default;
+
+ private:
+  [[noreturn]] static void unsupported(const std::string& what) {
+    throw Error(kUnsupported, "this back end does not support " + what);
+  }
+};
+
+}  // namespace torch_peer

@@ -1,0 +1,122 @@
+// Exposes a method of Backend or Memory as `_C.method(device_type, *arguments)`.
+#pragma once
+
+#include <Python.h>
+
+#include <optional>
+#include <tuple>
+#include <type_traits>
+#include <variant>
+
+#include "../registry.h"
+
+namespace torch_peer::python {
+
+inline PyObject* driver_error = nullptr;
+
+// Each returns false with a Python exception set.
+inline bool read(PyObject* object, int& value) { return PyArg_Parse(object, "i", &value); }
+
+inline bool read(PyObject* object, std::uint64_t& value) {
+  value = PyLong_AsUnsignedLongLong(object);
+  return !PyErr_Occurred();
+}
+
+inline bool read(PyObject* object, std::string& value) {
+  const char* text = PyUnicode_AsUTF8AndSize(object, nullptr);
+  if (text) value = text;
+  return text;
+}
+
+inline bool read(PyObject* object, Bytes& value) {
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(object, &data, &size) != 0) return false;
+  value.assign(data, data + size);
+  return true;
+}
+
+inline PyObject* wrap(std::monostate) { return Py_NewRef(Py_None); }
+inline PyObject* wrap(bool value) { return PyBool_FromLong(value); }
+inline PyObject* wrap(int value) { return PyLong_FromLong(value); }
+inline PyObject* wrap(std::uint64_t value) { return PyLong_FromUnsignedLongLong(value); }
+
+inline PyObject* wrap(const std::string& value) {
+  return PyUnicode_DecodeUTF8(value.data(), static_cast<Py_ssize_t>(value.size()), "replace");
+}
+
+inline PyObject* wrap(const Bytes& value) {
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(value.data()),
+                                   static_cast<Py_ssize_t>(value.size()));
+}
+
+inline PyObject* wrap(const std::vector<std::string>& values) {
+  PyObject* list = PyList_New(0);
+  for (auto value = values.begin(); list && value != values.end(); ++value) {
+    PyObject* item = wrap(*value);
+    if (!item || PyList_Append(list, item) != 0) Py_CLEAR(list);
+    Py_XDECREF(item);
+  }
+  return list;
+}
+
+inline PyObject* raise(const Error& error) {
+  PyObject* exception = PyObject_CallFunction(driver_error, "Ns", wrap(std::string(error.what())),
+                                              error.name.c_str());
+  if (exception) PyErr_SetObject(driver_error, exception);
+  Py_XDECREF(exception);
+  return nullptr;
+}
+
+template <class Body>
+PyObject* without_gil(Body body) {
+  std::optional<decltype(body())> result;
+  std::optional<Error> failure;
+  PyThreadState* thread = PyEval_SaveThread();
+  try {
+    result = body();
+  } catch (const Error& error) {
+    failure = error;
+  } catch (const std::exception& error) {
+    failure = Error("", error.what());
+  }
+  // Not in a destructor: at interpreter exit this call unwinds a daemon thread's stack.
+  PyEval_RestoreThread(thread);
+  return failure ? raise(*failure) : wrap(*result);
+}
+
+template <class Interface>
+Interface& interface_of(const std::string& device_type) {
+  if constexpr (std::is_same_v<Interface, Memory>) {
+    return backend_for(device_type).memory();
+  } else {
+    return backend_for(device_type);
+  }
+}
+
+template <class Interface, class Result, class... Args>
+PyObject* invoke(Result (Interface::*method)(Args...), PyObject* const* objects, Py_ssize_t count) {
+  if (count != 1 + sizeof...(Args)) {
+    return PyErr_Format(PyExc_TypeError, "expected %zu arguments", 1 + sizeof...(Args));
+  }
+  std::tuple<std::string, Args...> values;
+  if (!std::apply([&](auto&... value) { return (read(*objects++, value) && ...); }, values)) {
+    return nullptr;
+  }
+  const auto run = [&](const std::string& device_type, const Args&... args) {
+    if constexpr (std::is_void_v<Result>) {
+      (interface_of<Interface>(device_type).*method)(args...);
+      return std::monostate();
+    } else {
+      return (interface_of<Interface>(device_type).*method)(args...);
+    }
+  };
+  return without_gil([&] { return std::apply(run, values); });
+}
+
+template <auto Method>
+PyObject* call(PyObject*, PyObject* const* objects, Py_ssize_t count) {
+  return invoke(Method, objects, count);
+}
+
+}  // namespace torch_peer::python

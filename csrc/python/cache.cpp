@@ -1,0 +1,126 @@
+#include "cache.h"
+
+#include <vector>
+
+#include "../answers.h"
+#include "../error.h"
+
+namespace torch_peer::python {
+namespace {
+
+struct Place {
+  AnswerTable* table = nullptr;  // null for a bare int, which names no type
+  long index = -1;
+};
+
+PyTypeObject* torch_device = nullptr;
+PyObject* resolver = nullptr;
+// Strings and torch.device objects that Python has validated, each to its position in `places`.
+// Hashing a torch.device is several times faster than reading its attributes.
+PyObject* spellings = nullptr;
+std::vector<Place>& places = *new std::vector<Place>;
+AnswerTable* table_of_bare_ints = nullptr;
+long current_epoch = 0;
+
+bool is_spelling(PyObject* object) {
+  return Py_TYPE(object) == torch_device || PyUnicode_CheckExact(object);
+}
+
+// Exact types only: True and 1.0 equal 1, and must not find its answer.
+Place place_of(PyObject* object) {
+  if (PyLong_CheckExact(object)) {
+    int overflow = 0;  // gives -1, which no table holds
+    return {nullptr, PyLong_AsLongAndOverflow(object, &overflow)};
+  }
+  PyObject* position = is_spelling(object) ? PyDict_GetItem(spellings, object) : nullptr;
+  return position ? places[PyLong_AsSize_t(position)] : Place();
+}
+
+bool learn_spelling(PyObject* object, Place place) {
+  if (!is_spelling(object) || PyDict_GetItem(spellings, object)) return true;
+  PyObject* position = PyLong_FromSize_t(places.size());
+  places.push_back(place);
+  const bool learned = position && PyDict_SetItem(spellings, object, position) == 0;
+  Py_XDECREF(position);
+  return learned;
+}
+
+std::string take_error_message() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyObject* text = value ? PyObject_Str(value) : nullptr;
+  const char* utf8 = text ? PyUnicode_AsUTF8AndSize(text, nullptr) : nullptr;
+  const std::string message = utf8 ? utf8 : "the query failed";
+  for (PyObject* object : {type, value, traceback, text}) Py_XDECREF(object);
+  PyErr_Clear();
+  return message;
+}
+
+bool resolve_in_python(const std::string& device_type, std::int64_t device, std::int64_t peer) {
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject* result =
+      PyObject_CallFunction(resolver, "sLL", device_type.c_str(), static_cast<long long>(device),
+                            static_cast<long long>(peer));
+  const bool answer = result == Py_True;
+  const auto failure = result ? std::nullopt : std::optional(take_error_message());
+  Py_XDECREF(result);
+  PyGILState_Release(gil);
+  if (failure) throw Error("", *failure);
+  return answer;
+}
+
+}  // namespace
+
+PyObject* lookup(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 2 || !spellings) Py_RETURN_NONE;
+  const Place device = place_of(arguments[0]);
+  const Place peer = place_of(arguments[1]);
+  if (device.table && peer.table && device.table != peer.table) Py_RETURN_NONE;
+  const AnswerTable* table = device.table ? device.table : peer.table;
+  if (!table) table = table_of_bare_ints;
+  const auto answer = table ? table->get(device.index, peer.index) : std::nullopt;
+  if (!answer) Py_RETURN_NONE;
+  if (*answer) Py_RETURN_TRUE;
+  Py_RETURN_FALSE;
+}
+
+PyObject* connect(PyObject*, PyObject* arguments) {
+  PyObject *device_class, *function;
+  if (!PyArg_ParseTuple(arguments, "O!O", &PyType_Type, &device_class, &function)) return nullptr;
+  if (!spellings && !(spellings = PyDict_New())) return nullptr;
+  torch_device = reinterpret_cast<PyTypeObject*>(Py_NewRef(device_class));
+  resolver = Py_NewRef(function);
+  set_resolver(resolve_in_python);
+  Py_RETURN_NONE;
+}
+
+PyObject* epoch(PyObject*, PyObject*) { return PyLong_FromLong(current_epoch); }
+
+PyObject* remember(PyObject*, PyObject* arguments) {
+  long asked_in, device, peer;
+  const char* device_type;
+  int answer, for_bare_ints;
+  PyObject *device_spelling, *peer_spelling;
+  if (!PyArg_ParseTuple(arguments, "lsllpOOp", &asked_in, &device_type, &device, &peer, &answer,
+                        &device_spelling, &peer_spelling, &for_bare_ints)) {
+    return nullptr;
+  }
+  if (asked_in != current_epoch || !spellings) Py_RETURN_NONE;
+  AnswerTable* table = &AnswerTable::of(device_type);
+  table->set(device, peer, answer);
+  if (for_bare_ints) table_of_bare_ints = table;
+  if (!learn_spelling(device_spelling, {table, device})) return nullptr;
+  if (!learn_spelling(peer_spelling, {table, peer})) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* forget(PyObject*, PyObject* arguments) {
+  const char* device_type;
+  if (!PyArg_ParseTuple(arguments, "s", &device_type)) return nullptr;
+  ++current_epoch;
+  if (AnswerTable* table = AnswerTable::find(device_type)) table->clear();
+  table_of_bare_ints = nullptr;
+  Py_RETURN_NONE;
+}
+
+}  // namespace torch_peer::python

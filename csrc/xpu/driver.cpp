@@ -1,0 +1,52 @@
+#include "driver.h"
+
+#include <cstdio>
+
+#include "../per_process.h"
+
+namespace torch_peer::xpu {
+namespace {
+
+void fail(const SharedLibrary&, const char* function, int status) {
+  std::string name = "Level Zero error";
+  std::string cause;
+  switch (status) {
+#define TORCH_PEER_CASE(known, value, likely_cause) \
+  case known:                                       \
+    name = #known;                                  \
+    cause = likely_cause;                           \
+    break;
+    TORCH_PEER_ZE_ERRORS(TORCH_PEER_CASE)
+#undef TORCH_PEER_CASE
+  }
+  char code[16];
+  std::snprintf(code, sizeof code, " (%#x)", static_cast<unsigned>(status));
+  throw Error(name,
+              function + (" failed with " + name) + code + (cause.empty() ? "" : ": " + cause));
+}
+
+PerProcess<Driver> instance;
+
+}  // namespace
+
+Driver::Driver() : library("libze_loader.so.1", fail) {
+  // Deprecated, but its successor is missing from older loaders.
+  zeInit(ZE_INIT_FLAG_GPU_ONLY);
+  int platform = 0;
+  for (ze_driver_handle_t driver : handles(zeDriverGet)) {
+    for (ze_device_handle_t device : handles(zeDeviceGet, driver)) {
+      auto properties = zeroed<ze_device_properties_t>(ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES);
+      zeDeviceGetProperties(device, &properties);
+      if (properties.type == ZE_DEVICE_TYPE_GPU) {
+        gpus.push_back({platform, driver, device, properties});
+      }
+    }
+    ++platform;
+  }
+}
+
+const Driver& driver() { return instance.get(); }
+
+const Gpu& gpu(int index) { return driver().gpus.at(static_cast<std::size_t>(index)); }
+
+}  // namespace torch_peer::xpu
