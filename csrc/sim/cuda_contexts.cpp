@@ -1,0 +1,152 @@
+// libcuda: primary contexts and context-level peer access.
+#include <algorithm>
+
+#include "cuda_state.h"
+
+namespace torch_peer::sim {
+namespace {
+
+thread_local std::vector<Context*> context_stack;
+
+Context& context_at(CUcontext handle) {
+  for (Context& context : state().contexts) {
+    if (&context == handle && context.active) return context;
+  }
+  throw Failure{CUDA_ERROR_INVALID_CONTEXT};
+}
+
+void destroy(Context& context) {
+  if (!context.active) return;
+  std::vector<CUdeviceptr> held;
+  for (const auto& [address, block] : state().blocks) {
+    if (block.holder == context.device) held.push_back(address);
+  }
+  std::for_each(held.begin(), held.end(), free_block);
+  // Peer access ends with either context.
+  for (Context& other : state().contexts) {
+    if (other.enabled_peers.erase(context.device)) {
+      log_event("peer_disabled", other.device, context.device);
+    }
+  }
+  for (int peer : context.enabled_peers) log_event("peer_disabled", context.device, peer);
+  context.enabled_peers.clear();
+  context.sticky_error = 0;
+  context.active = false;
+  log_event("context_destroyed", context.device);
+}
+
+}  // namespace
+
+Context& current_context() {
+  state();
+  require(!context_stack.empty(), CUDA_ERROR_INVALID_CONTEXT);
+  return *context_stack.back();
+}
+
+std::set<int> connected_peers(const Context& context) {
+  std::set<int> peers = context.enabled_peers;
+  for (const auto& [address, block] : state().blocks) {
+    if (block.kind == Block::kImported && block.holder == context.device) peers.insert(block.owner);
+  }
+  peers.erase(context.device);
+  return peers;
+}
+
+// How the limit counts directions and processes is not established; this counts one context's.
+void check_room_for_peer(const Context& context, int peer) {
+  std::set<int> peers = connected_peers(context);
+  peers.insert(peer);
+  require(peers.size() <= 8 || machine().on_nvswitch(context.device), CUDA_ERROR_TOO_MANY_PEERS);
+}
+
+SIM_API int cuDevicePrimaryCtxRetain(CUcontext* handle, CUdevice ordinal) {
+  return on_device(__func__, ordinal, [&](int device) {
+    Context& context = state().contexts[device];
+    if (!context.active) {
+      require(!machine().devices[device].is("busy"), CUDA_ERROR_DEVICE_UNAVAILABLE);
+      pay_for_context(device);
+      context.active = true;
+    }
+    ++context.references;
+    *handle = &context;
+  });
+}
+
+SIM_API int cuDevicePrimaryCtxRelease_v2(CUdevice ordinal) {
+  return on_device(__func__, ordinal, [&](int device) {
+    Context& context = state().contexts[device];
+    require(context.references > 0, CUDA_ERROR_INVALID_CONTEXT);
+    if (--context.references == 0) destroy(context);
+  });
+}
+
+SIM_API int cuDevicePrimaryCtxReset_v2(CUdevice ordinal) {
+  return on_device(__func__, ordinal, [&](int device) { destroy(state().contexts[device]); });
+}
+
+SIM_API int cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned* flags, int* active) {
+  return on_device(__func__, ordinal, [&](int device) {
+    *flags = 0;
+    *active = state().contexts[device].active;
+  });
+}
+
+SIM_API int cuCtxPushCurrent_v2(CUcontext handle) {
+  return in_driver(__func__, [&] { context_stack.push_back(&context_at(handle)); });
+}
+
+SIM_API int cuCtxPopCurrent_v2(CUcontext* handle) {
+  return in_driver(__func__, [&] {
+    *handle = &current_context();
+    context_stack.pop_back();
+  });
+}
+
+SIM_API int cuCtxSetCurrent(CUcontext handle) {
+  return in_driver(__func__, [&] {
+    Context* next = handle ? &context_at(handle) : nullptr;
+    if (!context_stack.empty()) context_stack.pop_back();
+    if (next) context_stack.push_back(next);
+  });
+}
+
+SIM_API int cuCtxGetCurrent(CUcontext* handle) {
+  return in_driver(__func__,
+                   [&] { *handle = context_stack.empty() ? nullptr : context_stack.back(); });
+}
+
+SIM_API int cuCtxGetDevice(CUdevice* ordinal) {
+  return in_driver(__func__, [&] {
+    const std::vector<int>& visible = state().visible;
+    const auto position = std::find(visible.begin(), visible.end(), current_context().device);
+    *ordinal = static_cast<int>(position - visible.begin());
+  });
+}
+
+// Work is done when it is submitted, so this only reports a kernel's fault.
+SIM_API int cuCtxSynchronize() {
+  return in_context(__func__, [](Context&) {});
+}
+
+SIM_API int cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
+  return in_context(__func__, [&](Context& context) {
+    const int peer = context_at(handle).device;
+    require(flags == 0, CUDA_ERROR_INVALID_VALUE);
+    require(peer != context.device, CUDA_ERROR_INVALID_CONTEXT);
+    require(machine().link(context.device, peer).access, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    require(!context.enabled_peers.count(peer), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+    check_room_for_peer(context, peer);
+    context.enabled_peers.insert(peer);
+    log_event("peer_enabled", context.device, peer);
+  });
+}
+
+SIM_API int cuCtxDisablePeerAccess(CUcontext handle) {
+  return in_context(__func__, [&](Context& context) {
+    const int peer = context_at(handle).device;
+    require(context.enabled_peers.erase(peer), CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
+    log_event("peer_disabled", context.device, peer);
+  });
+}
+
+}  // namespace torch_peer::sim

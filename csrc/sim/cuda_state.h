@@ -1,0 +1,90 @@
+// What the stand-in CUDA driver knows in one process.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "cuda_api.h"
+#include "export.h"
+#include "machine.h"
+
+namespace torch_peer::sim {
+
+// Only primary contexts exist, one for each device of the machine.
+struct Context {
+  int device = 0;
+  int references = 0;
+  bool active = false;
+  int sticky_error = 0;
+  std::set<int> enabled_peers;
+  std::set<int> pool_readers;
+};
+
+struct Block {
+  enum Kind { kPlain, kImported, kPooled, kMapped };
+  Kind kind;
+  std::size_t size;
+  int owner;
+  int holder;  // the device whose context allocated or imported it
+  int file = -1;
+  std::set<int> readers = {};  // of a mapped block
+};
+
+struct PhysicalMemory {
+  int owner;
+  int handle_types;
+};
+
+struct CudaState {
+  std::mutex mutex;
+  std::vector<int> visible;
+  std::vector<Context> contexts;
+  std::map<CUdeviceptr, Block> blocks;
+  std::map<CUmemGenericAllocationHandle, PhysicalMemory> physical;
+  CUmemGenericAllocationHandle last_handle = 0;
+};
+
+// These fail as the driver does: before cuInit, after a fork, or with no such device or context.
+CudaState& state();
+int device_at(CUdevice ordinal);
+Context& current_context();
+
+// The peers that a context reaches, by an enable or through imported memory.
+std::set<int> connected_peers(const Context& context);
+void check_room_for_peer(const Context& context, int peer);
+void free_block(CUdeviceptr address);
+
+template <class Body>
+int in_driver(const char* function, Body body) {
+  return status_of([&] {
+    check_injected(function);
+    const std::lock_guard lock(state().mutex);
+    body();
+  });
+}
+
+template <class Body>
+int on_device(const char* function, CUdevice ordinal, Body body) {
+  return status_of([&] {
+    const int device = device_at(ordinal);
+    check_injected(function, device);
+    const std::lock_guard lock(state().mutex);
+    body(device);
+  });
+}
+
+template <class Body>
+int in_context(const char* function, Body body) {
+  return status_of([&] {
+    Context& context = current_context();
+    check_injected(function, context.device);
+    const std::lock_guard lock(state().mutex);
+    require(context.active, CUDA_ERROR_INVALID_CONTEXT);
+    require(context.sticky_error == 0, context.sticky_error);
+    body(context);
+  });
+}
+
+}  // namespace torch_peer::sim

@@ -1,0 +1,122 @@
+// libcuda: copies, and a model of one kernel.
+#include <cstring>
+
+#include "cuda_state.h"
+
+namespace torch_peer::sim {
+namespace {
+
+void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+
+// The block in which a range starts; null for host memory. Mapped blocks may adjoin.
+const Block* block_holding(CUdeviceptr address, std::size_t size) {
+  const auto after = state().blocks.upper_bound(address);
+  if (after == state().blocks.begin()) return nullptr;
+  const auto& [start, block] = *std::prev(after);
+  if (address >= start + block.size) return nullptr;
+  require(block.kind == Block::kMapped || address + size <= start + block.size,
+          CUDA_ERROR_INVALID_VALUE);
+  return &block;
+}
+
+// A context-level enable covers only plain memory. Pools and mappings have their own grants.
+bool reaches(const Context& context, const Block& block) {
+  if (block.kind == Block::kMapped) return block.readers.count(context.device);
+  if (block.owner == context.device) return true;
+  if (machine().link(context.device, block.owner).fault == "staged") return false;
+  if (block.kind == Block::kImported) return block.holder == context.device;
+  if (block.kind == Block::kPlain) return context.enabled_peers.count(block.owner);
+  return state().contexts[block.owner].pool_readers.count(context.device);
+}
+
+// A copy succeeds without peer access: the driver stages it through the host, and no fault of
+// the link shows. Only a peer copy does that for pooled and mapped memory.
+void copy(Context& context, CUdeviceptr target, CUdeviceptr source, std::size_t size, Engine engine,
+          bool stages_any_memory = false) {
+  const Block* to = block_holding(target, size);
+  const Block* from = block_holding(source, size);
+  if (engine == Engine::kKernel &&
+      !(to && from && reaches(context, *to) && reaches(context, *from))) {
+    context.sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
+    return;
+  }
+  for (const Block* block : {to, from}) {
+    if (!block || block->owner == context.device) continue;
+    // Between the host and this process's own memory, the owner's engine does the work.
+    if (!(to && from) && block->kind != Block::kImported) continue;
+    if (reaches(context, *block)) {
+      return move_over_link(context.device, block->owner, block == to, engine, pointer(target),
+                            pointer(source), size);
+    }
+    require(stages_any_memory || block->kind == Block::kPlain || block->kind == Block::kImported,
+            CUDA_ERROR_INVALID_VALUE);
+  }
+  std::memmove(pointer(target), pointer(source), size);
+}
+
+int run_copy(const char* function, CUdeviceptr target, CUdeviceptr source, std::size_t size) {
+  return in_context(function,
+                    [&](Context& context) { copy(context, target, source, size, Engine::kCopy); });
+}
+
+}  // namespace
+
+SIM_API int cuMemcpy(CUdeviceptr target, CUdeviceptr source, std::size_t size) {
+  return run_copy(__func__, target, source, size);
+}
+
+SIM_API int cuMemcpyDtoD_v2(CUdeviceptr target, CUdeviceptr source, std::size_t size) {
+  return run_copy(__func__, target, source, size);
+}
+
+SIM_API int cuMemcpyHtoD_v2(CUdeviceptr target, const void* source, std::size_t size) {
+  return run_copy(__func__, target, reinterpret_cast<CUdeviceptr>(source), size);
+}
+
+SIM_API int cuMemcpyDtoH_v2(void* target, CUdeviceptr source, std::size_t size) {
+  return run_copy(__func__, reinterpret_cast<CUdeviceptr>(target), source, size);
+}
+
+SIM_API int cuMemcpyPeer(CUdeviceptr target, CUcontext, CUdeviceptr source, CUcontext,
+                         std::size_t size) {
+  return in_context(__func__, [&](Context& context) {
+    copy(context, target, source, size, Engine::kCopy, true);
+  });
+}
+
+SIM_API int cuMemsetD8_v2(CUdeviceptr target, unsigned char value, std::size_t size) {
+  const std::vector<unsigned char> bytes(size, value);
+  return run_copy(__func__, target, reinterpret_cast<CUdeviceptr>(bytes.data()), size);
+}
+
+// A module is its PTX text, searched for entry names and never compiled.
+SIM_API int cuModuleLoadData(CUmodule* module, const void* image) {
+  return in_context(__func__, [&](Context&) {
+    require(std::strstr(static_cast<const char*>(image), ".version"), CUDA_ERROR_INVALID_PTX);
+    *module = const_cast<void*>(image);
+  });
+}
+
+SIM_API int cuModuleGetFunction(CUfunction* kernel, CUmodule module, const char* name) {
+  return in_context(__func__, [&](Context& context) {
+    const std::string entry = std::string(".entry ") + name + "(";
+    require(std::strstr(static_cast<const char*>(module), entry.c_str()), CUDA_ERROR_NOT_FOUND);
+    require(std::strcmp(name, "copy_words") == 0, CUDA_ERROR_NOT_SUPPORTED);
+    *kernel = &context;
+  });
+}
+
+// Models copy_words(target, source, words): each launched thread moves one word.
+SIM_API int cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned, unsigned, unsigned threads,
+                           unsigned, unsigned, unsigned, CUstream, void** parameters, void**) {
+  return in_context(__func__, [&](Context& context) {
+    require(kernel == &context, CUDA_ERROR_INVALID_HANDLE);
+    require(blocks > 0 && threads > 0 && threads <= 1024, CUDA_ERROR_INVALID_VALUE);
+    const std::size_t words = std::min<std::size_t>(*static_cast<unsigned*>(parameters[2]),
+                                                    std::size_t{blocks} * threads);
+    copy(context, *static_cast<CUdeviceptr*>(parameters[0]),
+         *static_cast<CUdeviceptr*>(parameters[1]), words * 4, Engine::kKernel);
+  });
+}
+
+}  // namespace torch_peer::sim

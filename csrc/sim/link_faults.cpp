@@ -1,0 +1,58 @@
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "machine.h"
+
+namespace torch_peer::sim {
+namespace {
+
+[[noreturn]] void hang() {
+  while (true) pause();
+}
+
+// A process stuck in a driver cannot be reaped. User space can do the same to its parent for a
+// while: a killed process is not reported to its parent until its tracer lets go.
+void become_unreapable() {
+  const pid_t stuck = getpid();
+  prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+  if (fork() != 0) return;
+  if (ptrace(PTRACE_SEIZE, stuck, nullptr, nullptr) == 0) {
+    log_event("unkillable");
+    sleep(10);
+  }
+  _exit(0);
+}
+
+[[noreturn]] void crash() {
+  const rlimit no_core{0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  signal(SIGSEGV, SIG_DFL);
+  raise(SIGSEGV);
+  _exit(1);
+}
+
+}  // namespace
+
+void move_over_link(int device, int owner, bool writing, Engine engine, void* target,
+                    const void* source, std::size_t size) {
+  const std::string& fault = machine().link(device, owner).fault;
+  if (fault == "unkillable") become_unreapable();
+  if (fault == "hang" || fault == "unkillable") {
+    log_event("hung", device, owner);
+    hang();
+  }
+  if (fault == "crash") crash();
+  if (writing && fault == "dropped_writes") return;
+  if (writing && fault == "dropped_kernel_stores" && engine == Engine::kKernel) return;
+  std::memmove(target, source, size);
+  if (fault == "zeros") std::memset(target, 0, size);
+  // One bit, in the last byte, so that only a whole comparison finds it.
+  if (fault == "corrupt" && size > 0) static_cast<unsigned char*>(target)[size - 1] ^= 0x10;
+}
+
+}  // namespace torch_peer::sim

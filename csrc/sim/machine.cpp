@@ -1,0 +1,156 @@
+#include "machine.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <memory>
+#include <sstream>
+#include <thread>
+
+namespace torch_peer::sim {
+namespace {
+
+// Text is written as "x" and its hex digits, so that every value is one word.
+std::string read_text(std::istream& in) {
+  std::string word, text;
+  in >> word;
+  for (std::size_t at = 1; at + 1 < word.size(); at += 2) {
+    text += static_cast<char>(std::stoi(word.substr(at, 2), nullptr, 16));
+  }
+  return text;
+}
+
+Uuid read_uuid(std::istream& in) {
+  Uuid uuid{};
+  read_text(in).copy(reinterpret_cast<char*>(uuid.data()), uuid.size());
+  return uuid;
+}
+
+void read_device(std::istream& in, Device& device) {
+  device.uuid = read_uuid(in);
+  device.name = read_text(in);
+  in >> device.pci >> device.has_fabric;
+  device.cluster = read_uuid(in);
+  in >> device.clique;
+  for (const auto& trait : split(read_text(in), ',')) device.traits.insert(trait);
+}
+
+void read_link(std::istream& in, Link& link) {
+  in >> link.access >> link.atomics >> link.count;
+  for (auto* field : {&link.kind, &link.pcie_path, &link.refusal, &link.fault}) {
+    *field = read_text(in);
+  }
+}
+
+std::unique_ptr<Machine> load() {
+  auto machine = std::make_unique<Machine>();
+  const char* folder = std::getenv("TORCH_PEER_SIMULATION");
+  if (!folder) return machine;
+  machine->folder = folder;
+  std::ifstream in(machine->folder + "/machine");
+  std::size_t devices = 0, faults = 0;
+  machine->device_type = read_text(in);
+  in >> machine->context_ms >> machine->driver_version >> machine->trace >> devices >> faults;
+  machine->devices.resize(devices);
+  for (Device& device : machine->devices) read_device(in, device);
+  machine->links.resize(devices * devices);
+  for (Link& link : machine->links) read_link(in, link);
+  machine->call_faults.resize(faults);
+  for (CallFault& fault : machine->call_faults) {
+    fault.function = read_text(in);
+    in >> fault.error >> fault.device >> fault.skip >> fault.times >> fault.delay_ms;
+  }
+  return machine;
+}
+
+bool names(const std::string& pattern, const std::string& function) {
+  const std::size_t star = pattern.find('*');
+  return pattern.substr(0, star) == function.substr(0, star);
+}
+
+void sleep_ms(int milliseconds) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+}
+
+std::atomic<const Machine*> loaded{nullptr};
+
+}  // namespace
+
+// Loaded without a lock, which a fork could leave held.
+const Machine& machine() {
+  const Machine* current = loaded.load();
+  if (current) return *current;
+  auto fresh = load();
+  return loaded.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
+}
+
+std::vector<int> Machine::present(const char* type) const {
+  std::vector<int> found;
+  for (int device = 0; device_type == type && device < size(); ++device) {
+    if (!devices[device].is("hidden")) found.push_back(device);
+  }
+  return found;
+}
+
+bool Machine::on_nvswitch(int device) const {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (link(device, peer).kind == "nvswitch") return true;
+  }
+  return false;
+}
+
+void log_event(const char* name, int device, int peer) {
+  if (machine().folder.empty()) return;
+  const int file = open((machine().folder + "/events").c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+  if (file < 0) return;
+  dprintf(file, "%d %s %d %d\n", getpid(), name, device, peer);
+  close(file);
+}
+
+int injected_error(const char* function, int device) {
+  if (machine().trace) log_event(function, device);
+  for (const CallFault& fault : machine().call_faults) {
+    if (!names(fault.function, function) || (fault.device >= 0 && fault.device != device)) continue;
+    const int turn = fault.matches++ - fault.skip;
+    if (turn < 0 || (fault.times >= 0 && turn >= fault.times)) continue;
+    log_event("fault", device);
+    sleep_ms(fault.delay_ms);
+    if (fault.error != 0) return fault.error;
+  }
+  return 0;
+}
+
+void pay_for_context(int device) {
+  if (machine().context_ms > 0) {
+    const int file = open((machine().folder + "/machine").c_str(), O_RDONLY | O_CLOEXEC);
+    flock(file, LOCK_EX);
+    sleep_ms(machine().context_ms);
+    flock(file, LOCK_UN);
+    close(file);
+  }
+  log_event("context_created", device);
+}
+
+std::string uuid_text(const Uuid& uuid) {
+  std::string text;
+  for (std::size_t at = 0; at < uuid.size(); ++at) {
+    if (at == 4 || at == 6 || at == 8 || at == 10) text += '-';
+    text += "0123456789abcdef"[uuid[at] >> 4];
+    text += "0123456789abcdef"[uuid[at] & 15];
+  }
+  return text;
+}
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream in(text);
+  for (std::string part; std::getline(in, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+}  // namespace torch_peer::sim

@@ -1,0 +1,99 @@
+// The simulated machine, as torch_peer/sim/_launch.py writes it, and the log that tests read.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace torch_peer::sim {
+
+using Uuid = std::array<unsigned char, 16>;
+
+struct Device {
+  Uuid uuid;
+  std::string name;
+  long pci;  // domain << 16 | bus << 8 | device << 3 | function; negative if unknown
+  bool has_fabric;
+  Uuid cluster;
+  unsigned clique;
+  std::set<std::string> traits;
+
+  bool is(const char* trait) const { return traits.count(trait) > 0; }
+};
+
+struct Link {
+  bool access = false;
+  bool atomics = false;
+  std::string kind = "unknown";
+  int count = 0;
+  std::string pcie_path, refusal, fault;
+};
+
+struct CallFault {
+  std::string function;  // a name, or a prefix followed by *
+  int error, device, skip, times, delay_ms;
+  mutable std::atomic<int> matches{0};
+};
+
+// Devices are named by their position in the machine file, whatever the masks say.
+struct Machine {
+  std::string folder, device_type;
+  int context_ms = 0, driver_version = 0;
+  bool trace = false;
+  std::vector<Device> devices;
+  std::vector<Link> links;
+  std::deque<CallFault> call_faults;
+
+  int size() const { return static_cast<int>(devices.size()); }
+  const Link& link(int device, int peer) const { return links[device * devices.size() + peer]; }
+  // The devices of this type that the process may open, in file order.
+  std::vector<int> present(const char* type) const;
+  bool on_nvswitch(int device) const;
+};
+
+// Empty outside a simulation.
+const Machine& machine();
+
+void log_event(const char* name, int device = -1, int peer = -1);
+// Every vendor function starts here. Returns the error that the machine file asks for, or zero.
+int injected_error(const char* function, int device = -1);
+// Contexts cost time, and are created one at a time across the machine.
+void pay_for_context(int device);
+
+std::string uuid_text(const Uuid& uuid);
+std::vector<std::string> split(const std::string& text, char separator);
+
+enum class Engine { kCopy, kKernel };
+// Moves bytes as `device` would when one end is on `owner`, with that link's fault applied.
+void move_over_link(int device, int owner, bool writing, Engine engine, void* target,
+                    const void* source, std::size_t size);
+
+// Thrown inside a vendor function to return an error code from it.
+struct Failure {
+  int code;
+};
+
+inline void require(bool condition, int code) {
+  if (!condition) throw Failure{code};
+}
+
+template <class Body>
+int status_of(Body body) {
+  try {
+    body();
+    return 0;
+  } catch (const Failure& failure) {
+    return failure.code;
+  }
+}
+
+inline void check_injected(const char* function, int device = -1) {
+  const int error = injected_error(function, device);
+  require(error == 0, error);
+}
+
+}  // namespace torch_peer::sim

@@ -1,0 +1,277 @@
+// libnvidia-ml. It ignores CUDA's mask and numbers GPUs by PCI address.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+
+#include "export.h"
+#include "machine.h"
+#include "nvml_api.h"
+
+namespace torch_peer::sim {
+namespace {
+
+std::atomic<pid_t> initialised_by{0};  // its state does not survive a fork
+std::atomic<int> references{0};
+
+// A physical GPU, or a MIG instance. An instance's links in the file belong to its parent.
+struct Gpu {
+  int device;
+  bool instance;
+
+  const Device& facts() const { return machine().devices[device]; }
+  nvmlDevice_t handle() const {
+    return reinterpret_cast<nvmlDevice_t>(std::intptr_t{device} * 2 + instance + 2);
+  }
+  std::string uuid() const {
+    Uuid uuid = facts().uuid;
+    if (facts().is("mig") && !instance) uuid[0] ^= 0xff;
+    return (instance ? "MIG-" : "GPU-") + uuid_text(uuid);
+  }
+};
+
+Gpu gpu_at(nvmlDevice_t handle) {
+  const auto code = reinterpret_cast<std::intptr_t>(handle) - 2;
+  require(code >= 0 && code / 2 < machine().size(), NVML_ERROR_INVALID_ARGUMENT);
+  return {static_cast<int>(code / 2), code % 2 == 1};
+}
+
+// What MIG handles answer is not established; here they refuse every question about links.
+int physical(Gpu gpu) {
+  require(!gpu.instance, NVML_ERROR_INVALID_ARGUMENT);
+  return gpu.device;
+}
+
+std::vector<int> physical_gpus() {
+  std::vector<int> gpus = machine().present("cuda");
+  const auto pci = [](int device) { return machine().devices[device].pci; };
+  std::stable_sort(gpus.begin(), gpus.end(), [&](int a, int b) { return pci(a) < pci(b); });
+  gpus.erase(std::unique(gpus.begin(), gpus.end(), [&](int a, int b) { return pci(a) == pci(b); }),
+             gpus.end());
+  return gpus;
+}
+
+constexpr int kSwitch = -1, kUnplacedGpu = -2;
+
+// The far end of each of a GPU's NVLinks.
+std::vector<int> far_ends(int device) {
+  std::vector<int> ends;
+  int to_switch = 0;
+  bool readable = machine().size() == 1;
+  for (int peer = 0; peer < machine().size(); ++peer) {
+    const Link& link = machine().link(device, peer);
+    readable |= link.kind != "unknown";
+    if (link.kind == "nvswitch") to_switch = std::max(to_switch, link.count);
+    if (link.kind == "nvlink" && link.count == 0) ends.push_back(kUnplacedGpu);
+    if (link.kind == "nvlink") ends.insert(ends.end(), link.count, peer);
+  }
+  require(readable, NVML_ERROR_UNKNOWN);
+  ends.insert(ends.end(), to_switch, kSwitch);
+  return ends;
+}
+
+int far_end(Gpu gpu, unsigned link) {
+  const std::vector<int> ends = far_ends(physical(gpu));
+  require(!ends.empty(), NVML_ERROR_NOT_SUPPORTED);
+  require(link < ends.size(), NVML_ERROR_INVALID_ARGUMENT);
+  return ends[link];
+}
+
+void write_text(char* out, unsigned size, const std::string& text) {
+  require(text.size() < size, NVML_ERROR_INSUFFICIENT_SIZE);
+  std::memcpy(out, text.c_str(), text.size() + 1);
+}
+
+// A switch shows as FFFFFFFF:FF:FF.0, as it does in virtual machines and on GB200.
+void write_pci(nvmlPciInfo_t* out, int device) {
+  *out = {};
+  const long pci = device < 0 ? 0 : machine().devices[device].pci;
+  out->domain = device < 0 ? 0xffffffff : static_cast<unsigned>(pci >> 16);
+  out->bus = device < 0 ? 0xff : pci >> 8 & 0xff;
+  out->device = device < 0 ? 0xff : pci >> 3 & 0x1f;
+  std::snprintf(out->busId, sizeof out->busId, "%08X:%02X:%02X.%lX", out->domain, out->bus,
+                out->device, pci & 7);
+}
+
+int p2p_status(const Link& link, int capability) {
+  if (capability == NVML_P2P_CAPS_INDEX_NVLINK && link.kind != "nvlink" &&
+      link.kind != "nvswitch") {
+    return NVML_P2P_STATUS_NOT_SUPPORTED;
+  }
+  if (link.access) {
+    const bool lacks_atomics = capability == NVML_P2P_CAPS_INDEX_ATOMICS && !link.atomics;
+    return lacks_atomics ? NVML_P2P_STATUS_NOT_SUPPORTED : NVML_P2P_STATUS_OK;
+  }
+  if (link.refusal == "chipset") return NVML_P2P_STATUS_CHIPSET_NOT_SUPPORTED;
+  if (link.refusal == "gpu") return NVML_P2P_STATUS_GPU_NOT_SUPPORTED;
+  if (link.refusal == "topology") return NVML_P2P_STATUS_IOH_TOPOLOGY_NOT_SUPPORTED;
+  if (link.refusal == "disabled") return NVML_P2P_STATUS_DISABLED_BY_REGKEY;
+  if (link.refusal == "unsupported" && capability != NVML_P2P_CAPS_INDEX_NVLINK) {
+    return NVML_P2P_STATUS_NOT_SUPPORTED;
+  }
+  return NVML_P2P_STATUS_UNKNOWN;
+}
+
+template <class Body>
+int in_library(const char* function, Body body, int device = -1) {
+  return status_of([&] {
+    require(initialised_by == getpid() && references > 0, NVML_ERROR_UNINITIALIZED);
+    check_injected(function, device);
+    body();
+  });
+}
+
+template <class Body>
+int on_gpu(const char* function, nvmlDevice_t handle, Body body) {
+  Gpu gpu{};
+  if (const int error = status_of([&] { gpu = gpu_at(handle); })) return error;
+  return in_library(function, [&] { body(gpu); }, gpu.device);
+}
+
+int initialise(const char* function) {
+  if (const int error = injected_error(function)) return error;
+  if (machine().device_type != "cuda") return NVML_ERROR_DRIVER_NOT_LOADED;
+  if (initialised_by.exchange(getpid()) != getpid()) references = 0;
+  ++references;
+  log_event("nvml_initialised");
+  return 0;
+}
+
+}  // namespace
+
+SIM_API int nvmlInit() { return initialise(__func__); }
+SIM_API int nvmlInit_v2() { return initialise(__func__); }
+SIM_API int nvmlInitWithFlags(unsigned) { return initialise(__func__); }
+
+SIM_API int nvmlShutdown() {
+  return in_library(__func__, [] {
+    --references;
+    log_event("nvml_shut_down");
+  });
+}
+
+SIM_API const char* nvmlErrorString(int) { return "Simulated NVML error"; }
+
+SIM_API int nvmlDeviceGetCount_v2(unsigned* count) {
+  return in_library(__func__, [&] { *count = static_cast<unsigned>(physical_gpus().size()); });
+}
+
+SIM_API int nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* handle) {
+  return in_library(__func__, [&] {
+    const std::vector<int> gpus = physical_gpus();
+    require(index < gpus.size(), NVML_ERROR_INVALID_ARGUMENT);
+    *handle = Gpu{gpus[index], false}.handle();
+  });
+}
+
+SIM_API int nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t* handle) {
+  return in_library(__func__, [&] {
+    for (int device : machine().present("cuda")) {
+      for (const Gpu gpu : {Gpu{device, false}, Gpu{device, machine().devices[device].is("mig")}}) {
+        if (gpu.uuid() == uuid) return void(*handle = gpu.handle());
+      }
+    }
+    throw Failure{NVML_ERROR_NOT_FOUND};
+  });
+}
+
+SIM_API int nvmlDeviceGetHandleByPciBusId_v2(const char* address, nvmlDevice_t* handle) {
+  return in_library(__func__, [&] {
+    unsigned domain = 0, bus = 0, slot = 0;
+    require(std::sscanf(address, "%x:%x:%x", &domain, &bus, &slot) == 3,
+            NVML_ERROR_INVALID_ARGUMENT);
+    for (int device : physical_gpus()) {
+      if (machine().devices[device].pci >> 3 != (long{domain} << 13 | bus << 5 | slot)) continue;
+      return void(*handle = Gpu{device, false}.handle());
+    }
+    throw Failure{NVML_ERROR_NOT_FOUND};
+  });
+}
+
+SIM_API int nvmlDeviceGetUUID(nvmlDevice_t handle, char* uuid, unsigned size) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) { write_text(uuid, size, gpu.uuid()); });
+}
+
+SIM_API int nvmlDeviceGetName(nvmlDevice_t handle, char* name, unsigned size) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) { write_text(name, size, gpu.facts().name); });
+}
+
+SIM_API int nvmlDeviceGetPciInfo_v3(nvmlDevice_t handle, nvmlPciInfo_t* pci) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) { write_pci(pci, physical(gpu)); });
+}
+
+// The answers for a self pair are not established.
+SIM_API int nvmlDeviceGetP2PStatus(nvmlDevice_t handle, nvmlDevice_t peer, int capability,
+                                   int* status) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    *status = p2p_status(machine().link(physical(gpu), physical(gpu_at(peer))), capability);
+  });
+}
+
+SIM_API int nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t handle, nvmlDevice_t peer,
+                                                int* level) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    const std::string& path = machine().link(physical(gpu), physical(gpu_at(peer))).pcie_path;
+    require(!path.empty(), NVML_ERROR_NOT_SUPPORTED);
+    *level = path == "PIX"    ? NVML_TOPOLOGY_SINGLE
+             : path == "PXB"  ? NVML_TOPOLOGY_MULTIPLE
+             : path == "PHB"  ? NVML_TOPOLOGY_HOSTBRIDGE
+             : path == "NODE" ? NVML_TOPOLOGY_NODE
+                              : NVML_TOPOLOGY_SYSTEM;
+  });
+}
+
+// That a sleeping link shows as inactive here is our choice; NCCL avoids this call on new GPUs.
+SIM_API int nvmlDeviceGetNvLinkState(nvmlDevice_t handle, unsigned link, int* active) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    far_end(gpu, link);
+    *active = !gpu.facts().is("links_asleep");
+  });
+}
+
+// Newer GPUs have the link-state field. Here, those are the ones on a switch.
+SIM_API int nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count, nvmlFieldValue_t* values) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    const std::size_t links = far_ends(physical(gpu)).size();
+    const bool has_field = machine().on_nvswitch(gpu.device);
+    for (nvmlFieldValue_t* value = values; value != values + count; ++value) {
+      value->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+      value->value = gpu.facts().is("links_asleep") ? 2 : 1;
+      value->nvmlReturn = value->scopeId < links ? 0 : int{NVML_ERROR_INVALID_ARGUMENT};
+      if (value->fieldId != NVML_FI_DEV_NVLINK_GET_STATE || !has_field) {
+        value->nvmlReturn = NVML_ERROR_NOT_SUPPORTED;
+      }
+    }
+  });
+}
+
+SIM_API int nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t handle, unsigned link, int* type) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    *type = far_end(gpu, link) == kSwitch ? NVML_NVLINK_DEVICE_TYPE_SWITCH
+                                          : NVML_NVLINK_DEVICE_TYPE_GPU;
+  });
+}
+
+SIM_API int nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t handle, unsigned link,
+                                                nvmlPciInfo_t* pci) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) { write_pci(pci, far_end(gpu, link)); });
+}
+
+SIM_API int nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t handle, nvmlGpuFabricInfo_v3_t* info) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    require(info->version == nvmlGpuFabricInfo_v2 || info->version == nvmlGpuFabricInfo_v3,
+            NVML_ERROR_ARGUMENT_VERSION_MISMATCH);
+    const Device& device = machine().devices[physical(gpu)];
+    require(device.has_fabric, NVML_ERROR_NOT_SUPPORTED);
+    std::memcpy(info->clusterUuid, device.cluster.data(), sizeof info->clusterUuid);
+    info->status = 0;
+    info->cliqueId = device.clique;
+    info->state = device.is("fabric_pending") ? NVML_GPU_FABRIC_STATE_IN_PROGRESS
+                                              : NVML_GPU_FABRIC_STATE_COMPLETED;
+    info->healthMask = 0;
+  });
+}
+
+}  // namespace torch_peer::sim

@@ -1,0 +1,324 @@
+// The CUDA runtime's public functions, over the stand-in driver. They are preloaded, so that a
+// CUDA build of torch calls them. Every process of a simulation loads this file, so it uses
+// nothing from libstdc++, and it loads the driver only when called.
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "cuda_api.h"
+#include "export.h"
+#include "runtime_api.h"
+
+namespace torch_peer::sim {
+namespace {
+
+thread_local int last_error = 0;
+std::atomic<CUcontext> primary_contexts[128];
+char any_handle;  // streams and events: all work is synchronous, so one object serves for all
+
+void* driver_symbol(const char* name) {
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+  return library ? dlsym(library, name) : nullptr;
+}
+
+template <class... Args>
+int call_driver(std::atomic<void*>& address, const char* name, Args... args) {
+  if (!address) address = driver_symbol(name);
+  if (!address) return cudaErrorInsufficientDriver;
+  return reinterpret_cast<int (*)(Args...)>(address.load())(args...);
+}
+
+#define DRIVER(name, ...)                             \
+  [&] {                                               \
+    static std::atomic<void*> symbol{nullptr};        \
+    return call_driver(symbol, #name, ##__VA_ARGS__); \
+  }()
+
+// The two APIs number their errors alike.
+#define TRY(call) \
+  if (const int error = (call)) return last_error = error
+
+int start() {
+  int version = 0;
+  TRY(DRIVER(cuDriverGetVersion, &version));
+  if (version < 12000) return cudaErrorInsufficientDriver;
+  return DRIVER(cuInit, 0u);
+}
+
+int primary_context(CUcontext* context, int device) {
+  TRY(start());
+  CUdevice handle = 0;
+  TRY(DRIVER(cuDeviceGet, &handle, device));
+  if (!(*context = primary_contexts[device])) {
+    TRY(DRIVER(cuDevicePrimaryCtxRetain, context, handle));
+    primary_contexts[device] = *context;
+  }
+  return 0;
+}
+
+int current_device(int* device) {
+  TRY(start());
+  *device = 0;
+  const int error = DRIVER(cuCtxGetDevice, device);
+  return error == CUDA_ERROR_INVALID_CONTEXT ? 0 : error;
+}
+
+int select_device(int device) {
+  CUcontext context = nullptr;
+  TRY(primary_context(&context, device));
+  return DRIVER(cuCtxSetCurrent, context);
+}
+
+int ensure_context() {
+  int device = 0;
+  TRY(current_device(&device));
+  return select_device(device);
+}
+
+int note(int error) { return error ? last_error = error : 0; }
+
+#define STARTED(...)            \
+  note([&] {                    \
+    TRY(start());               \
+    return DRIVER(__VA_ARGS__); \
+  }())
+#define IN_CONTEXT(...)         \
+  note([&] {                    \
+    TRY(ensure_context());      \
+    return DRIVER(__VA_ARGS__); \
+  }())
+
+template <class Value, class Given>
+int give(Value* out, Given value) {
+  if (out) *out = value;
+  return 0;
+}
+
+template <class Properties>
+int read_properties(Properties* out, int device) {
+  *out = {};
+  TRY(STARTED(cuDeviceGetName, +out->name, int{sizeof out->name}, device));
+  TRY(DRIVER(cuDeviceGetUuid_v2, +out->uuid, device));
+  TRY(DRIVER(cuDeviceGetAttribute, &out->pciBusID, +CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, device));
+  TRY(DRIVER(cuDeviceGetAttribute, &out->pciDeviceID, +CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, device));
+  TRY(DRIVER(cuDeviceGetAttribute, &out->pciDomainID, +CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, device));
+  out->totalGlobalMem = kMemoryBytes;
+  out->major = 9;
+  out->warpSize = 32;
+  out->multiProcessorCount = 128;
+  out->maxThreadsPerMultiProcessor = 2048;
+  return 0;
+}
+
+int not_simulated() { return cudaErrorNotSupported; }
+
+// torch insists on finding many driver functions that it will not call here.
+int entry_point(const char* name, void** function, int* status) {
+  char versioned[128];
+  std::snprintf(versioned, sizeof versioned, "%s_v2", name);
+  *function = driver_symbol(versioned);
+  if (!*function) *function = driver_symbol(name);
+  if (!*function) *function = reinterpret_cast<void*>(not_simulated);
+  return give(status, 0);
+}
+
+}  // namespace
+
+// Errors and versions
+
+SIM_API int cudaPeekAtLastError() { return last_error; }
+
+SIM_API int cudaGetLastError() {
+  const int error = last_error;
+  last_error = 0;
+  return error;
+}
+
+SIM_API const char* cudaGetErrorName(int error) {
+  const char* name = nullptr;
+  DRIVER(cuGetErrorName, error, &name);
+  return name ? name : "unrecognized error code";
+}
+
+SIM_API const char* cudaGetErrorString(int error) {
+  return error == cudaErrorNotSupported
+             ? "not supported: the simulator runs none of torch's kernels"
+             : cudaGetErrorName(error);
+}
+
+SIM_API int cudaDriverGetVersion(int* version) { return DRIVER(cuDriverGetVersion, version); }
+
+SIM_API int cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long,
+                                    int* status) {
+  return entry_point(name, function, status);
+}
+
+SIM_API int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
+                                             unsigned long long, int* status) {
+  return entry_point(name, function, status);
+}
+
+// Devices
+
+SIM_API int cudaGetDeviceCount(int* count) { return STARTED(cuDeviceGetCount, count); }
+SIM_API int cudaGetDevice(int* device) { return note(current_device(device)); }
+SIM_API int cudaSetDevice(int device) { return note(select_device(device)); }
+SIM_API int cudaDeviceSynchronize() { return IN_CONTEXT(cuCtxSynchronize); }
+
+SIM_API int cudaDeviceReset() {
+  int device = 0;
+  TRY(current_device(&device));
+  primary_contexts[device] = nullptr;
+  return STARTED(cuDevicePrimaryCtxReset_v2, device);
+}
+
+SIM_API int cudaGetDeviceProperties(DeviceProperties13* out, int device) {
+  return read_properties(out, device);
+}
+
+SIM_API int cudaGetDeviceProperties_v2(DeviceProperties12* out, int device) {
+  return read_properties(out, device);
+}
+
+SIM_API int cudaDeviceGetAttribute(int* value, int attribute, int device) {
+  return STARTED(cuDeviceGetAttribute, value, attribute, device);
+}
+
+SIM_API int cudaDeviceGetPCIBusId(char* text, int size, int device) {
+  return STARTED(cuDeviceGetPCIBusId, text, size, device);
+}
+
+// One driver call once started, so that the benchmarks do not flatter us with a slow baseline.
+SIM_API int cudaDeviceCanAccessPeer(int* answer, int device, int peer) {
+  const int error = DRIVER(cuDeviceCanAccessPeer, answer, device, peer);
+  if (error != CUDA_ERROR_NOT_INITIALIZED) return note(error);
+  return STARTED(cuDeviceCanAccessPeer, answer, device, peer);
+}
+
+SIM_API int cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+  CUcontext context = nullptr;
+  TRY(primary_context(&context, peer));
+  const int error = IN_CONTEXT(cuCtxEnablePeerAccess, context, flags);
+  return note(error == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED ? int{cudaErrorInvalidDevice} : error);
+}
+
+// Memory
+
+SIM_API int cudaMalloc(void** out, std::size_t size) {
+  return size ? IN_CONTEXT(cuMemAlloc_v2, out, size) : give(out, nullptr);
+}
+
+SIM_API int cudaMallocAsync(void** out, std::size_t size, CUstream stream) {
+  return size ? IN_CONTEXT(cuMemAllocAsync, out, size, stream) : give(out, nullptr);
+}
+
+SIM_API int cudaFree(void* address) {
+  return address ? IN_CONTEXT(cuMemFree_v2, address) : note(ensure_context());
+}
+
+SIM_API int cudaFreeAsync(void* address, CUstream) { return cudaFree(address); }
+
+SIM_API int cudaHostAlloc(void** out, std::size_t size, unsigned) {
+  return give(out, std::malloc(size));
+}
+
+SIM_API int cudaFreeHost(void* address) {
+  std::free(address);
+  return 0;
+}
+
+SIM_API int cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+  *free = *total = kMemoryBytes;
+  return note(ensure_context());
+}
+
+SIM_API int cudaDeviceGetDefaultMemPool(CUmemoryPool* pool, int device) {
+  return STARTED(cuDeviceGetDefaultMemPool, pool, device);
+}
+
+SIM_API int cudaMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* grants,
+                                 std::size_t count) {
+  return STARTED(cuMemPoolSetAccess, pool, grants, count);
+}
+
+SIM_API int cudaMemPoolSetAttribute(CUmemoryPool, int, void*) { return 0; }
+SIM_API int cudaMemPoolTrimTo(CUmemoryPool, std::size_t) { return 0; }
+
+SIM_API int cudaMemcpy(void* target, const void* source, std::size_t size, int) {
+  return IN_CONTEXT(cuMemcpy, target, source, size);
+}
+
+SIM_API int cudaMemcpyAsync(void* target, const void* source, std::size_t size, int kind,
+                            CUstream) {
+  return cudaMemcpy(target, source, size, kind);
+}
+
+SIM_API int cudaMemcpyPeerAsync(void* target, int, const void* source, int, std::size_t size,
+                                CUstream) {
+  return IN_CONTEXT(cuMemcpyPeer, target, CUcontext{}, source, CUcontext{}, size);
+}
+
+SIM_API int cudaMemset(void* target, int value, std::size_t size) {
+  return IN_CONTEXT(cuMemsetD8_v2, target, static_cast<unsigned char>(value), size);
+}
+
+SIM_API int cudaMemsetAsync(void* target, int value, std::size_t size, CUstream) {
+  return cudaMemset(target, value, size);
+}
+
+SIM_API int cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
+  return IN_CONTEXT(cuIpcGetMemHandle, handle, address);
+}
+
+SIM_API int cudaIpcOpenMemHandle(void** out, cudaIpcMemHandle_t handle, unsigned flags) {
+  return IN_CONTEXT(cuIpcOpenMemHandle_v2, out, handle, flags);
+}
+
+SIM_API int cudaIpcCloseMemHandle(void* address) {
+  return IN_CONTEXT(cuIpcCloseMemHandle, address);
+}
+
+SIM_API int cudaHostRegister(void*, std::size_t, unsigned) { return 0; }
+SIM_API int cudaHostUnregister(void*) { return 0; }
+
+// Streams and events
+
+SIM_API int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  give(least, 0);
+  return give(greatest, -1);
+}
+
+SIM_API int cudaStreamCreateWithPriority(CUstream* out, unsigned, int) {
+  return give(out, &any_handle);
+}
+
+SIM_API int cudaStreamSynchronize(CUstream) { return cudaDeviceSynchronize(); }
+SIM_API int cudaStreamQuery(CUstream) { return 0; }
+SIM_API int cudaStreamWaitEvent(CUstream, void*, unsigned) { return 0; }
+SIM_API int cudaStreamIsCapturing(CUstream, int* status) { return give(status, 0); }
+SIM_API int cudaThreadExchangeStreamCaptureMode(int*) { return 0; }
+
+SIM_API int cudaStreamGetCaptureInfo(CUstream, int* status, unsigned long long*, void**,
+                                     const void**, const void**, std::size_t*) {
+  return give(status, 0);
+}
+
+SIM_API int cudaStreamGetCaptureInfo_v2(CUstream, int* status, unsigned long long*, void**,
+                                        const void**, std::size_t*) {
+  return give(status, 0);
+}
+
+SIM_API int cudaEventCreateWithFlags(void** out, unsigned) { return give(out, &any_handle); }
+SIM_API int cudaEventRecord(void*, CUstream) { return 0; }
+SIM_API int cudaEventRecordWithFlags(void*, CUstream, unsigned) { return 0; }
+SIM_API int cudaEventQuery(void*) { return 0; }
+SIM_API int cudaEventSynchronize(void*) { return 0; }
+SIM_API int cudaEventDestroy(void*) { return 0; }
+
+// Every <<<...>>> launch starts with this compiler-generated call, and is skipped if it fails.
+SIM_API unsigned __cudaPushCallConfiguration() { return last_error = cudaErrorNotSupported; }
+
+}  // namespace torch_peer::sim

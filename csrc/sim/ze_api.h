@@ -1,0 +1,82 @@
+// What the Level Zero stand-in needs beyond the library's own declarations, under Intel's names.
+#pragma once
+
+#include "../xpu/api.h"
+
+namespace torch_peer::sim {
+
+using namespace torch_peer::xpu;
+
+enum : int {
+  ZE_API_VERSION_1_3 = 0x10003,
+  ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE = 1,
+  ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY = 2,
+};
+
+struct ze_command_queue_group_properties_t {
+  int stype;
+  void* pNext;
+  std::uint32_t flags;
+  std::size_t maxMemoryFillPatternSize;
+  std::uint32_t numQueues;
+};
+
+// The loader's dispatch tables grow with each release. These reach the last entry that we fill.
+
+struct ze_global_dditable_t {
+  void* pfnInit;
+};
+
+struct ze_driver_dditable_t {
+  void* pfnGet;
+  void* pfnGetApiVersion;
+  void* pfnGetProperties;
+  void* unused;
+  void* pfnGetExtensionProperties;
+};
+
+struct ze_device_dditable_t {
+  void* pfnGet;
+  void* pfnGetSubDevices;
+  void* pfnGetProperties;
+  void* unused0[2];
+  void* pfnGetCommandQueueGroupProperties;
+  void* unused1[5];
+  void* pfnGetP2PProperties;
+  void* pfnCanAccessPeer;
+  void* unused2[4];
+  void* pfnPciGetPropertiesExt;
+};
+
+struct ze_device_exp_dditable_t {
+  void* pfnGetFabricVertexExp;
+};
+
+struct ze_fabric_edge_exp_dditable_t {
+  void* pfnGetExp;
+  void* unused;
+  void* pfnGetPropertiesExp;
+};
+
+struct ze_context_dditable_t {
+  void* pfnCreate;
+  void* unused[3];
+  void* pfnMakeMemoryResident;
+  void* pfnEvictMemory;
+};
+
+struct ze_command_list_dditable_t {
+  void* unused0;
+  void* pfnCreateImmediate;
+  void* unused1[6];
+  void* pfnAppendMemoryCopy;
+};
+
+struct ze_mem_dditable_t {
+  void* unused0;
+  void* pfnAllocDevice;
+  void* unused1;
+  void* pfnFree;
+};
+
+}  // namespace torch_peer::sim

@@ -1,0 +1,56 @@
+// What the stand-in Level Zero driver knows in one process.
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "export.h"
+#include "machine.h"
+#include "ze_api.h"
+
+namespace torch_peer::sim {
+
+// A root device: one tile, or under the COMPOSITE hierarchy a card, which has its first tile's
+// links. Its address is its handle, and that of its fabric vertex and command list.
+struct RootDevice {
+  int device;
+  bool whole_card;
+};
+
+struct ZeBlock {
+  std::vector<unsigned char> bytes;
+  int owner;
+  std::set<int> resident_on;
+};
+
+struct ZeState {
+  pid_t process;
+  std::mutex mutex;
+  std::vector<RootDevice> roots;
+  std::map<const unsigned char*, ZeBlock> blocks;
+};
+
+ZeState& ze_state();
+const RootDevice& root_at(void* handle);
+
+template <class Body>
+int in_ze(const char* function, Body body, int device = -1) {
+  return status_of([&] {
+    check_injected(function, device);
+    const std::lock_guard lock(ze_state().mutex);
+    body();
+  });
+}
+
+template <class Body>
+int on_root(const char* function, void* handle, Body body) {
+  int device = 0;
+  if (const int error = status_of([&] { device = root_at(handle).device; })) return error;
+  return in_ze(function, [&] { body(device); }, device);
+}
+
+}  // namespace torch_peer::sim
