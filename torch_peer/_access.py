@@ -1,0 +1,133 @@
+"""Ask: what does the driver claim?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import _C
+from ._backends.base import Backend
+from ._C import lookup
+from ._compile import answer, is_tracing
+from ._device import Device, DeviceType, parse, resolve, resolve_set
+from ._errors import InvalidDeviceError, PeerError
+
+_NOT_GIVEN: Any = ...
+
+
+def can_device_access_peer(
+    device: Device, peer_device: Device = _NOT_GIVEN, *, peer: Device = _NOT_GIVEN
+) -> bool:
+    """Whether code running on ``device`` can reach memory on ``peer_device``.
+
+    The answer is the driver's, and equals that of torch.cuda or torch.xpu. Asking creates no
+    context and enables nothing. Under ``torch.compile`` the call becomes a constant.
+
+    Args:
+        device: an index, a string such as ``"cuda:0"``, a ``torch.device``, or ``None`` for the
+            current device.
+        peer_device: the device that owns the memory, in the same forms.
+        peer: another name for ``peer_device``, as torch.xpu spells it.
+
+    Example::
+
+        >>> torch_peer.can_device_access_peer(0, 1)
+        True
+
+    .. note:: The first call starts the driver, which a forked child can then no longer use.
+        ``topology(fork_safe=True)`` gives the same answers and leaves fork usable.
+    """
+    if peer is _NOT_GIVEN:
+        if not is_tracing():
+            known = lookup(device, peer_device)
+            if known is not None:
+                return known
+        if peer_device is _NOT_GIVEN:
+            raise TypeError("can_device_access_peer() is missing its argument 'peer_device'")
+        return answer(ask, (device, peer_device))
+    if peer_device is not _NOT_GIVEN:
+        raise TypeError("can_device_access_peer() takes 'peer_device' or 'peer', not both")
+    return can_device_access_peer(device, peer)
+
+
+def ask(devices: Sequence[object], device_type: object) -> bool:
+    """The slow path, which teaches the warm one."""
+    epoch = _C.epoch()
+    backend, (device, peer) = resolve(devices, device_type)
+    name = backend.device_type
+    result = lookup(f"{name}:{device}", f"{name}:{peer}")
+    if result is None:
+        result = backend.can_access(device, peer)
+    _C.remember(epoch, name, device, peer, result, f"{name}:{device}", f"{name}:{peer}", False)
+    parsed = [parse(given) for given in devices]
+    if [index for _, index in parsed] == [device, peer]:  # never the current device
+        bare = device_type is None and all(named is None for named, _ in parsed)
+        _C.remember(epoch, name, device, peer, result, devices[0], devices[1], bare)
+    return result
+
+
+_C.connect(torch.device, lambda device_type, device, peer: ask((device, peer), device_type))
+
+
+def peer_access_matrix(device_type: DeviceType = None) -> tuple[tuple[bool, ...], ...]:
+    """``can_device_access_peer(a, b)`` for all visible devices, as ``matrix[a][b]``.
+
+    Args:
+        device_type: ``"cuda"``, ``"xpu"`` or another type; by default, torch's accelerator.
+    """
+    return answer(_matrix, None, device_type)
+
+
+def _matrix(devices: None, device_type: object) -> tuple[tuple[bool, ...], ...]:
+    backend, indices = resolve_set(devices, device_type)
+    return tuple(tuple(ask((a, b), backend.device_type) for b in indices) for a in indices)
+
+
+def supports_peer_atomics(device: Device, peer_device: Device) -> bool:
+    """Whether ``device`` has access to ``peer_device`` with every atomic operation native.
+
+    It is also False where the back end cannot tell, as on ROCm; ``topology()`` gives None there.
+    """
+    return answer(_atomics, (device, peer_device))
+
+
+def _atomics(devices: Sequence[object], device_type: object) -> bool:
+    backend, pair = resolve(devices, device_type)
+    return ask(pair, backend.device_type) and bool(backend.has_atomics(*pair))
+
+
+def enable_peer_access(device: Device, peer_device: Device) -> None:
+    """Lets kernels on ``device`` use torch tensors on ``peer_device``.
+
+    It works one way, may be repeated, and leaves the current device as it was. It creates a
+    context on both devices.
+
+    Raises:
+        PeerError: for a self pair, a pair without access, or a ninth peer without NVSwitch.
+    """
+    backend, a, b = _reachable_pair("enable", device, peer_device)
+    backend.enable(a, b)
+
+
+def disable_peer_access(device: Device, peer_device: Device) -> None:
+    """Undoes ``enable_peer_access``. It does nothing if access is already off.
+
+    .. warning:: If torch copied between the two devices while access was on, it believes for good
+        that access is on. A later strided or converting copy then faults.
+
+    Raises:
+        PeerError: if something else enabled the pair, or torch's allocator cannot revoke access.
+    """
+    backend, a, b = _reachable_pair("disable", device, peer_device)
+    backend.disable(a, b)
+
+
+def _reachable_pair(verb: str, device: Device, peer_device: Device) -> tuple[Backend, int, int]:
+    backend, (a, b) = resolve((device, peer_device))
+    name = backend.device_type
+    action = f"cannot {verb} peer access from {name}:{a} to {name}:{b}"
+    if a == b:
+        raise InvalidDeviceError(f"{action}: they are the same device")
+    if not ask((a, b), name):
+        raise PeerError(f"{action}: the driver gives none; topology().link({a}, {b}) says why")
+    return backend, a, b

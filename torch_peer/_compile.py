@@ -1,0 +1,77 @@
+"""Folds a question into a constant under torch.compile. The only file that knows Dynamo."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from . import _device
+from ._backends import registry
+from ._errors import PeerError
+
+Answer = TypeVar("Answer")
+Devices = tuple[Any, ...] | None
+Question = Callable[[Any, Any], Answer]
+
+# False when Python runs it; Dynamo reads it as True.
+is_tracing = torch.compiler.is_dynamo_compiling
+
+
+def answer(question: Question[Answer], devices: Devices, device_type: Any = None) -> Answer:
+    """`question(devices, device_type)`, which a compiled function holds as a constant."""
+    if not is_tracing():
+        if torch.compiler.is_exporting() and devices:
+            _current_device_to_guard(devices, device_type)
+        return question(devices, device_type)
+    pinned = None if devices is None else tuple([_pin(device) for device in devices])
+    # Reading the generation guards on it, so registering a back end recompiles.
+    result, problem, guard = _evaluate(question, pinned, _pin(device_type), registry.generation)
+    if problem:
+        # With fullgraph this reports the problem; without, Python answers or raises afresh.
+        torch._dynamo.graph_break(msg=problem)
+        return torch.compiler.disable(question)(devices, device_type)  # type: ignore[no-any-return]
+    if guard:
+        torch.cuda.current_device()  # Dynamo guards on what this returns
+    return result  # type: ignore[no-any-return]
+
+
+def _pin(device: Any) -> Any:
+    """The argument as a constant. operator.index specialises a dynamic int, and guards on it."""
+    if isinstance(device, torch.device):
+        index = device.index
+        return device.type if index is None else f"{device.type}:{operator.index(index)}"
+    if isinstance(device, torch.cuda.device):
+        return f"cuda:{operator.index(device.idx)}"
+    if isinstance(device, torch.xpu.device):
+        return "xpu" if device.idx == -1 else f"xpu:{operator.index(device.idx)}"
+    if device is None or isinstance(device, (str, bool, float)):
+        return device
+    return operator.index(device)
+
+
+def _current_device_to_guard(devices: tuple[Any, ...], device_type: Any) -> bool:
+    """Whether the answer depends on the current device. Raises if no guard could watch that."""
+    name = _device.current_device_type(devices, device_type)
+    if name is None:
+        return False
+    if torch.compiler.is_exporting() or not registry.backend_for(name).follows_torch_cuda:
+        raise PeerError(
+            f"the current {name} device cannot be compiled in, because the program would not "
+            "notice when it changes: pass an explicit index, such as tensor.device"
+        )
+    return True
+
+
+def _evaluate(
+    question: Question[Any], devices: Devices, device_type: Any, generation: str
+) -> tuple[Any, str, bool]:
+    try:
+        guard = bool(devices) and _current_device_to_guard(devices or (), device_type)
+        return question(devices, device_type), "", guard
+    except (PeerError, TypeError) as error:
+        return None, f"torch_peer: {error}", False
+
+
+# What torch.compiler.assume_constant_result does, without its two-second import of Dynamo.
+_evaluate._dynamo_marked_constant = True  # type: ignore[attr-defined]

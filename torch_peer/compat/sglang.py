@@ -1,0 +1,43 @@
+"""SGLang's peer-access helpers. docs/migrating.md lists the deliberate differences."""
+
+import torch
+import torch.distributed as dist
+
+from ..distributed import group_topology
+from . import _shared
+from ._shared import can_actually_p2p
+
+__all__ = [
+    "can_actually_p2p",
+    "can_p2p",
+    "gpu_p2p_access_check",
+    "is_full_nvlink",
+    "is_one_nvlink_clique",
+]
+
+
+def gpu_p2p_access_check(src: int, tgt: int) -> bool:
+    """Whether transfers between two local ids are verified, both ways."""
+    return _shared.verified_both_ways(src, tgt)
+
+
+def can_p2p(rank: int, world_size: int) -> bool:
+    """Whether local id ``rank`` and every other below ``world_size`` reach each other."""
+    return _shared.reaches_all(rank, range(world_size), "SGLANG_SKIP_P2P_CHECK")
+
+
+def is_full_nvlink(physical_device_ids: list[int], world_size: int) -> bool:
+    """Whether NVLink joins every pair of these NVML ids. As in SGLang, ``world_size`` is unused."""
+    return _shared.all_on_nvlink(physical_device_ids)
+
+
+def is_one_nvlink_clique(group: "dist.ProcessGroup", device: torch.device) -> bool:
+    """Whether all ranks share one NVLink fabric, or one host's NVSwitch. A collective."""
+    peers = group_topology(group, device)
+    ranks = range(dist.get_world_size(group))
+    if all(peers.same_fabric(0, rank) for rank in ranks):
+        return True
+    return peers.all_peers and all(
+        peers.same_host(0, rank) and peers._link(0, rank)[1] in ("nvswitch", "same_card")
+        for rank in ranks
+    )

@@ -1,0 +1,60 @@
+"""vLLM's peer-access helpers. docs/migrating.md lists the deliberate differences."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from .._errors import InvalidDeviceError
+from ..distributed import group_topology
+from . import _shared
+from ._shared import can_actually_p2p
+
+__all__ = [
+    "_can_p2p",
+    "can_actually_p2p",
+    "gpu_p2p_access_check",
+    "has_cross_node_nvlink",
+    "is_fully_connected",
+    "set_assigned_physical_gpu_ids",
+]
+
+_assigned: list[int] | None = None
+
+
+def set_assigned_physical_gpu_ids(ids: list[int] | None) -> None:
+    """Makes local ids index this list of NVML ids. With None, they are torch's indices again."""
+    global _assigned
+    _assigned = None if ids is None else list(ids)
+
+
+def _devices(local_ids: Sequence[int]) -> Sequence[int]:
+    if _assigned is None:
+        return local_ids
+    for local_id in local_ids:
+        if not 0 <= local_id < len(_assigned):
+            raise InvalidDeviceError(f"local id {local_id} is not among the assigned {_assigned}")
+    return _shared.visible_indices([_assigned[local_id] for local_id in local_ids])
+
+
+def gpu_p2p_access_check(src: int, tgt: int) -> bool:
+    """Whether transfers between two local ids are verified, both ways."""
+    return _shared.verified_both_ways(*_devices([src, tgt]))
+
+
+def _can_p2p(rank: int, world_size: int) -> bool:
+    """Whether local id ``rank`` and every other below ``world_size`` reach each other."""
+    devices = _devices(range(world_size)) if world_size > 1 else range(world_size)
+    return _shared.reaches_all(rank, devices, "VLLM_SKIP_P2P_CHECK")
+
+
+def is_fully_connected(physical_device_ids: list[int]) -> bool:
+    """Whether NVLink joins every pair of these NVML ids."""
+    return _shared.all_on_nvlink(physical_device_ids)
+
+
+def has_cross_node_nvlink(group: "dist.ProcessGroup") -> bool:
+    """Whether all ranks are on one working multi-node NVLink fabric. A collective."""
+    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size(group) <= 1:
+        return False
+    peers = group_topology(group)
+    return all(peers.same_fabric(0, rank) for rank in range(dist.get_world_size(group)))
