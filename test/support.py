@@ -1,0 +1,232 @@
+"""Machines and processes for the tests."""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import traceback
+from pathlib import Path
+
+import torch
+
+from torch_peer import sim
+from torch_peer.sim import _launch, _machine
+
+ROOT = Path(__file__).parents[1]
+CUDA_BUILD = bool(torch.version.cuda)
+SHIPPED_CUDA = [name for name in _machine.shipped_names() if name != "intel-max"]
+
+
+def scratch():
+    return Path(tempfile.mkdtemp(dir=os.environ["TEST_SCRATCH"]))
+
+
+def simulate(machine, **environment):
+    """Makes this process, and those it starts, see a machine. Call it before any query."""
+    document = shipped(machine) if isinstance(machine, str) else machine
+    folder = scratch()
+    os.environ.update(_launch.write_machine(folder, _machine.parse(json.dumps(document).encode())))
+    os.environ.update({"TORCH_PEER_CACHE_DIR": str(folder / "cache"), **environment})
+    return document
+
+
+def shipped(name, *links, traits=None, **simulation):
+    """A shipped machine, with more links, some devices' traits and simulation options."""
+    document = json.loads((_machine.SHIPPED / f"{name}.json").read_text())
+    return changed(document, *links, traits=traits, **simulation)
+
+
+def changed(document, *links, traits=None, **simulation):
+    document = json.loads(json.dumps(document))
+    document["links"] += links
+    for index, trait in (traits or {}).items():
+        document["devices"][index]["traits"] = [trait]
+    return {**document, "simulation": simulation}
+
+
+def machine(count, *links, device_type="cuda", **changes):
+    """PCI addresses descend, so NVML's order is the reverse of CUDA's."""
+    devices = [
+        {
+            "name": f"Test GPU {index}",
+            "uuid": "GPU-" * (device_type == "cuda") + uuid(index),
+            "pci_address": f"0000:{200 - index:02x}:00.0",
+        }
+        for index in range(count)
+    ]
+    document = {"format": "torch_peer.machine", "version": 1, "device_type": device_type}
+    base = between(range(count), pcie_path="PHB", kind="pcie")
+    return changed({**document, "devices": devices, "links": [base]}, *links, **changes)
+
+
+def uuid(index):
+    return f"{index + 1:02x}abcdef-0000-1111-2222-333344445555"
+
+
+def between(devices, **fields):
+    return {"between": list(devices), **fields}
+
+
+def link(device, peer, **fields):
+    return {"from": device, "to": peer, **fields}
+
+
+def healthy(count, *links, **changes):
+    return machine(count, between(range(count), access=True), *links, **changes)
+
+
+def one_way(device_type="cuda", **changes):
+    """0 reaches 1 with atomics, 1 reaches 2 without, and nothing leads back."""
+    links = link(0, 1, access=True, atomics=True), link(1, 2, access=True)
+    return machine(3, *links, device_type=device_type, **changes)
+
+
+def mixed_models():
+    """Two bridged 3090s, then two slower cards of different models."""
+    document = machine(
+        4, between((0, 1), access=True, kind="nvlink", count=4), link(2, 3, access=True)
+    )
+    for device, name in zip(document["devices"], ("3090", "3090", "T4", "P100"), strict=True):
+        device["name"] = f"NVIDIA GeForce RTX {name}" if name == "3090" else f"Tesla {name}"
+    return document
+
+
+def mig():
+    """Devices 0 and 1 are instances of one GPU, which has NVLinks to the whole GPU 2."""
+    document = machine(
+        3, between((0, 1), kind="same_card"), between((0, 2), kind="nvlink", count=12)
+    )
+    for device in document["devices"][:2]:
+        device.update(uuid=device["uuid"].replace("GPU", "MIG"), pci_address="0000:07:00.0")
+    return document
+
+
+def events(name, pid=None):
+    """The devices of each event of this name."""
+    return [e.devices for e in sim.events() if e.name == name and pid in (None, e.pid)]
+
+
+def processes():
+    """The other processes that have used a vendor library."""
+    return {event.pid for event in sim.events()} - {os.getpid()}
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+class Fork:
+    """Runs a function in a forked child."""
+
+    def __init__(self, function, *arguments):
+        self.pipe, writer = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                try:
+                    outcome = pickle.dumps((function(*arguments), None))
+                except BaseException:
+                    outcome = pickle.dumps((None, traceback.format_exc()))
+                with open(writer, "wb") as pipe:
+                    pipe.write(outcome)
+            finally:
+                os._exit(0)
+        os.close(writer)
+
+    def result(self, seconds=90):
+        try:
+            with open(self.pipe, "rb") as pipe:
+                assert select.select([pipe], [], [], seconds)[0], "the forked child hung"
+                value, failure = pickle.load(pipe)
+        finally:
+            self.kill()
+        assert failure is None, failure
+        return value
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+
+
+def forked(function, *arguments):
+    return Fork(function, *arguments).result()
+
+
+def run(*command, status=0, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def python(code, **environment):
+    """The output of some code in a new interpreter."""
+    command = sys.executable, "-c", textwrap.dedent(code)
+    return run(*command, env={**os.environ, **environment}).stdout.strip()
+
+
+def cli(*arguments, status=0):
+    """What the command line prints, on standard output and then standard error."""
+    from torch_peer._cli import main
+
+    output, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        try:
+            returned = main(arguments)
+        except SystemExit as exit:
+            returned = exit.code
+    assert returned == status, output.getvalue() + errors.getvalue()
+    return output.getvalue() + errors.getvalue()
+
+
+def libraries(without=(), lacking=(), loader=None):
+    """Variables for a new process whose vendor libraries are missing, older or someone else's."""
+    folder = scratch()
+    variables = _launch.link_libraries(folder, {})
+    for soname in without:
+        # An unloadable file, so that a real library further down the path is not found instead.
+        (folder / soname).unlink()
+        (folder / soname).touch()
+    for soname, symbol in lacking:
+        image = (folder / soname).read_bytes()
+        assert f"{symbol}\0".encode() in image
+        (folder / soname).unlink()
+        (folder / soname).write_bytes(
+            image.replace(f"{symbol}\0".encode(), f"X{symbol[1:]}\0".encode())
+        )
+    if loader:
+        variables["ZE_ENABLE_ALT_DRIVERS"] = str((folder / "libze_loader.so.1").resolve())
+        (folder / "libze_loader.so.1").unlink()
+        (folder / "libze_loader.so.1").symlink_to(loader)
+    return variables
+
+
+class Ring:
+    """A back end as a user would write one: each device reaches the next."""
+
+    def __init__(self, count=3, step=1):
+        self.count, self.step, self.calls = count, step, 0
+
+    def device_count(self):
+        return self.count
+
+    def can_device_access_peer(self, device_id, peer_device_id, /):
+        self.calls += 1
+        return peer_device_id == (device_id + self.step) % self.count

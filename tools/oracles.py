@@ -1,0 +1,91 @@
+"""Fetches, into .oracles/, the third-party code that tests and benchmarks compare with.
+
+None of it is vendored. A fetch that fails is reported, and the tests that need it skip; in CI they
+fail instead.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tools import vllm_wheel
+
+FOLDER = Path(os.environ.get("TORCH_PEER_ORACLES") or Path(__file__).parents[1] / ".oracles")
+
+
+def _pip(*arguments: str | Path) -> None:
+    command = [sys.executable, "-m", "pip", *arguments, "--only-binary=:all:"]
+    subprocess.run(command, check=True, capture_output=True, text=True)
+
+
+def _packages(*requirements: str) -> Callable[[Path], None]:
+    return lambda target: _pip("install", "--no-deps", "--target", target, *requirements)
+
+
+def _wheel(requirement: str, target: Path) -> Path:
+    platforms = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (28, 34)]
+    _pip("download", "--no-deps", "--python-version=3.11", *platforms, "-d", target, requirement)
+    return next(target.glob("*.whl"))
+
+
+def _vllm(target: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        vllm_wheel.unpack(_wheel("vllm==0.35.0", Path(scratch)), target)
+
+
+def _sglang(target: Path) -> None:
+    _wheel("sglang==1.0.1", target)
+
+
+def _dpctl(target: Path) -> None:
+    # An environment of its own: the SYCL runtime installs libraries beside the interpreter.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", target], check=True)
+    _pip("--python", target / "bin/python", "install", "dpctl==0.22.1", "intel-sycl-rt==2026.2.1")
+
+
+def _level_zero(target: Path) -> None:
+    # The SYCL runtime crashes on Debian 12's older loader.
+    command = ["micromamba", "create", "-y", "-p", str(target), "-c", "conda-forge"]
+    subprocess.run([*command, "level-zero=1.33.1"], check=True, capture_output=True, text=True)
+
+
+FETCHERS = {
+    "cuda13": _packages(
+        "nvidia-cuda-runtime==13.0.96",
+        "nvidia-cuda-crt==13.0.88",
+        "nvidia-cuda-nvcc==13.0.88",
+        "nvidia-nvml-dev==13.5.79",
+    ),
+    "cuda12": _packages("nvidia-cuda-runtime-cu12==12.8.90", "nvidia-cuda-nvcc-cu12==12.8.93"),
+    "vllm": _vllm,
+    "sglang": _sglang,
+    "dpctl": _dpctl,
+    "level-zero": _level_zero,
+}
+
+
+def find(name: str) -> Path | None:
+    return FOLDER / name if (FOLDER / f"{name}.done").exists() else None
+
+
+def fetch(name: str) -> None:
+    if find(name):
+        return
+    shutil.rmtree(FOLDER / name, ignore_errors=True)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    try:
+        FETCHERS[name](FOLDER / name)
+    except (OSError, subprocess.CalledProcessError) as error:
+        print(f"could not fetch {name}: {getattr(error, 'stderr', None) or error}", file=sys.stderr)
+    else:
+        (FOLDER / f"{name}.done").touch()
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(fetch, sys.argv[1:] or FETCHERS))
