@@ -174,11 +174,10 @@ SIM_API int cuMemGetAllocationGranularity(std::size_t* size, const CUmemAllocati
   return on_device(__func__, properties->location.id, [&](int) { *size = kGranularity; });
 }
 
+// It needs no context: torch calls it without one.
 SIM_API int cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
                         const CUmemAllocationProp* properties, unsigned long long) {
   return on_device(__func__, properties->location.id, [&](int device) {
-    // cuda.h lists this error; whether real drivers insist on a context is not established.
-    current_context();
     require(size % kGranularity == 0, CUDA_ERROR_INVALID_VALUE);
     if (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) {
       require(machine().devices[device].has_fabric, CUDA_ERROR_NOT_SUPPORTED);

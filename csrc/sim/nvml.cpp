@@ -100,6 +100,8 @@ int p2p_status(const Link& link, int capability) {
       link.kind != "nvswitch") {
     return NVML_P2P_STATUS_NOT_SUPPORTED;
   }
+  // A link that cannot be counted shows only here.
+  if (capability == NVML_P2P_CAPS_INDEX_NVLINK && link.count == 0) return NVML_P2P_STATUS_OK;
   if (link.access) {
     const bool lacks_atomics = capability == NVML_P2P_CAPS_INDEX_ATOMICS && !link.atomics;
     return lacks_atomics ? NVML_P2P_STATUS_NOT_SUPPORTED : NVML_P2P_STATUS_OK;
@@ -200,6 +202,15 @@ SIM_API int nvmlDeviceGetName(nvmlDevice_t handle, char* name, unsigned size) {
 
 SIM_API int nvmlDeviceGetPciInfo_v3(nvmlDevice_t handle, nvmlPciInfo_t* pci) {
   return on_gpu(__func__, handle, [&](Gpu gpu) { write_pci(pci, physical(gpu)); });
+}
+
+// torch wants these two to exist, for its out-of-memory message.
+SIM_API int nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t handle, unsigned* count, void*) {
+  return on_gpu(__func__, handle, [&](Gpu) { *count = 0; });
+}
+
+SIM_API int nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  return in_library(__func__, [&] { *version = machine().driver_version; });
 }
 
 // The answers for a self pair are not established.

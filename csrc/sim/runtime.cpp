@@ -138,6 +138,7 @@ SIM_API int cudaGetLastError() {
 }
 
 SIM_API const char* cudaGetErrorName(int error) {
+  if (error == cudaErrorInsufficientDriver) return "cudaErrorInsufficientDriver";
   const char* name = nullptr;
   DRIVER(cuGetErrorName, error, &name);
   return name ? name : "unrecognized error code";
@@ -279,6 +280,11 @@ SIM_API int cudaIpcOpenMemHandle(void** out, cudaIpcMemHandle_t handle, unsigned
 
 SIM_API int cudaIpcCloseMemHandle(void* address) {
   return IN_CONTEXT(cuIpcCloseMemHandle, address);
+}
+
+// torch asks this only to learn whether host memory is pinned. Here none is: type 0, unregistered.
+SIM_API int cudaPointerGetAttributes(void* attributes, const void*) {
+  return give(static_cast<int*>(attributes), 0);
 }
 
 SIM_API int cudaHostRegister(void*, std::size_t, unsigned) { return 0; }

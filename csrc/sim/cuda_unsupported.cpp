@@ -1,0 +1,18 @@
+// libcuda: functions that Triton links to. Inductor loads it even to compile for the CPU.
+#include "cuda_api.h"
+#include "export.h"
+
+namespace torch_peer::sim {
+
+#define SIM_UNSUPPORTED(name) \
+  SIM_API int name() { return CUDA_ERROR_NOT_SUPPORTED; }
+
+SIM_UNSUPPORTED(cuCtxGetLimit)
+SIM_UNSUPPORTED(cuCtxSetLimit)
+SIM_UNSUPPORTED(cuFuncGetAttribute)
+SIM_UNSUPPORTED(cuFuncSetAttribute)
+SIM_UNSUPPORTED(cuFuncSetCacheConfig)
+SIM_UNSUPPORTED(cuModuleUnload)
+SIM_UNSUPPORTED(cuPointerGetAttribute)
+
+}  // namespace torch_peer::sim
