@@ -25,6 +25,9 @@ FABRIC_COMPLETED, FABRIC_INFO_V2 = 3, 0x02000024
 PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 REFUSALS = {1: "chipset", 2: "gpu", 3: "topology", 4: "disabled", 5: "unsupported"}
 
+# The address of a far end that a virtual machine or container hides.
+_UNPLACED = "ffffffff:ff:ff.0"
+
 _ABSENT = {
     getattr(pynvml, f"NVML_ERROR_{name}")
     for name in (
@@ -134,6 +137,8 @@ class Gpu:
             return Path("nvswitch", min(ours.switches, theirs.switches), pcie_path)
         if STATUS_OK in (status, peer._status(self, NVLINK)):
             return Path("nvlink", None, pcie_path)
+        if ours.gpus[_UNPLACED] and theirs.gpus[_UNPLACED] and status != STATUS_NOT_SUPPORTED:
+            return Path("unknown", None, pcie_path)
         # Where even the PCIe path is withheld, as under WSL, missing NVLinks prove nothing.
         return Path("pcie" if pcie_path else "unknown", None, pcie_path)
 

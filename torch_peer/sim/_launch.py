@@ -84,24 +84,33 @@ def run(machine: Machine, command: Sequence[str]) -> int:
             **link_libraries(folder, os.environ),
             **write_machine(folder, machine),
         }
-        try:
-            child = subprocess.Popen(command, env=environment, close_fds=False)
-        except OSError as error:
-            raise PeerError(f"cannot run {command[0]!r}: {error.strerror}") from None
-
-        def forward(number: int, frame: object) -> None:
-            # A terminal sends Ctrl-C to the child as well.
-            if number != signal.SIGINT or not _in_foreground():
-                child.send_signal(number)
-
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        handlers = {number: signal.signal(number, forward) for number in numbers}
-        try:
-            status = child.wait()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        status = _run_passing_signals(command, environment)
     return status if status >= 0 else 128 - status
+
+
+def _run_passing_signals(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def forward(number: int, frame: object) -> None:
+        if child is None:
+            early.append(number)
+        elif number != signal.SIGINT or not _in_foreground():  # a terminal tells the child itself
+            child.send_signal(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    wanted = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, forward) for number in wanted}
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+        for number in early:
+            child.send_signal(number)
+        return child.wait()
+    except OSError as error:
+        raise PeerError(f"cannot run {command[0]!r}: {error.strerror}") from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _in_foreground() -> bool:
