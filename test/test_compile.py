@@ -1,3 +1,5 @@
+import operator
+
 import pytest
 import torch
 from support import Ring, one_way, simulate
@@ -97,7 +99,10 @@ def test_a_device_built_from_the_accelerator(cuda_torch):
 
     def question(a, b):
         name = torch.accelerator.current_accelerator().type
-        return query(torch.device(name, a), torch.device(name, b))
+        assert query(torch.device(name, 0), torch.device(name, 1))
+        assert query(torch.accelerator.current_accelerator(), 1)
+        # Dynamo itself cannot build a torch.device from a dynamic int.
+        return query(torch.device(name, operator.index(a)), b)
 
     ask, counter = compiled(question)
     for _ in range(2):

@@ -44,13 +44,15 @@ def test_kernels_reach_torch_tensors_under_each_allocator(cuda_torch, allocator)
 
         def kernel_reads(device, source):
             target = torch.empty(4, dtype=torch.int32, device=device)
-            kernel = _C.load_kernel("cuda", device)
+            keep.append(target)  # freeing it after a fault would abort
             try:
+                kernel = _C.load_kernel("cuda", device)
                 _C.kernel_copy("cuda", device, kernel, target.data_ptr(), source.data_ptr(), 16)
             except torch_peer.PeerError as error:
                 return error.name
             return target.tolist() == [1, 2, 3, 4]
 
+        keep = []
         values = torch.tensor([1, 2, 3, 4], dtype=torch.int32)
         before, back = values.to(1), values.to(0)
         torch.cuda.set_device(2)
@@ -120,8 +122,7 @@ def test_the_ninth_enable_names_the_limit_and_changes_nothing():
 
 def test_a_failed_grant_takes_the_enable_back(cuda_torch):
     simulate(healthy(2, traits={1: "full"}))
-    torch.cuda.init()
-    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     with pytest.raises(PeerError, match="out of memory"):
         enable(0, 1)
     assert events("peer_enabled") == events("peer_disabled") == [(0, 1)]

@@ -259,6 +259,12 @@ def test_an_all_zero_or_absent_cluster_uuid_is_no_fabric(name):
     assert processes() == set()
 
 
+def test_a_driver_that_wants_a_context_gets_one_in_the_helper():
+    simulate(shipped("gb200", calls=[{"function": "cuMemCreate", "error": 201, "times": 1}]))
+    assert supports_fabric(2)
+    assert events("context_created") == [(2,)] and events("context_created", os.getpid()) == []
+
+
 def test_a_driver_older_than_fabric_handles():
     simulate(shipped("gb200", driver_version=12020))
     assert not supports_fabric(0)

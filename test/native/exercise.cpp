@@ -1,0 +1,84 @@
+// Drives the whole C++ core from many threads, for the sanitizers. Usage: exercise cuda|xpu
+// The machine has three devices; 0 reaches 1, 1 reaches 2, and the first start fails.
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "../../csrc/answers.h"
+#include "../../csrc/registry.h"
+
+using namespace torch_peer;
+
+#define EXPECT(condition) \
+  if (!(condition)) std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::exit(1)
+
+template <class Body>
+std::string error_of(Body body) {
+  try {
+    body();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return "";
+}
+
+bool resolve(const std::string& type, std::int64_t device, std::int64_t peer) {
+  const bool answer = backend_for(type).can_access(int(device), int(peer));
+  AnswerTable::of(type).set(device, peer, answer);
+  return answer;
+}
+
+void ask(const std::string& type) {
+  Backend& backend = backend_for(type);
+  EXPECT(backend.device_count() == 3);
+  for (int round = 0; round < 20; ++round) {
+    EXPECT(can_device_access_peer(type, 0, 1) && !can_device_access_peer(type, 1, 0));
+    AnswerTable& table = AnswerTable::of("type" + std::to_string(round));
+    for (std::int64_t index : {-1L, 127L, 128L, 1L << 40}) table.set(index, index, true);
+    EXPECT(!table.get(128, 128) && !table.get(-1, 0));
+    table.clear();
+  }
+  EXPECT(backend.has_atomics(0, 1) && !backend.has_atomics(1, 2));
+  EXPECT(backend.uuid(2).size() == 16 && backend.name(2) == "Test GPU 2");
+  EXPECT(backend.pci_address(0).size() == 12 && !backend.driver_identity().empty());
+  EXPECT(backend.platform(0) == 0 && !backend.is_integrated(0) && !backend.is_exclusive(0));
+  EXPECT(!error_of([&] { backend.can_access(0, 3); }).empty());
+  EXPECT(!error_of([&] { backend.can_access(-1, 0); }).empty());
+}
+
+void transfer(const std::string& type) {
+  Backend& backend = backend_for(type);
+  Memory& memory = backend.memory();
+  backend.hold_context(0);
+  backend.hold_context(1);
+  const Bytes data(4096, 7);
+  const Address near = memory.allocate(0, data.size()), far = memory.allocate(1, data.size());
+  memory.upload(1, far, data);
+  const Bytes handle = memory.share(1, far);
+  if (type == "cuda") {
+    backend.enable_peer(0, 1);
+    EXPECT(backend.has_context(0) && backend.exchange_fabric_handle(0));
+    EXPECT(!error_of([&] { memory.map(0, handle, data.size()); }).empty());  // not another process
+    EXPECT(!error_of([&] { memory.map(0, Bytes(3), data.size()); }).empty());
+    memory.kernel_copy(0, memory.load_kernel(0), near, far, data.size());
+  } else {
+    EXPECT(backend.fabric_edges(0, 1) == std::vector<std::string>{"XeLink"});
+    memory.unmap(0, memory.map(0, handle, data.size()), data.size());
+  }
+  memory.copy(0, near, far, data.size());
+  EXPECT(memory.download(0, near, data.size()) == data && backend.current_device() == 0);
+  memory.free(0, near);
+  memory.free(1, far);
+}
+
+int main(int, char** arguments) {
+  const std::string type = arguments[1];
+  set_resolver(resolve);
+  EXPECT(!error_of([] { backend_for("npu"); }).empty());
+  EXPECT(error_of([&] { backend_for(type).device_count(); }).find("Init failed") == 2);
+  std::vector<std::thread> threads;
+  for (int n = 0; n < 16; ++n) threads.emplace_back([&] { ask(type), transfer(type); });
+  for (std::thread& thread : threads) thread.join();
+  if (type == "cuda") EXPECT(backend_for(type).disable_peer(0, 1));
+  std::puts("done");
+}

@@ -1,0 +1,204 @@
+import os
+import pickle
+import socket
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks, outcome
+from support import Ring, events, healthy, link, mig, one_way, scratch, shipped, simulate
+
+import torch_peer
+from torch_peer import PeerError
+from torch_peer.distributed import group_topology
+
+pytestmark = pytest.mark.simulated
+
+
+def agreed(size, function, **options):
+    results = on_ranks(size, function, **options)
+    assert results == results[:1] * size
+    return results[0]
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "xpu"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_every_pair_is_judged_both_ways(device_type, masked):
+    simulate(one_way(device_type))
+
+    def rank_main(rank):
+        if masked:
+            os.environ.update(CUDA_VISIBLE_DEVICES=str(2 - rank), ZE_AFFINITY_MASK=str(2 - rank))
+        return outcome(device=device_type if masked else f"{device_type}:{2 - rank}")
+
+    result = agreed(3, rank_main)
+    assert result["can_access"] == [[True, False, False], [True, True, False], [False, True, True]]
+    assert result["islands"] == [[0], [1], [2]]
+    assert events("context_created") == []
+
+
+def test_a_fault_beyond_the_first_peer_is_seen():
+    simulate(healthy(3, link(2, 0, access=False)))
+    result = agreed(3, lambda rank: outcome(device=rank))
+    assert not result["all_peers"] and result["islands"] == [[0, 1], [2]]
+
+
+def test_ranks_that_share_a_gpu():
+    simulate("rtx4090")
+    result = agreed(3, lambda rank: outcome(device=rank % 2, verify=True))
+    assert (
+        result["islands"] == [[0, 2], [1]] and result["reason"][0][2] == "the ranks share one GPU"
+    )
+
+
+def test_subgroups_use_group_ranks_and_can_be_asked_repeatedly():
+    simulate(one_way())
+
+    def rank_main(rank):
+        group = dist.new_group([1, 2])
+        results = [outcome(group, rank) for _ in range(3)]
+        assert results == results[:1] * 3
+        assert outcome(device=rank)["can_access"][0] == [True, True, False]
+        return results[0]
+
+    outsider, first, second = on_ranks(3, rank_main)
+    assert "rank 0 is not in this group" in outsider
+    assert first == second and first["can_access"] == [[True, True], [False, True]]
+
+
+def test_calls_leave_nothing_in_the_store():
+    simulate(one_way())
+    dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
+    first = group_topology()
+    keys = store.num_keys()
+    assert group_topology(verify=True).all_peers and first == group_topology()
+    assert store.num_keys() == keys and first.fully_connected and first.islands == ((0,),)
+    for bad, error in [(1, PeerError), (-1, PeerError), (0.0, TypeError), (True, TypeError)]:
+        with pytest.raises(error):
+            first.can_access(0, bad)
+
+
+def test_containers_with_their_own_hostnames_share_a_host():
+    simulate(healthy(2))
+
+    def rank_main(rank):
+        socket.gethostname = lambda: f"container-{rank}"
+        os.uname = lambda: os.uname_result(["Linux", f"container-{rank}", "", "", ""])
+        return outcome(device=rank)
+
+    result = agreed(2, rank_main)
+    assert result["same_host"][0][1] and result["all_peers"] and result["fully"] is False
+
+
+def test_a_cgroup_is_told_from_a_mask_and_each_side_is_verified():
+    def rank_main(rank):
+        hidden = dict.fromkeys([2, 3] if rank < 2 else [0, 1], "hidden")
+        simulate(healthy(4, link(3, 2, fault="zeros"), traits=hidden))
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(rank % 2)
+        return outcome(verify=True)
+
+    result = agreed(4, rank_main)
+    assert result["islands"] == [[0, 1], [2], [3]]
+    assert "CUDA_VISIBLE_DEVICES hides" in result["reason"][0][1]
+    assert result["reason"][0][1].endswith("verified") and "corrupt" in result["reason"][3][2]
+    assert "cgroup" in result["reason"][0][2] and result["same_host"][0][2]
+
+
+def test_masked_xpu_ranks_are_verified():
+    simulate(healthy(2, link(1, 0, fault="corrupt"), device_type="xpu"))
+
+    def rank_main(rank):
+        os.environ["ZE_AFFINITY_MASK"] = str(rank)
+        return outcome(device="xpu", verify=True)
+
+    assert agreed(2, rank_main)["can_access"] == [[True, True], [False, True]]
+
+
+def test_mig_ranks():
+    uuids = [device["uuid"] for device in simulate(mig())["devices"]]
+
+    def rank_main(rank):
+        os.environ["CUDA_VISIBLE_DEVICES"] = uuids[rank]
+        return outcome()
+
+    assert "MIG instance" in agreed(2, rank_main)["reason"][0][1]
+
+
+@pytest.mark.parametrize("difference", ["cluster_uuid", "clique_id", "imex"])
+def test_two_racks_are_separate_fabrics(difference):
+    def rank_main(rank):
+        document = shipped("gb200", traits={0: "no_imex"} if difference == "imex" else {})
+        other = {"cluster_uuid": "99999999-0000-0000-0000-000000000000", "clique_id": 1}
+        if rank and difference in other:
+            document["devices"][0]["fabric"][difference] = other[difference]
+        simulate(document, TORCH_PEER_HOST_ID=f"rack-{rank}")
+        return outcome()
+
+    result = agreed(2, rank_main)
+    assert not result["same_fabric"][0][1] and not result["can_access"][0][1]
+    assert ("no shared" if difference == "imex" else "separate") in result["reason"][0][1]
+
+
+def test_an_unknown_link_leaves_fully_connected_unknown_and_inconclusive_does_not_veto():
+    simulate(healthy(2, traits={1: "busy"}, calls=[{"function": "nvmlInit*", "error": 9}]))
+    result = agreed(2, lambda rank: outcome(device=rank, verify=True))
+    assert result["all_peers"] and result["fully"] is None
+    assert "inconclusive" in result["reason"][0][1]
+
+
+def test_a_nccl_group_starts_no_communicator_and_learns_of_lost_writes(cuda_torch):
+    simulate(healthy(2, link(0, 1, fault="dropped_writes")))
+
+    def rank_main(rank):
+        result = outcome(device=rank, verify=True)
+        assert not dist.group.WORLD._get_backend(torch.device("cuda"))._is_initialized()
+        assert events("context_created", os.getpid()) == []
+        return result
+
+    assert agreed(2, rank_main, backend="nccl")["can_access"] == [[True, False], [True, True]]
+
+
+def test_a_late_failure_or_a_wrong_argument_is_the_same_on_every_rank():
+    simulate(healthy(2, calls=[{"function": "cuDeviceCanAccessPeer", "error": 999, "device": 1}]))
+
+    def rank_main(rank):
+        return [outcome(device=rank), outcome(device=[0, 1.5][rank]), outcome(verify=bool(rank))]
+
+    driver, argument, mismatch = agreed(2, rank_main)
+    assert "CUDA_ERROR_UNKNOWN" in driver and "rank 1: TypeError" in argument
+    assert "same verify" in mismatch
+
+
+def test_a_back_end_without_uuids_is_an_error():
+    torch_peer.register_backend("npu", Ring())
+    assert "gives no UUID" in agreed(2, lambda rank: outcome(device=f"npu:{rank}"))
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("sent", ["pickle", "other json"])
+def test_what_another_rank_sends_is_data_and_never_unpickled(sent):
+    simulate(healthy(2))
+    marker = scratch() / "unpickled"
+
+    def rank_main(rank):
+        if rank == 0:
+            return outcome(device=0, timeout=2)
+        text = pickle.dumps(Payload(str(marker))) if sent == "pickle" else '{"value": 3}'
+        dist.group.WORLD.get_group_store().set("torch_peer/0/1", text)
+        return None
+
+    message = on_ranks(2, rank_main)[0]
+    assert ("not a report" if sent == "pickle" else "out of step") in message
+    assert not marker.exists()
+
+
+def test_it_needs_a_group():
+    with pytest.raises(PeerError, match="init_process_group"):
+        torch_peer.distributed.group_topology()

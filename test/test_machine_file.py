@@ -1,0 +1,97 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import between, changed, events, healthy, link, simulate
+
+import torch_peer
+from torch_peer import PeerError
+from torch_peer.sim import _machine
+
+VERSION_1 = Path(__file__).with_name("fixtures") / "machine-v1.json"
+
+
+def test_every_format_version_has_a_fixture():
+    names = sorted(path.name for path in VERSION_1.parent.glob("machine-v*.json"))
+    assert names == [f"machine-v{n + 1}.json" for n in range(_machine.VERSION)]
+
+
+@pytest.mark.simulated
+def test_version_1_opens_whole():
+    simulate(json.loads(VERSION_1.read_bytes()))
+    with pytest.raises(PeerError, match="CUDA_ERROR_UNKNOWN"):
+        torch_peer.can_device_access_peer(1, 0)
+    machine = torch_peer.topology()
+    first, second, third = machine.devices
+    assert (first.name, first.uuid[-3:], first.fabric.clique_id) == ("Première", "00a", 7)
+    assert (second.pci_address, second.fabric, third.name) == ("0009:0a:00.0", None, "Third")
+    forth, back = machine.link(0, 1), machine.link(1, 0)
+    assert (forth.kind, forth.count, forth.pcie_path) == ("nvlink", 2, "PIX")
+    assert (forth.atomics, back.atomics) == (True, False)
+    assert machine.link(2, 0).access and "chipset" in machine.link(0, 2).reason
+    result = torch_peer.verify_peer_access()
+    assert (result[0, 1].status, result[2, 0].status) == ("corrupt", "inconclusive")
+    assert torch_peer._C.driver_identity("cuda").startswith("12080") and events("cuInit")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_a_file_as_an_editor_saves_it(encoding, newline):
+    text = "\n" + VERSION_1.read_text("utf-8").replace("  ", "\t") + " \n"
+    saved = text.replace("\n", newline).encode(encoding)
+    assert _machine.parse(saved) == _machine.load(str(VERSION_1))
+
+
+def with_device(**fields):
+    document = healthy(2)
+    document["devices"][1].update(fields)
+    return document
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"format": 1,\n}', "not valid JSON.*line [12]"),
+        ('{"é": 1}'.encode("cp1252"), "byte 2 is not text: save it as UTF-8"),
+        (b"[" * 10**6, "nested too deeply"),
+        (b'{"format": 1, "format": 2}', "'format' appears twice"),
+        ([], 'format must be "torch_peer.machine"'),
+        ({**healthy(2), "version": 2, "new": 1}, "version is 2.*reads up to 1: upgrade"),
+        ({**healthy(2), "version": "1"}, 'version must be a whole number.*not "1"'),
+        ({**healthy(2), "device_type": "npu"}, "device_type must be one of cuda, xpu"),
+        ({**healthy(2), "link": []}, "'link' is not a field: did you mean 'links'"),
+        ({**healthy(2), "devices": [{}]}, r"devices\[0\].name is missing"),
+        ({**healthy(2), "devices": [{"name": ""}] * 129}, "129 entries, and the limit is 128"),
+        (with_device(uuid="GPU-1"), r"devices\[1\].uuid must be a UUID"),
+        (with_device(uuid=healthy(1)["devices"][0]["uuid"]), r"uuid repeats that of devices\[0\]"),
+        (with_device(pci_address="0000:c8:00.0"), "pci_address repeats"),
+        (with_device(name="a\0b"), r"devices\[1\].name must be text"),
+        (with_device(traits=["slow"]), r"traits\[0\] must be one of busy"),
+        (
+            healthy(2, link(0, 1, access="yes")),
+            r'links\[2\].access must be true or false, not "yes"',
+        ),
+        (healthy(2, link(0, 2)), r"links\[2\] names device 2, and there are only 2"),
+        (healthy(2, link(1, 1)), "names one device twice"),
+        (healthy(2, {"from": 0}), "needs either 'from' and 'to', or 'between'"),
+        (healthy(2, link(0, 1, count=True)), "count must be a whole number"),
+        (healthy(2, link(0, 1, kind="nvlink")), "same kind as the link back"),
+        (healthy(2, between((0, 1), kind="xelink")), "which cuda lacks"),
+        (healthy(2, between((0, 1), kind="nvswitch")), "needs a count"),
+        (healthy(3, between(range(3), kind="nvlink", count=19)), "NVLinks above 36"),
+        (changed(healthy(2), calls=[{"function": "cuInit", "device": 5}]), r"calls\[0\] names"),
+        (healthy(128, *[between(range(128))] * 12), "more than the limit of 200000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_file_names_the_field_or_the_limit(document, message):
+    with pytest.raises(PeerError, match=message):
+        _machine.parse(document if isinstance(document, bytes) else json.dumps(document).encode())
+
+
+def test_an_endless_file_names_the_limit():
+    with pytest.raises(PeerError, match="/dev/zero: .*limit of 32 MiB"):
+        _machine.load("/dev/zero")

@@ -1,0 +1,32 @@
+import os
+import platform
+
+import pytest
+from support import ROOT, between, one_way, run, scratch, simulate
+
+pytestmark = pytest.mark.simulated
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_core_runs_clean(sanitizers):
+    core = [
+        path for folder in ("", "cuda", "xpu") for path in (ROOT / "csrc" / folder).glob("*.cpp")
+    ]
+    sources = [path for path in core if path.name != "ops.cpp"] + [
+        ROOT / "test/native/exercise.cpp"
+    ]
+    program = scratch() / "exercise"
+    flags = ["-std=c++17", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    run("c++", *flags, *sources, "-o", program, "-ldl", "-pthread")
+    del os.environ["LD_PRELOAD"]  # a sanitizer must come first, and the core needs no runtime
+
+    for device_type, start in [("cuda", "cuInit"), ("xpu", "zeInit")]:
+        document = one_way(device_type, calls=[{"function": start, "error": 999, "times": 1}])
+        fabric = {"cluster_uuid": "11111111-2222-3333-4444-555555555555", "clique_id": 1}
+        document["devices"][0]["fabric"] = fabric
+        if device_type == "xpu":
+            document["links"].append(between((0, 1), kind="xelink", count=1))
+        simulate(document)
+        # Older sanitizers cannot cope with the address randomisation of newer kernels.
+        done = run("setarch", platform.machine(), "-R", program, device_type)
+        assert (done.stdout, done.stderr) == ("done\n", "")

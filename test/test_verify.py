@@ -1,0 +1,236 @@
+import itertools
+import os
+import re
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from support import (
+    Fork,
+    between,
+    events,
+    eventually,
+    healthy,
+    is_running,
+    link,
+    mig,
+    one_way,
+    processes,
+    run,
+    scratch,
+    shipped,
+    simulate,
+)
+
+import torch_peer
+from torch_peer import InvalidDeviceError, PeerError
+from torch_peer import verify_peer_access as verify
+
+pytestmark = pytest.mark.simulated
+
+CUDA_CHECKS = ("ipc_open", "copy_read", "copy_write", "kernel_read", "kernel_write")
+
+
+def statuses(result):
+    return {pair: result[pair].status for pair in result}
+
+
+def not_verified(result):
+    return {pair: status for pair, status in statuses(result).items() if status != "verified"}
+
+
+def test_a_healthy_machine_takes_one_context_per_gpu_and_none_in_the_caller():
+    simulate("hgx-h100")
+    result = verify()
+    assert result.ok and result and isinstance(result, torch_peer.Verification)
+    assert list(result) == list(itertools.permutations(range(8), 2))
+    assert (result[7, "cuda:0"].checks, result[7, 0].reason) == (CUDA_CHECKS, None)
+    assert sorted(events("context_created")) == [(gpu,) for gpu in range(8)]
+    assert events("context_created", os.getpid()) == events("peer_enabled") == []
+    assert len(processes()) == 8 and not any(map(is_running, processes()))
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "xpu"])
+def test_only_claimed_pairs_are_tested(device_type):
+    simulate(one_way(device_type))
+    result = verify([f"{device_type}:{index}" for index in range(3)])
+    assert not result.ok and not result
+    assert not_verified(result) == dict.fromkeys([(0, 2), (1, 0), (2, 0), (2, 1)], "unsupported")
+    assert result[1, 0].checks == ()
+    assert sorted(events("ipc_opened")) == sorted(events("ipc_closed")) == [(0, 1), (1, 2)]
+
+
+def test_no_process_starts_when_nothing_is_claimed():
+    simulate("rtx4090")
+    assert set(statuses(verify()).values()) == {"unsupported"}
+    assert verify([]).ok and verify([2]).ok and processes() == set()
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "ran", "reason"),
+    [
+        ("corrupt", "corrupt", 2, "by copy: 1 of 65536 bytes arrived wrong.*IOMMU"),
+        ("zeros", "corrupt", 2, "arrived as zeros.*IOMMU"),
+        ("dropped_writes", "corrupt", 3, "writing the owner's memory by copy: .* never arrived"),
+        ("dropped_kernel_stores", "corrupt", 5, "by kernel stores: .* never arrived"),
+        ("staged", "failed", 4, "by kernel loads: .*CUDA_ERROR_ILLEGAL_ADDRESS"),
+        ("ipc_refused", "failed", 1, "by IPC: cuIpcOpenMemHandle_v2 .*CUDA_ERROR_MAP_FAILED"),
+        ("crash", "failed", 2, "by copy: the helper process was killed by signal 11"),
+        ("hang", "timeout", 2, "by copy: no answer in .*ACS"),
+    ],
+)
+def test_a_fault_costs_only_its_own_ordered_pair(fault, status, ran, reason):
+    simulate(healthy(4, link(3, 1, fault=fault)), CUDA_VISIBLE_DEVICES="3,0,1")
+    result = verify(timeout=20)
+    assert not_verified(result) == {(0, 2): status}
+    assert result[0, 2].checks == CUDA_CHECKS[:ran]
+    assert re.search(reason, result[0, 2].reason), result[0, 2].reason
+    assert not any(map(is_running, processes()))
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [
+        ("corrupt", "corrupt"),
+        ("dropped_writes", "corrupt"),
+        ("hang", "timeout"),
+        ("crash", "failed"),
+    ],
+)
+def test_copies_between_arc_cards_are_verified_too(fault, status):
+    simulate(healthy(3, link(2, 0, fault=fault), device_type="xpu"))
+    result = verify(["xpu:0", "xpu:1", "xpu:2"], timeout=20)
+    assert not_verified(result) == {(2, 0): status}
+    assert result[0, 2].checks == ("make_resident", "copy_read", "copy_write")
+
+
+def test_the_shipped_iommu_machine_is_corrupt_throughout():
+    simulate("iommu-corrupt")
+    assert torch_peer.can_device_access_peer(0, 1)
+    assert set(statuses(verify()).values()) == {"corrupt"}
+
+
+def test_near_pairs_hang_and_far_pairs_work():
+    simulate("acs-hang")
+    hung = [(0, 1), (1, 0), (2, 3), (3, 2)]
+    assert not_verified(verify(timeout=8)) == dict.fromkeys(hung, "timeout")
+
+
+def test_a_round_trip_through_the_host_never_counts(cuda_torch):
+    simulate(healthy(2, between((0, 1), fault="staged")))
+    values = torch.arange(8.0)
+    assert values.to(0).to(1).cpu().equal(values)
+    assert set(statuses(verify()).values()) == {"failed"}
+
+
+def test_ten_pcie_gpus_stay_under_the_peer_limit():
+    simulate("pcie-10gpu")
+    assert verify(timeout=60).ok
+    assert len(events("ipc_opened")) == len(events("ipc_closed")) == 90
+
+
+@pytest.mark.parametrize(
+    ("trait", "reason"),
+    [("busy", "DEVICE_UNAVAILABLE"), ("full", "OUT_OF_MEMORY"), ("exclusive", "exclusive")],
+)
+def test_a_gpu_that_cannot_be_used_is_inconclusive(trait, reason):
+    simulate(healthy(3, traits={1: trait}))
+    result = verify()
+    assert not_verified(result) == dict.fromkeys([(0, 1), (1, 0), (1, 2), (2, 1)], "inconclusive")
+    assert reason in result[0, 1].reason and result[0, 1].checks == ()
+    assert trait == "full" or (1,) not in events("context_created")
+
+
+def test_peers_taken_by_other_jobs_are_inconclusive():
+    simulate(healthy(2, calls=[{"function": "cuIpcOpenMemHandle_v2", "error": 711, "device": 0}]))
+    assert not_verified(verify()) == {(0, 1): "inconclusive"}
+
+
+def test_mig_instances_are_inconclusive():
+    document = mig()
+    document["links"].append(between((0, 1), access=True))
+    simulate(document)
+    assert "MIG" in verify([0, 1])[0, 1].reason and processes() == set()
+
+
+def test_the_call_returns_while_a_helper_cannot_be_killed():
+    simulate(healthy(2, link(0, 1, fault="unkillable")))
+    assert not_verified(verify(timeout=6)) == {(0, 1): "timeout"}
+    (tracer,) = {event.pid for event in torch_peer.sim.events() if event.name == "unkillable"}
+    assert is_running(tracer), "the call waited for the stuck helper"
+
+
+def test_a_driver_that_never_starts_meets_the_deadline():
+    simulate(healthy(2, calls=[{"function": "cuDevicePrimaryCtxRetain", "delay_ms": 600_000}]))
+    result = verify(timeout=1)
+    assert result[0, 1].status == "inconclusive" and "raise the timeout" in result[0, 1].reason
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+def test_no_helper_outlives_the_caller(number):
+    simulate(healthy(3, between(range(3), fault="hang")))
+
+    def call():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            verify(timeout=600)
+        except KeyboardInterrupt:
+            time.sleep(600)
+
+    caller = Fork(call)
+    eventually(lambda: events("hung"))
+    os.kill(caller.pid, number)
+    eventually(lambda: not any(map(is_running, processes() - {caller.pid})), seconds=8)
+    caller.kill()
+
+
+def test_helpers_import_neither_torch_nor_an_unguarded_script():
+    simulate(healthy(2, link(0, 1, fault="hang")))
+    folder = scratch()
+    (folder / "sitecustomize.py").write_text(f"open('{folder}/started', 'a').write('x')")
+    (folder / "job.py").write_text("""if True:
+        import os, threading, time, torch_peer
+        from torch_peer import sim
+        print("script")
+        def inspect():
+            while not (hung := [e.pid for e in sim.events() if e.name == "hung"]):
+                time.sleep(0.01)
+            print("libtorch_cpu" in open(f"/proc/{hung[0]}/maps").read())
+        threading.Thread(target=inspect, daemon=True).start()
+        torch_peer.verify_peer_access(timeout=10)
+    """)
+    done = run(sys.executable, folder / "job.py", env={**os.environ, "PYTHONPATH": str(folder)})
+    assert done.stdout.split() == ["script", "False"]
+    assert (folder / "started").read_text() == "x"
+
+
+def test_a_mask_changed_after_the_driver_started_does_not_mislead_the_helpers():
+    simulate(shipped("dgx1-v100"), CUDA_VISIBLE_DEVICES="4,0")
+    torch_peer.can_device_access_peer(0, 1)
+    os.environ["CUDA_VISIBLE_DEVICES"] = "7"
+    assert verify().ok and sorted(events("ipc_opened")) == [(0, 4), (4, 0)]
+
+
+def test_it_works_when_the_caller_ignores_sigchld():
+    simulate(healthy(2))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    assert verify().ok
+
+
+def test_bad_arguments():
+    simulate(healthy(3))
+    for timeout in (0, -1, float("nan"), float("inf")):
+        with pytest.raises(PeerError, match="timeout must be above 0"):
+            verify(timeout=timeout)
+    with pytest.raises(TypeError, match="number of seconds"):
+        verify(timeout="5")
+    with pytest.raises(InvalidDeviceError, match="more than once"):
+        verify([0, 0])
+    result = verify([2, 0])
+    for pair, message in [((0, 1), "not one of"), ((2, 2), "against itself")]:
+        with pytest.raises(InvalidDeviceError, match=message):
+            result[pair]
+    with pytest.raises(TypeError, match="two devices"):
+        result[0]
