@@ -23,7 +23,7 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
 from torch.utils.cpp_extension import BuildExtension, CppExtension
 
 CORE = "_C.abi3.so"
-COMPILE = ["-O2", "-g0", "-fvisibility=hidden"]
+COMPILE = ["-O2", "-g0", "-fvisibility=hidden", "-fno-plt"]
 
 
 def files(*patterns: str) -> list[str]:

@@ -1,9 +1,15 @@
 from collections.abc import Callable
+from typing import TypeVar
+
+Query = TypeVar("Query")
 
 # The answer tables.
 
 def connect(torch_device: type, resolver: Callable[[str, int, int], bool], /) -> None:
     """Names torch.device, and the function that answers for the operator on a miss."""
+
+def warm_call(base: type, function: Query, /) -> Query:
+    """An instance of `base` that tries `lookup` on two positional arguments, then `function`."""
 
 def lookup(device: object, peer: object, /) -> bool | None:
     """The remembered answer for these very arguments, if there is one."""

@@ -7,14 +7,15 @@ import torch
 
 from . import _C
 from ._backends.base import Backend
-from ._C import lookup
-from ._compile import answer, is_tracing
+from ._compile import answer
 from ._device import Device, DeviceType, parse, resolve, resolve_set
 from ._errors import InvalidDeviceError, PeerError
+from ._warm import with_warm_path
 
 _NOT_GIVEN: Any = ...
 
 
+@with_warm_path
 def can_device_access_peer(
     device: Device, peer_device: Device = _NOT_GIVEN, *, peer: Device = _NOT_GIVEN
 ) -> bool:
@@ -37,28 +38,30 @@ def can_device_access_peer(
     .. note:: The first call starts the driver, which a forked child can then no longer use.
         ``topology(fork_safe=True)`` gives the same answers and leaves fork usable.
     """
-    if peer is _NOT_GIVEN:
-        if not is_tracing():
-            known = lookup(device, peer_device)
-            if known is not None:
-                return known
-        if peer_device is _NOT_GIVEN:
-            raise TypeError("can_device_access_peer() is missing its argument 'peer_device'")
-        return answer(ask, (device, peer_device))
-    if peer_device is not _NOT_GIVEN:
+    return answer(ask, (device, given_peer(peer_device, peer)))
+
+
+def given_peer(peer_device: Device, peer: Device) -> Device:
+    if peer is _NOT_GIVEN and peer_device is _NOT_GIVEN:
+        raise TypeError("can_device_access_peer() is missing its argument 'peer_device'")
+    if peer is not _NOT_GIVEN and peer_device is not _NOT_GIVEN:
         raise TypeError("can_device_access_peer() takes 'peer_device' or 'peer', not both")
-    return can_device_access_peer(device, peer)
+    return peer_device if peer is _NOT_GIVEN else peer
 
 
 def ask(devices: Sequence[object], device_type: object) -> bool:
-    """The slow path, which teaches the warm one."""
+    """The whole query. It teaches the warm path what it finds."""
+    result = _C.lookup(*devices) if device_type is None else None
+    if result is not None:
+        return result
     epoch = _C.epoch()
     backend, (device, peer) = resolve(devices, device_type)
     name = backend.device_type
-    result = lookup(f"{name}:{device}", f"{name}:{peer}")
+    spelled = f"{name}:{device}", f"{name}:{peer}"
+    result = _C.lookup(*spelled)
     if result is None:
         result = backend.can_access(device, peer)
-    _C.remember(epoch, name, device, peer, result, f"{name}:{device}", f"{name}:{peer}", False)
+        _C.remember(epoch, name, device, peer, result, *spelled, False)
     parsed = [parse(given) for given in devices]
     if [index for _, index in parsed] == [device, peer]:  # never the current device
         bare = device_type is None and all(named is None for named, _ in parsed)

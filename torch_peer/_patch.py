@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ._access import _NOT_GIVEN, ask
+from ._access import _NOT_GIVEN, ask, given_peer
 from ._backends import registry
 from ._backends.adapter import calling_torch
 from ._compile import answer, is_tracing
@@ -93,9 +93,7 @@ def _routed(
     *,
     peer: Any = _NOT_GIVEN,
 ) -> bool:
-    if (peer is _NOT_GIVEN) == (peer_device is _NOT_GIVEN):
-        raise TypeError(f"{NAME}() takes exactly one of 'peer_device' and 'peer'")
-    devices = (device, peer_device if peer is _NOT_GIVEN else peer)
+    devices = device, given_peer(peer_device, peer)
     if not is_tracing() and original is not None and getattr(calling_torch, "now", False):
         return original(*devices)
     return answer(_ask_and_verify, devices, device_type)

@@ -27,12 +27,13 @@ bool is_spelling(PyObject* object) {
 }
 
 // Exact types only: True and 1.0 equal 1, and must not find its answer.
-Place place_of(PyObject* object) {
+inline Place place_of(PyObject* object) {
   if (PyLong_CheckExact(object)) {
     int overflow = 0;  // gives -1, which no table holds
     return {nullptr, PyLong_AsLongAndOverflow(object, &overflow)};
   }
-  PyObject* position = is_spelling(object) ? PyDict_GetItem(spellings, object) : nullptr;
+  PyObject* position =
+      spellings && is_spelling(object) ? PyDict_GetItem(spellings, object) : nullptr;
   return position ? places[PyLong_AsSize_t(position)] : Place();
 }
 
@@ -71,17 +72,21 @@ bool resolve_in_python(const std::string& device_type, std::int64_t device, std:
 
 }  // namespace
 
-PyObject* lookup(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 2 || !spellings) Py_RETURN_NONE;
-  const Place device = place_of(arguments[0]);
-  const Place peer = place_of(arguments[1]);
-  if (device.table && peer.table && device.table != peer.table) Py_RETURN_NONE;
+PyObject* remembered(PyObject* device_argument, PyObject* peer_argument) {
+  const Place device = place_of(device_argument);
+  const Place peer = place_of(peer_argument);
+  if (device.table && peer.table && device.table != peer.table) return nullptr;
   const AnswerTable* table = device.table ? device.table : peer.table;
   if (!table) table = table_of_bare_ints;
   const auto answer = table ? table->get(device.index, peer.index) : std::nullopt;
-  if (!answer) Py_RETURN_NONE;
-  if (*answer) Py_RETURN_TRUE;
-  Py_RETURN_FALSE;
+  return !answer ? nullptr : *answer ? Py_True : Py_False;
+}
+
+PyObject* lookup(PyObject*, PyObject* arguments) {
+  PyObject *device, *peer;
+  if (!PyArg_ParseTuple(arguments, "OO", &device, &peer)) return nullptr;
+  PyObject* answer = remembered(device, peer);
+  return Py_NewRef(answer ? answer : Py_None);
 }
 
 PyObject* connect(PyObject*, PyObject* arguments) {

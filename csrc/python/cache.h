@@ -6,7 +6,11 @@
 
 namespace torch_peer::python {
 
-PyObject* lookup(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
+// Py_True or Py_False, borrowed; null, with no exception, if the answer is not known.
+PyObject* remembered(PyObject* device, PyObject* peer);
+
+PyObject* warm_call(PyObject* module, PyObject* arguments);
+PyObject* lookup(PyObject* module, PyObject* arguments);
 PyObject* connect(PyObject* module, PyObject* arguments);
 PyObject* epoch(PyObject* module, PyObject* unused);
 PyObject* remember(PyObject* module, PyObject* arguments);

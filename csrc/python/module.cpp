@@ -14,7 +14,8 @@ PyMethodDef fastcall(const char* name, Function function) {
 #define TORCH_PEER_METHOD(interface, name) fastcall(#name, &call<&interface::name>)
 
 PyMethodDef methods[] = {
-    fastcall("lookup", &lookup),
+    {"warm_call", warm_call, METH_VARARGS, nullptr},
+    {"lookup", lookup, METH_VARARGS, nullptr},
     {"connect", connect, METH_VARARGS, nullptr},
     {"epoch", epoch, METH_NOARGS, nullptr},
     {"remember", remember, METH_VARARGS, nullptr},

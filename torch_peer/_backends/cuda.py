@@ -9,7 +9,7 @@ from .. import _C
 from .._errors import DriverError, PeerError
 from .._fork import unforkable
 from .adapter import grant_by_copy, vendor_errors
-from .native import NativeBackend
+from .native import NativeBackend, all_handles
 from .torch_start import start_through_torch
 
 
@@ -18,7 +18,7 @@ class CudaBackend(NativeBackend):
         self.follows_torch_cuda = torch.backends.cuda.is_built()
         if self.follows_torch_cuda:
             start_through_torch("cuda", torch.cuda)
-        super().__init__("cuda")
+        super().__init__("cuda", all_handles("cuda"))
         self._lock = threading.Lock()
         # Access ends with either context, so each pair that we enabled keeps both alive.
         self._enabled: dict[tuple[int, int], ExitStack] = {}

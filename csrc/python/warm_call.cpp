@@ -1,0 +1,73 @@
+// The type of torch_peer.can_device_access_peer: a callable that answers from the tables without
+// entering a Python frame, which alone would cost more than the look-up.
+#include <Python.h>
+#include <structmember.h>
+
+#include <cstddef>
+
+#include "cache.h"
+
+namespace torch_peer::python {
+namespace {
+
+// Vectorcall joined the stable ABI in Python 3.12, with the values that 3.10 and 3.11 use.
+constexpr unsigned long kHaveVectorcall = 1UL << 11;
+constexpr std::size_t kArgumentsOffset = std::size_t{1} << (8 * sizeof(std::size_t) - 1);
+
+struct WarmCall {
+  PyObject base;
+  PyObject* (*vectorcall)(PyObject*, PyObject* const*, std::size_t, PyObject*);
+  PyObject* function;
+};
+
+__attribute__((noinline)) PyObject* call_function(PyObject* function, PyObject* const* arguments,
+                                                  Py_ssize_t count, PyObject* names) {
+  PyObject* positional = PyTuple_New(count);
+  PyObject* keywords = PyDict_New();
+  bool ok = positional && keywords;
+  for (Py_ssize_t n = 0; ok && n < count; ++n) {
+    ok = PyTuple_SetItem(positional, n, Py_NewRef(arguments[n])) == 0;
+  }
+  for (Py_ssize_t n = 0; ok && names && n < PyTuple_Size(names); ++n) {
+    ok = PyDict_SetItem(keywords, PyTuple_GetItem(names, n), arguments[count + n]) == 0;
+  }
+  PyObject* result = ok ? PyObject_Call(function, positional, keywords) : nullptr;
+  Py_XDECREF(positional);
+  Py_XDECREF(keywords);
+  return result;
+}
+
+PyObject* vectorcall(PyObject* self, PyObject* const* arguments, std::size_t flagged_count,
+                     PyObject* names) {
+  const auto count = static_cast<Py_ssize_t>(flagged_count & ~kArgumentsOffset);
+  if (count == 2 && !names) {
+    if (PyObject* answer = remembered(arguments[0], arguments[1])) return Py_NewRef(answer);
+  }
+  return call_function(reinterpret_cast<WarmCall*>(self)->function, arguments, count, names);
+}
+
+PyMemberDef members[] = {
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(WarmCall, vectorcall), READONLY, nullptr},
+    {nullptr, 0, 0, 0, nullptr},
+};
+// No tp_call: the base's __call__ is inherited, and it is what Dynamo traces.
+PyType_Slot slots[] = {{Py_tp_members, members}, {0, nullptr}};
+PyType_Spec spec = {"torch_peer.WarmCall", sizeof(WarmCall), 0,
+                    Py_TPFLAGS_DEFAULT | kHaveVectorcall, slots};
+
+}  // namespace
+
+PyObject* warm_call(PyObject*, PyObject* arguments) {
+  PyObject *base, *function;
+  if (!PyArg_ParseTuple(arguments, "O!O", &PyType_Type, &base, &function)) return nullptr;
+  PyObject* type = PyType_FromSpecWithBases(&spec, base);
+  if (!type) return nullptr;
+  PyObject* object = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0);
+  Py_DECREF(type);
+  if (!object) return nullptr;
+  reinterpret_cast<WarmCall*>(object)->vectorcall = vectorcall;
+  reinterpret_cast<WarmCall*>(object)->function = Py_NewRef(function);
+  return object;
+}
+
+}  // namespace torch_peer::python

@@ -1,0 +1,37 @@
+"""Puts the extension's answer tables in front of the query."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from . import _C
+
+Query = TypeVar("Query", bound=Callable[..., bool])
+
+
+def with_warm_path(function: Query) -> Query:
+    """A callable that gives a remembered answer from C, and otherwise calls `function`.
+
+    Dynamo cannot trace C, and follows `__call__` instead. Python itself never runs that method.
+    """
+
+    class Traceable:
+        __slots__ = ()
+        __wrapped__ = staticmethod(function)
+
+        def __call__(self, *arguments: Any, **keywords: Any) -> bool:
+            return function(*arguments, **keywords)
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("__name__", "__qualname__", "__annotations__"):
+                return getattr(function, name)
+            raise AttributeError(name)
+
+        def __reduce__(self) -> str:
+            return function.__name__
+
+        def __repr__(self) -> str:
+            return f"<function torch_peer.{function.__name__}>"
+
+    query = _C.warm_call(Traceable, function)
+    type(query).__doc__ = function.__doc__
+    return query
