@@ -1,0 +1,55 @@
+"""Runs measurements in new processes on a simulated machine, and prints them beside targets."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch_peer.sim import _launch, _machine
+
+ROOT = Path(__file__).parents[1]
+
+
+def nvswitch_machine(gpus: int, **simulation: Any) -> _machine.Machine:
+    link = {"kind": "nvswitch", "count": 18, "pcie_path": "SYS", "access": True, "atomics": True}
+    document = {
+        "format": _machine.FORMAT,
+        "version": 1,
+        "device_type": "cuda",
+        "devices": [{"name": "Simulated GPU"}] * gpus,
+        "links": [{"between": list(range(gpus)), **link}],
+        "simulation": simulation,
+    }
+    return _machine.parse(json.dumps(document).encode())
+
+
+def run_on(machine: _machine.Machine, code: str, *python_path: Path) -> Any:
+    """Runs code in a new interpreter, and returns the JSON on its last line of output."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        environment = {
+            **{key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"},
+            **_launch.link_libraries(folder, os.environ),
+            **_launch.write_machine(folder, machine),
+            "TORCH_PEER_CACHE_DIR": name,
+            "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *python_path])),
+        }
+        output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    return json.loads(output.splitlines()[-1])
+
+
+def call_on(machine: _machine.Machine, function: Callable[[], Any], *python_path: Path) -> Any:
+    """Calls a function of one of these modules in a new interpreter."""
+    module = f"benchmarks.{Path(function.__code__.co_filename).stem}"
+    code = f"import json, {module} as m; print(json.dumps(m.{function.__name__}()))"
+    return run_on(machine, code, *python_path)
+
+
+def report(what: str, figure: str, target: str = "", met: bool = True) -> bool:
+    verdict = f"  [target {target}: {'met' if met else 'MISSED'}]" if target else ""
+    print(f"  {what:44}{figure}{verdict}", flush=True)
+    return met

@@ -1,0 +1,69 @@
+"""The query beside torch.cuda.can_device_access_peer. It needs a CUDA build of torch."""
+
+import compileall
+import statistics
+import sys
+import timeit
+
+import torch
+
+import torch_peer
+from benchmarks.harness import call_on, nvswitch_machine, report, run_on
+
+FIRST_QUERY = """
+import time, torch, torch_peer
+start = time.perf_counter()
+{}.can_device_access_peer(0, 1)
+print(time.perf_counter() - start)
+"""
+IMPORT = """
+import os, time, torch
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+memory, start = resident(), time.perf_counter()
+import torch_peer
+print([time.perf_counter() - start, resident() - memory])
+"""
+
+
+def warm() -> dict[str, float]:
+    """Nanoseconds a call: the best of 200 rounds, taken in turn so that drift hits all alike."""
+    names = {
+        "ours": torch_peer.can_device_access_peer,
+        "theirs": torch.cuda.can_device_access_peer,
+        "empty": lambda device, peer: None,
+        "a": torch.device("cuda:0"),
+        "b": torch.device("cuda:1"),
+    }
+    calls = ["ours(0, 1)", "theirs(0, 1)", "ours(a, b)", "theirs(a, b)", "empty(0, 1)"]
+    # Ten calls in a row, so that the figure is the call's and not the timing loop's.
+    timers = {call: timeit.Timer(f"{call};" * 10, globals=names) for call in calls}
+    rounds = [{call: timer.timeit(200) for call, timer in timers.items()} for _ in range(200)]
+    return {call: min(seconds[call] for seconds in rounds) / 2000 * 1e9 for call in calls}
+
+
+def main() -> bool:
+    if not torch.version.cuda:
+        sys.exit("The query benchmark compares with torch.cuda, so it needs a CUDA build of torch.")
+    compileall.compile_dir(torch_peer.__path__[0], quiet=1)  # as installing does
+    machine = nvswitch_machine(8)
+    met = []
+    times = call_on(machine, warm)
+    for label, arguments, target in ("ints", "(0, 1)", 25), ("torch.device", "(a, b)", 8):
+        ours, theirs = times[f"ours{arguments}"], times[f"theirs{arguments}"]
+        figure = f"{ours:.0f} ns against {theirs:.0f} ns: {theirs / ours:.1f}x faster"
+        met.append(report(f"warm query, {label}", figure, f"{target}x", theirs / ours >= target))
+    ratio = times["ours(0, 1)"] / times["empty(0, 1)"]
+    report("warm query, ints, to an empty function", f"{ratio:.1f}x its time")
+
+    modules = ("torch_peer", "torch.cuda")
+    firsts = [[run_on(machine, FIRST_QUERY.format(m)) for m in modules] for _ in range(25)]
+    ours, theirs = (statistics.median(column) * 1e3 for column in zip(*firsts, strict=True))
+    figure = f"{ours:.2f} ms against {theirs:.2f} ms: {ours / theirs:.2f}x its time"
+    met.append(report("first query", figure, "1.2x", ours / theirs <= 1.2))
+
+    imports = [run_on(machine, IMPORT) for _ in range(5)]
+    seconds, memory = map(statistics.median, zip(*imports, strict=True))
+    met.append(report("import after torch", f"{seconds * 1e3:.1f} ms", "20 ms", seconds <= 0.02))
+    met.append(report("import after torch", f"{memory / 1e6:.1f} MB", "5 MB", memory <= 5e6))
+    return all(met)

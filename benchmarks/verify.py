@@ -1,0 +1,86 @@
+"""verify_peer_access beside vLLM's can_actually_p2p, at 200 ms for each context."""
+
+import importlib
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch_peer
+from benchmarks.harness import call_on, nvswitch_machine, report
+from tools import oracles
+from torch_peer import sim
+
+
+def contexts() -> int:
+    return sum(event.name == "context_created" for event in sim.events())
+
+
+def helpers() -> set[int]:
+    return {event.pid for event in sim.events()} - {os.getpid()}
+
+
+def ours() -> dict[str, float]:
+    start = time.perf_counter()
+    assert torch_peer.verify_peer_access().ok
+    cold, created, started = time.perf_counter() - start, contexts(), helpers()
+
+    # As another job would find it: a new process, which has only started the driver.
+    code = """if True:
+        import time, torch_peer
+        torch_peer.can_device_access_peer(0, 1)
+        start = time.perf_counter()
+        assert torch_peer.verify_peer_access().ok
+        print(time.perf_counter() - start)
+    """
+    cached = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)]
+    extra = len(helpers() - started) - len(cached)
+    return {"cold": cold, "contexts": created, "cached": sorted(cached)[1], "started": extra}
+
+
+def peak_memory() -> int:
+    """The most that any helper held, in bytes. It is a run of its own, as watching takes time."""
+    peak = 0
+    probe = threading.Thread(target=torch_peer.verify_peer_access)
+    probe.start()
+    while probe.is_alive():
+        for pid in helpers():
+            with suppress(OSError, IndexError):
+                status = Path(f"/proc/{pid}/status").read_text()
+                peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) * 1024)
+    return peak
+
+
+def vllms() -> dict[str, float]:
+    module = importlib.import_module("vllm.distributed.device_communicators.all_reduce_utils")
+    sources, targets = zip(*itertools.product(range(8), repeat=2), strict=True)
+    start = time.perf_counter()
+    assert all(module.can_actually_p2p(sources, targets))
+    return {"cold": time.perf_counter() - start, "contexts": contexts()}
+
+
+def main() -> bool:
+    oracles.fetch("vllm")
+    vllm = oracles.find("vllm") or sys.exit("The verify benchmark needs vLLM's wheel.")
+    theirs = call_on(nvswitch_machine(8, context_ms=200), vllms, vllm)
+    report("vLLM, 8 GPUs", f"{theirs['cold']:.1f} s, {theirs['contexts']} contexts")
+    met = []
+    for gpus in (8, 16):
+        machine = nvswitch_machine(gpus, context_ms=200)
+        found, peak = call_on(machine, ours), call_on(machine, peak_memory)
+        figure = f"{found['cold']:.2f} s, {found['contexts']} contexts"
+        met.append(report(f"cold, {gpus} GPUs", figure, "one per GPU", found["contexts"] == gpus))
+        if gpus == 8:
+            ratio = theirs["cold"] / found["cold"]
+            met.append(report("  against vLLM", f"{ratio:.1f}x faster", "12x", ratio >= 12))
+        figure = f"{found['cached'] * 1e3:.1f} ms, {found['started']} processes started"
+        is_quick = found["cached"] < 0.02 and found["started"] == 0
+        met.append(report("  cached, first call of a new process", figure, "20 ms", is_quick))
+        met.append(
+            report("  peak memory of a helper", f"{peak / 1e6:.0f} MB", "100 MB", 0 < peak < 1e8)
+        )
+    return all(met)
