@@ -1,4 +1,4 @@
-"""Runs a function on every rank of a gloo group on loopback. As a script, it is torchrun's worker."""
+"""Runs a function on each rank of a gloo group. As a script, it is torchrun's worker."""
 
 import datetime
 import json

@@ -124,7 +124,7 @@ def test_importing_loads_no_driver_no_dynamo_and_none_of_the_heavy_parts():
         print([m for m in set(sys.modules) - before if not m.startswith("torch_peer")])
         print([m for m in sys.modules if m.startswith(("torch_peer._topology", "torch_peer._ver"))])
         now = open("/proc/self/maps").read()
-        print([n for n in ("_cuda.abi3", "_nvml.abi3", "_level_zero") if n in now and n not in maps])
+        print([n for n in ("_cuda.abi", "_nvml.abi", "_level_zero") if n in now and n not in maps])
     """)
     assert output.split() == ["[]"] * 3
     assert sim.events() == []

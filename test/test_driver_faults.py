@@ -172,5 +172,5 @@ def test_an_old_level_zero_loader_leaves_links_unknown():
     simulate("intel-max")
     optional = ["zeDeviceGetFabricVertexExp", "zeDevicePciGetPropertiesExt"]
     old = libraries(lacking=[("libze_loader.so.1", symbol) for symbol in optional])
-    code = "import torch_peer; link = torch_peer.topology('xpu').link(0, 1); print(link.access, link.kind)"
+    code = "import torch_peer as p; x = p.topology('xpu').link(0, 1); print(x.access, x.kind)"
     assert python(code, **old) == "True unknown"

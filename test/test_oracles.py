@@ -86,8 +86,9 @@ def test_dpctl_agrees_on_an_asymmetric_machine(dpctl_prefix, new_loader, value, 
     simulate(one_way("xpu"))
     code = f"""if True:
         import dpctl, json
+        question = "{value}_supported"
         gpus = dpctl.get_devices(backend="level_zero")
-        print(json.dumps({{f"{{a.name[-1]}}{{b.name[-1]}}": a.can_access_peer(b, "{value}_supported")
+        print(json.dumps({{f"{{a.name[-1]}}{{b.name[-1]}}": a.can_access_peer(b, question)
                           for a in gpus for b in gpus if a != b}}))
     """
     environment = {**os.environ, **libraries(loader=new_loader.resolve())}

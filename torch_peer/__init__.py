@@ -1,7 +1,7 @@
 """Can this GPU reach that GPU's memory? One answer for every device type in PyTorch."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import importlib as _importlib
+import typing as _typing
 
 from . import _extension  # noqa: F401  (first: it explains an unsupported torch or a missing build)
 from ._access import (
@@ -18,7 +18,7 @@ from ._links import is_fully_connected, supports_fabric, topology
 from ._patch import patch_torch
 from ._proof import verify_peer_access
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from ._topology.model import Topology
     from ._verify.model import Verification
 
@@ -45,9 +45,9 @@ __all__ = [
 _LAZY_CLASSES = {"Topology": "._topology.model", "Verification": "._verify.model"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     if name not in ("compat", "distributed", *_LAZY_CLASSES):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _unforkable("an import"):
-        module = importlib.import_module(_LAZY_CLASSES.get(name, f".{name}"), __name__)
+        module = _importlib.import_module(_LAZY_CLASSES.get(name, f".{name}"), __name__)
     return getattr(module, name) if name in _LAZY_CLASSES else module

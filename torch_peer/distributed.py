@@ -73,4 +73,5 @@ def _connect(group: Any) -> tuple[Any, int, int]:
         raise PeerError(f"rank {dist.get_rank()} is not in this group, so it must not call with it")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup or None, not {group!r:.120}")
-    return dist.PrefixStore("torch_peer", group.get_group_store()), group.rank(), group.size()
+    store = dist.PrefixStore("torch_peer", group.get_group_store())  # type: ignore[attr-defined]
+    return store, group.rank(), group.size()

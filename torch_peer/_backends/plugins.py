@@ -39,6 +39,6 @@ def _may_announce(folder: str) -> bool:
     return False
 
 
-# Now, while torch's own scan for plugins has just warmed the disk cache, and not in the first query.
+# At import, when torch's own scan has just warmed the disk cache, to spare the first query.
 for _folder in sys.path:
     _may_announce(_folder)

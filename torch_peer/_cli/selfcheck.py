@@ -83,5 +83,7 @@ def _comparisons(device_type: str) -> Iterator[Comparison]:
         "topology": lambda a, b: machine.link(a, b).access,
         "torch.ops": partial(torch.ops.torch_peer.can_device_access_peer, device_type),
     }
-    for (name, form), a, b in itertools.product(forms.items(), *[range(len(matrix))] * 2):
-        yield f"{name} {a}->{b}", partial(form, a, b), partial(module.can_device_access_peer, a, b)
+    for name, form in forms.items():
+        for a, b in itertools.product(range(len(matrix)), repeat=2):
+            theirs = partial(module.can_device_access_peer, a, b)
+            yield f"{name} {a}->{b}", partial(form, a, b), theirs

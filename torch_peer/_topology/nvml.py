@@ -143,7 +143,7 @@ class Gpu:
         return Path("pcie" if pcie_path else "unknown", None, pcie_path)
 
     def grants(self, peer: "Gpu") -> bool:
-        return self._status(peer, READ) == STATUS_OK == self._status(peer, WRITE)
+        return all(self._status(peer, capability) == STATUS_OK for capability in (READ, WRITE))
 
     def refusal(self, peer: "Gpu") -> str | None:
         if self.is_mig or peer.is_mig:

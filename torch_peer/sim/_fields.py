@@ -17,7 +17,7 @@ class MachineFileError(PeerError):
 
 
 def wrong(where: str, expected: str, value: Any) -> MachineFileError:
-    containers = {list: "a list", dict: "an object"}
+    containers: dict[type, str] = {list: "a list", dict: "an object"}
     shown = containers.get(type(value)) or json.dumps(value)[:80]
     return MachineFileError(f"{where or 'the file'} must be {expected}, not {shown}")
 

@@ -1,0 +1,131 @@
+"""What is released. A line that changes or goes here breaks somebody's program."""
+
+import argparse
+import dataclasses
+import inspect
+import pickle
+
+from expecttest import assert_expected_inline
+
+import torch_peer
+from torch_peer import _cli, _patch, compat, distributed, sim
+from torch_peer._topology import model
+from torch_peer._verify.model import Verdict
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        return f"{name}{signature(thing)}"
+    if issubclass(thing, Exception):
+        return f"{name}({', '.join(base.__name__ for base in thing.__bases__)})"
+    fields = [f.name for f in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+    members = [
+        member + (signature(value) if inspect.isfunction(value) else "")
+        for member, value in {**vars(thing), **dict.fromkeys(fields)}.items()
+        if not member.startswith("_")
+        or member in ("__getitem__", "__iter__", "__enter__", "__bool__")
+    ]
+    return f"{name}: {' '.join(sorted(members))}"
+
+
+def test_public_names():
+    modules = torch_peer, distributed, compat.vllm, compat.sglang, sim
+    lines = [
+        describe(f"{module.__name__}.{name}".removeprefix("torch_peer."), getattr(module, name))
+        for module in modules
+        for name in module.__all__
+    ]
+    returned = model.Device, model.Fabric, model.Link, Verdict, _patch.Patch
+    lines += [describe(f"(returned) {kind.__name__}", kind) for kind in returned]
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+InvalidDeviceError(PeerError, ValueError, AssertionError)
+PeerError(RuntimeError)
+Topology: device_type devices link(device, peer_device)
+Verification: __bool__() __getitem__(pair) __iter__() ok
+can_device_access_peer(device, peer_device=Ellipsis, *, peer=Ellipsis)
+disable_peer_access(device, peer_device)
+enable_peer_access(device, peer_device)
+is_fully_connected(devices=None)
+patch_torch(*, verify=False)
+peer_access_matrix(device_type=None)
+register_backend(device_type, backend)
+supports_fabric(device=None)
+supports_peer_atomics(device, peer_device)
+topology(device_type=None, *, fork_safe=False)
+verify_peer_access(devices=None, *, timeout=30.0, refresh=False)
+distributed.GroupTopology: can_access(rank, peer) reason(rank, peer) same_fabric(rank, peer) same_host(rank, peer)
+distributed.group_topology(group=None, device=None, *, verify=False, timeout=60.0)
+compat.vllm._can_p2p(rank, world_size)
+compat.vllm.can_actually_p2p(batch_src, batch_tgt)
+compat.vllm.gpu_p2p_access_check(src, tgt)
+compat.vllm.has_cross_node_nvlink(group)
+compat.vllm.is_fully_connected(physical_device_ids)
+compat.vllm.set_assigned_physical_gpu_ids(ids)
+compat.sglang.can_actually_p2p(batch_src, batch_tgt)
+compat.sglang.can_p2p(rank, world_size)
+compat.sglang.gpu_p2p_access_check(src, tgt)
+compat.sglang.is_full_nvlink(physical_device_ids, world_size)
+compat.sglang.is_one_nvlink_clique(group, device)
+sim.Event: devices name pid
+sim.events()
+(returned) Device: fabric index name pci_address uuid
+(returned) Fabric: clique_id cluster_uuid
+(returned) Link: access atomics count kind pcie_path reason
+(returned) Verdict: checks reason status
+(returned) Patch: __enter__() undo()""",
+    )
+
+
+def test_command_line():
+    def options(parser):
+        for action in parser._actions:
+            if isinstance(action, argparse._SubParsersAction):
+                yield from (
+                    f"{name}: {' '.join(options(sub))}" for name, sub in action.choices.items()
+                )
+            else:
+                yield "|".join(action.option_strings or [action.metavar]) + str(
+                    action.choices or ""
+                )
+
+    lines = [*options(_cli.build_parser()), *(f"{code.name}={code.value}" for code in _cli.Exit)]
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+-h|--help
+--version
+--verify
+--timeout
+--format['text', 'json', 'dot']
+simulate: -h|--help MACHINE
+selfcheck: -h|--help
+OK=0
+FAULT=1
+USAGE=2
+INCONCLUSIVE=3
+NO_ANSWER=4""",
+    )
+
+
+def test_nothing_else_is_public():
+    names = {name for name in dir(torch_peer) if not name.startswith("_")}
+    assert names - set(torch_peer.__all__) <= {"compat", "distributed", "sim"}
+
+
+def test_the_query_passes_for_a_function():
+    query = torch_peer.can_device_access_peer
+    assert query.__name__ == "can_device_access_peer" and "Args:" in inspect.getdoc(query)
+    assert pickle.loads(pickle.dumps(query)) is query
+
+
+def test_errors_survive_a_trip_between_processes():
+    error = pickle.loads(pickle.dumps(torch_peer._errors.DriverError("text", "NAME")))
+    assert isinstance(error, torch_peer.PeerError) and (str(error), error.name) == ("text", "NAME")

@@ -1,0 +1,119 @@
+import importlib.util
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import pytest
+from support import ROOT, run
+
+pytestmark = pytest.mark.packaging
+
+# Under this, any attempt to fetch a torch of its own makes the build fail.
+NO_TORCH = "torch<0"
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """The tracked and the new files, as a git repository of their own."""
+    listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout
+    for name in listed.splitlines():
+        if (ROOT / name).exists():
+            (tmp_path / "checkout" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, tmp_path / "checkout" / name)
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Copy")):
+        run("git", *command, cwd=tmp_path / "checkout")
+    return tmp_path / "checkout"
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """A new virtual environment that has this one's torch, but not its torch_peer."""
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    (packages,) = tmp_path.glob("venv/lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    return tmp_path / "venv/bin"
+
+
+def without_a_second_torch(tmp_path):
+    (tmp_path / "constraints").write_text(NO_TORCH)
+    names = "PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"
+    return {**os.environ, **dict.fromkeys(names, str(tmp_path / "constraints"))}
+
+
+def check_installed(environment, tmp_path):
+    assert "NV2" in run(environment / "torch-peer", "simulate", "dgx1-v100", cwd=tmp_path).stdout
+    code = "import torch_peer; print(torch_peer.__file__)"
+    assert str(environment.parent) in run(environment / "python", "-c", code, cwd=tmp_path).stdout
+
+
+def test_installing_from_git(checkout, environment, tmp_path):
+    command = "install", "--no-deps", "--ignore-installed", f"git+file://{checkout}"
+    run(environment / "pip", *command, env=without_a_second_torch(tmp_path))
+    shutil.rmtree(checkout)
+    check_installed(environment, tmp_path)
+
+
+def test_a_wheel_built_from_the_sdist(checkout, environment, tmp_path):
+    command = sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout
+    run(*command, env=without_a_second_torch(tmp_path), cwd=tmp_path)
+    shutil.rmtree(checkout)
+    (wheel,) = tmp_path.glob("dist/*-cp310-abi3-*.whl")
+    with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:
+        assert not [name for name in sdist.getnames() if name.endswith(".so")]
+    with zipfile.ZipFile(wheel) as archive:
+        assert "torch_peer/py.typed" in archive.namelist()
+        archive.extractall(tmp_path / "unpacked")
+    linked = run("readelf", "-d", *tmp_path.glob("unpacked/**/*.so")).stdout.splitlines()
+    needed = " ".join(line for line in linked if "NEEDED" in line)
+    assert "libtorch_cpu" in needed
+    assert not [name for name in ("cuda", "nvidia", "libze", "sycl", "python") if name in needed]
+    run(environment / "pip", "install", "--no-deps", "--ignore-installed", wheel)
+    check_installed(environment, tmp_path)
+
+
+def test_with_no_torch_the_build_asks_for_one(tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
+    setuptools = os.path.dirname(os.path.dirname(importlib.util.find_spec("setuptools").origin))
+    code = f"""if True:
+        import sys
+        sys.path += [{str(ROOT / "tools")!r}, {setuptools!r}]
+        import build_backend
+        print(build_backend.get_requires_for_build_wheel())
+    """
+    # Through a shell, so that its parent is not this interpreter, which has torch.
+    done = run("sh", "-c", '"$0" -c "$1"; exit', tmp_path / "bare/bin/python", code, env={})
+    assert done.stdout == "['torch>=2.10']\n"
+
+
+def test_no_compiler_gets_one_sentence(checkout):
+    variables = {**os.environ, "CXX": "no-such-compiler"}
+    done = run(sys.executable, "setup.py", "-q", "build_ext", cwd=checkout, env=variables, status=1)
+    assert done.stderr.splitlines()[-1].startswith("torch_peer needs a C++ compiler")
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("action", ["exec(open('setup.py').read())", "import torch_peer"])
+@pytest.mark.parametrize(
+    ("situation", "sentence"),
+    [
+        ("pass", "needs torch 2.10 or newer, and 2.9.1 is installed."),
+        ("import setuptools; sys.platform = 'darwin'", "supports only Linux, and this is darwin."),
+    ],
+    ids=["old torch", "macOS"],
+)
+def test_what_is_unsupported_gets_one_sentence(action, situation, sentence):
+    old_torch = "sys.modules['torch'] = types.SimpleNamespace(__version__='2.9.1')"
+    code = f"import sys, types; {old_torch}; {situation}; {action}"
+    assert run(sys.executable, "-c", code, cwd=ROOT, status=1).stderr.endswith(
+        f"torch_peer {sentence}\n"
+    )
+
+
+def test_an_unbuilt_checkout_says_how_to_build(checkout):
+    done = subprocess.run([sys.executable, "-m", "torch_peer"], cwd=checkout, capture_output=True)
+    assert b"is not built" in done.stderr and b"pip install ." in done.stderr
