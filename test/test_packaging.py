@@ -59,8 +59,10 @@ def test_installing_from_git(checkout, environment, tmp_path):
 
 
 def test_a_wheel_built_from_the_sdist(checkout, environment, tmp_path):
-    command = sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout
-    run(*command, env=without_a_second_torch(tmp_path), cwd=tmp_path)
+    variables = without_a_second_torch(tmp_path)
+    variables["PATH"] = f"{os.path.dirname(sys.executable)}:{variables['PATH']}"
+    variables.pop("VIRTUAL_ENV", None)
+    run("python", "-m", "build", "--outdir", "dist", checkout, env=variables, cwd=tmp_path)
     shutil.rmtree(checkout)
     (wheel,) = tmp_path.glob("dist/*-cp310-abi3-*.whl")
     with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:

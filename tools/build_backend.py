@@ -4,9 +4,11 @@ Listing torch as a build requirement would download gigabytes into the isolated 
 The extension uses the stable ABI, so the headers of any supported torch give the same result.
 """
 
+import contextlib
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -25,12 +27,14 @@ print(json.dumps([sys.version_info[:2], sys.path[1:] if found and found.origin e
 def _interpreters() -> Iterator[str]:
     # pip builds with the user's interpreter; `python -m build` and uv make a new one.
     yield sys.executable
-    try:
-        parent = Path(f"/proc/{os.getppid()}/cmdline").read_text().split("\0")[0]
-    except (OSError, ValueError):
-        parent = ""
-    if os.path.isabs(parent) and Path(parent).name.startswith("python"):
-        yield parent
+    with contextlib.suppress(OSError, ValueError):
+        program, environment = (
+            Path(f"/proc/{os.getppid()}/{name}").read_text() for name in ("cmdline", "environ")
+        )
+        variables = dict(item.split("=", 1) for item in environment.split("\0") if "=" in item)
+        parent = shutil.which(program.split("\0")[0], path=variables.get("PATH"))
+        if parent and Path(parent).name.startswith("python"):
+            yield parent
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if variable in os.environ:
             yield os.path.join(os.environ[variable], "bin", "python")
