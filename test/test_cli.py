@@ -194,15 +194,14 @@ def test_dot():
         cli("--format", "dot"),
         """\
 digraph machine {
-  graph [layout=neato, label="Peer access (simulated)", fontname=Helvetica, outputorder=edgesfirst];
-  node [shape=box, style="rounded,filled", fillcolor="#f5f5f5", fontname=Helvetica, fontsize=10];
-  edge [fontname=Helvetica, fontsize=9];
-  0 [label="cuda:0\\nNVIDIA GeForce RTX 3090", pos="-1.84,1.13!"];
-  1 [label="cuda:1\\nNVIDIA GeForce RTX 3090", pos="-1.84,-1.13!"];
-  2 [label="cuda:2\\nTesla T4", pos="1.84,-1.13!"];
-  3 [label="cuda:3\\nTesla P100", pos="1.84,1.13!"];
-  0 -> 1 [label="NV4", color="#2e7d32", fontcolor="#2e7d32", penwidth=3, dir=none];
-  2 -> 3 [label="PHB", color="#777777", fontcolor="#777777", penwidth=1, dir=forward];
+  graph [layout=neato, outputorder=edgesfirst, fontname=Helvetica, label=<Peer access (simulated):  <font color="#1565c0">&#8212; NV4</font>  <font color="#2e7d32">&#8212; PHB</font>>];
+  node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica, fontsize=10];
+  0 [label="cuda:0\\nNVIDIA GeForce RTX 3090", pos="-1.70,0.78!"];
+  1 [label="cuda:1\\nNVIDIA GeForce RTX 3090", pos="-1.70,-0.78!"];
+  2 [label="cuda:2\\nTesla T4", pos="1.70,-0.78!"];
+  3 [label="cuda:3\\nTesla P100", pos="1.70,0.78!"];
+  0 -> 1 [tooltip="NV4", color="#1565c0", penwidth=3, dir=none];
+  2 -> 3 [tooltip="PHB", color="#2e7d32", penwidth=1, dir=forward];
 }
 """,
     )

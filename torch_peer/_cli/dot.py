@@ -2,63 +2,77 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._host import simulation
 from .._topology.model import Link, Topology
 from .._verify.model import FAULTY, Verification
 from .labels import link_label, printable
 
-_COLOURS = {"pcie": "#777777", "unknown": "#777777", "xelink": "#1565c0", "same_card": "#6a1b9a"}
-_NVLINK, _FAULT = "#2e7d32", "#c62828"
+_PALETTE = ("#1565c0", "#2e7d32", "#ef6c00", "#6a1b9a", "#00838f", "#5d4037", "#757575")
+_FAULT_COLOUR = "#c62828"
+
+
+class _Edge(NamedTuple):
+    tail: int
+    head: int | str
+    label: str
+    width: int = 1
+    one_way: bool = False
 
 
 def render(machine: Topology, verification: Verification | None) -> str:
-    links = machine._peer_links()
-    faults = {} if verification is None else {p: verification[p].status for p in verification}
-    faults = {pair: status for pair, status in faults.items() if status in FAULTY}
-    title = "Peer access" + (" (simulated)" if simulation() else "")
+    edges = list(_edges(machine._peer_links()))
+    # Labels on the edges would pile up where they cross, so colours and a key name them.
+    colours = dict(zip(sorted({edge.label for edge in edges}), itertools.cycle(_PALETTE)))
+    if verification is not None:
+        faults = [pair for pair in verification if verification[pair].status in FAULTY]
+        edges += [_Edge(*pair, "faulty", one_way=True) for pair in faults]
+        colours.update({"faulty": _FAULT_COLOUR} if faults else {})
+    key = "".join(
+        f'  <font color="{colour}">&#8212; {name}</font>' for name, colour in colours.items()
+    )
+    title = f"Peer access{' (simulated)' if simulation() else ''}:{key or ' none'}"
     lines = [
-        f"graph [layout=neato, label={_quoted(title)}, fontname=Helvetica, outputorder=edgesfirst]",
-        'node [shape=box, style="rounded,filled", fillcolor="#f5f5f5", fontname=Helvetica, '
-        "fontsize=10]",
-        "edge [fontname=Helvetica, fontsize=9]",
+        f"graph [layout=neato, outputorder=edgesfirst, fontname=Helvetica, label=<{title}>]",
+        'node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica, fontsize=10]',
+        *_nodes(machine),
     ]
-    count = len(machine.devices)
-    for device in machine.devices:
-        angle, radius = 2 * math.pi * (device.index + 0.5) / count, max(2.0, 0.38 * count)
-        label = _quoted(f"{machine.device_type}:{device.index}", device.name)
-        position = f"{-1.3 * radius * math.sin(angle):.2f},{0.8 * radius * math.cos(angle):.2f}!"
-        lines.append(f'{device.index} [label={label}, pos="{position}"]')
-
-    # One hub in place of a line for each pair, where that hides nothing.
-    switched = {pair: link for pair, link in links.items() if link.kind == "nvswitch"}
-    members = sorted({a for a, _ in switched})
-    if members and sum(link.access for link in switched.values()) == math.perm(len(members), 2):
-        lines.append('switch [label="NVSwitch", shape=ellipse, style=filled, pos="0,0!"]')
-        for a in members:
-            own = (link for (device, _), link in switched.items() if device == a)
-            widest = max(own, key=lambda link: link.count or 0)
-            lines.append(f"{a} -> switch [{_style(widest)}, dir=none]")
-        links = {pair: link for pair, link in links.items() if pair not in switched}
-
-    for a, b in itertools.combinations(range(count), 2):
-        ways = [pair for pair in ((a, b), (b, a)) if pair in links and links[pair].access]
-        if ways:
-            direction = "none" if len(ways) == 2 else "forward"
-            lines.append(
-                f"{ways[0][0]} -> {ways[0][1]} [{_style(links[ways[0]])}, dir={direction}]"
-            )
-    for (a, b), status in faults.items():
-        lines.append(f'{a} -> {b} [label={status}, color="{_FAULT}", fontcolor="{_FAULT}"]')
+    if any(edge.head == "NVSwitch" for edge in edges):
+        lines.append('NVSwitch [shape=ellipse, pos="0,0!"]')
+    for tail, head, label, width, one_way in edges:
+        style = (
+            f'color="{colours[label]}", penwidth={width}, dir={"forward" if one_way else "none"}'
+        )
+        lines.append(f'{tail} -> {head} [tooltip="{label}", {style}]')
     return "digraph machine {\n" + "".join(f"  {line};\n" for line in lines) + "}"
 
 
-def _style(link: Link) -> str:
-    colour = _COLOURS.get(link.kind, _NVLINK)
-    width = 1 if (link.count or 1) == 1 else 3
-    return f'label="{link_label(link)}", color="{colour}", fontcolor="{colour}", penwidth={width}'
-
-
-def _quoted(*lines: str | None) -> str:
+def _nodes(machine: Topology) -> Iterator[str]:
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "\\n".join(printable(line).translate(escapes) for line in lines) + '"'
+    count = len(machine.devices)
+    for device in machine.devices:
+        angle, radius = 2 * math.pi * (device.index + 0.5) / count, max(2.0, 0.38 * count)
+        position = f"{-1.2 * radius * math.sin(angle):.2f},{0.55 * radius * math.cos(angle):.2f}!"
+        name = printable(device.name).translate(escapes)
+        label = f"{machine.device_type}:{device.index}\\n{name}"
+        yield f'{device.index} [label="{label}", pos="{position}"]'
+
+
+def _edges(links: dict[tuple[int, int], Link]) -> Iterator[_Edge]:
+    def edge(tail: int, head: int | str, link: Link, one_way: bool = False) -> _Edge:
+        return _Edge(tail, head, link_label(link), 3 if (link.count or 1) > 1 else 1, one_way)
+
+    usable = {pair: link for pair, link in links.items() if link.access}
+    # One hub in place of a line for each pair, where that hides nothing.
+    switched = {pair: link for pair, link in usable.items() if link.kind == "nvswitch"}
+    members = sorted({device for pair in switched for device in pair})
+    if len(switched) == math.perm(len(members), 2):
+        for member in members:
+            own = (link for (device, _), link in switched.items() if device == member)
+            yield edge(member, "NVSwitch", max(own, key=lambda link: link.count or 0))
+        usable = {pair: link for pair, link in usable.items() if pair not in switched}
+    for (a, b), link in usable.items():
+        if a < b or (b, a) not in usable:
+            yield edge(a, b, link, one_way=(b, a) not in usable)
