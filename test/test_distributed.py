@@ -140,7 +140,7 @@ def test_two_racks_are_separate_fabrics(difference):
 
 
 def test_an_unknown_link_leaves_fully_connected_unknown_and_inconclusive_does_not_veto():
-    simulate(healthy(2, traits={1: "busy"}, calls=[{"function": "nvmlInit*", "error": 9}]))
+    simulate(healthy(2, traits={1: "busy"}, calls=[{"function": "nvmlInit*", "error": 999}]))
     result = agreed(2, lambda rank: outcome(device=rank, verify=True))
     assert result["all_peers"] and result["fully"] is None
     assert "inconclusive" in result["reason"][0][1]
@@ -169,6 +169,36 @@ def test_a_late_failure_or_a_wrong_argument_is_the_same_on_every_rank():
     assert "same verify" in mismatch
 
 
+def test_a_rank_that_is_slow_halfway_is_named_by_all_and_the_group_recovers():
+    slow = {"function": "cuDeviceCanAccessPeer", "delay_ms": 4000, "times": 1}
+
+    def rank_main(rank):
+        simulate(healthy(2, calls=[slow] * rank))
+        dist.barrier()
+        return outcome(device=rank, timeout=2), outcome(device=rank)["all_peers"]
+
+    assert agreed(2, rank_main) == ("group_topology timed out after 2 s waiting for rank 1", True)
+
+
+def test_the_groups_device_id_is_the_default_device(cuda_torch):
+    simulate("rtx4090")
+
+    def rank_main(rank):
+        dist.group.WORLD.bound_device_id = torch.device("cuda", rank)
+        return outcome()
+
+    assert not agreed(2, rank_main)["all_peers"]
+
+
+def test_a_fault_on_one_host_is_not_held_against_its_twin():
+    def rank_main(rank):
+        faults = [link(0, 1, fault="zeros")] * (rank // 2)
+        simulate(healthy(2, *faults, device_type="xpu"), TORCH_PEER_HOST_ID=str(rank // 2))
+        return outcome(device=f"xpu:{rank % 2}", verify=True)
+
+    assert agreed(4, rank_main)["islands"] == [[0, 1], [2], [3]]
+
+
 def test_a_back_end_without_uuids_is_an_error():
     torch_peer.register_backend("npu", Ring())
     assert "gives no UUID" in agreed(2, lambda rank: outcome(device=f"npu:{rank}"))
@@ -191,7 +221,7 @@ def test_what_another_rank_sends_is_data_and_never_unpickled(sent):
         if rank == 0:
             return outcome(device=0, timeout=2)
         text = pickle.dumps(Payload(str(marker))) if sent == "pickle" else '{"value": 3}'
-        dist.group.WORLD.get_group_store().set("torch_peer/0/1", text)
+        dist.group.WORLD.get_group_store().set("torch_peer/0/1/1", text)
         return None
 
     message = on_ranks(2, rank_main)[0]

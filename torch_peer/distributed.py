@@ -5,15 +5,17 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ._compile import untraced
 from ._device import Device
 from ._errors import PeerError, check_timeout
 from ._group import local
-from ._group.exchange import all_gather
+from ._group.exchange import Exchange
 from ._group.merge import GroupTopology, Member, Row, merge, probers
 
 __all__ = ["GroupTopology", "group_topology"]
 
 
+@untraced
 def group_topology(
     group: "dist.ProcessGroup | None" = None,
     device: Device = None,
@@ -27,7 +29,7 @@ def group_topology(
 
     Args:
         group: a process group; by default, the world.
-        device: this rank's GPU; by default, its current device.
+        device: this rank's GPU; by default, the group's ``device_id``, or else the current device.
         verify: test each host's pairs with real transfers, and let a fault overrule the driver.
         timeout: seconds to wait for all ranks to arrive, and then again for their answers.
 
@@ -41,10 +43,13 @@ def group_topology(
         (False, ((0, 1, 2, 3), (4, 5, 6, 7)))
     """
     timeout = check_timeout(timeout)
-    store, rank, size = _connect(group)
-
-    def gather(action: Any, deadline: float) -> list[Any]:
-        return all_gather(store, rank, size, action, deadline, timeout)
+    group = _checked(group)
+    if device is None:
+        # init_process_group(device_id=...) need not make that device current.
+        device = group.bound_device_id or _checked(None).bound_device_id
+    rank = group.rank()
+    store = dist.PrefixStore("torch_peer", group.get_group_store())  # type: ignore[attr-defined]
+    gather = Exchange(store, rank, group.size(), timeout).all_gather
 
     deadline = time.monotonic() + timeout
     introductions = gather(lambda: local.introduce(device, verify, timeout / 2), deadline)
@@ -64,7 +69,7 @@ def group_topology(
     return merge(members, rows, verdicts)
 
 
-def _connect(group: Any) -> tuple[Any, int, int]:
+def _checked(group: Any) -> "dist.ProcessGroup":
     if not dist.is_available() or not dist.is_initialized():
         raise PeerError("group_topology needs torch.distributed.init_process_group() first")
     if group is None:
@@ -73,5 +78,4 @@ def _connect(group: Any) -> tuple[Any, int, int]:
         raise PeerError(f"rank {dist.get_rank()} is not in this group, so it must not call with it")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup or None, not {group!r:.120}")
-    store = dist.PrefixStore("torch_peer", group.get_group_store())  # type: ignore[attr-defined]
-    return store, group.rank(), group.size()
+    return group

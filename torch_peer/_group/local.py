@@ -8,11 +8,12 @@ from .. import _host
 from .._backends.base import Backend
 from .._backends.native import NativeBackend
 from .._device import resolve
-from .._errors import PeerError
+from .._errors import DriverError, PeerError
 from .._helper.process import environment_with
 from .._topology.describe import describe, describe_in_helper
 from .._topology.fabric import working_fabric
 from .._topology.model import Topology
+from .._verify.model import vetoes
 from .._verify.run import Limits, verify_pairs
 from .merge import Member, Row
 
@@ -24,7 +25,12 @@ def introduce(device: object, verify: bool, timeout: float) -> dict[str, Any]:
     uuid = backend.identity(index).uuid
     if uuid is None:
         raise PeerError(f"{backend.source} gives no UUID, so the ranks cannot tell GPUs apart")
-    fabric = working_fabric(backend, index, timeout)
+    try:
+        fabric = working_fabric(backend, index, timeout)
+    except DriverError as error:
+        if not error.name.startswith("NVML"):
+            raise
+        fabric = None  # as in topology(): what NVML cannot tell is unknown, and access stands
     shared = None if fabric is None else "{}/{}".format(*astuple(fabric))
     return Member(_host.host_id(), backend.device_type, uuid, shared, bool(verify))._asdict()
 
@@ -82,4 +88,4 @@ def _first_row(machine: Topology, uuids: list[str], note: str) -> Row:
 def test(pairs: Sequence[tuple[str, str]], device: object, timeout: float) -> list[Any]:
     backend, _ = resolve((device,))
     verdicts = verify_pairs(backend, pairs, Limits.starting_now(timeout))
-    return [[*pair, verdict.status, verdict.reason] for pair, verdict in verdicts.items()]
+    return [[*pair, vetoes(v), v.status, v.reason] for pair, v in verdicts.items()]

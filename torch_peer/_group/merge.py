@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from .._errors import PeerError
 from .._topology.model import all_fast
-from .._verify.model import FAULTY
 
 #: Peer UUID to (access, kind, reason). The kind is None if the rank cannot see that GPU at all.
 Row = dict[str, tuple[bool, str | None, str]]
@@ -105,7 +104,11 @@ class GroupTopology:
         if on_fabric:
             return True, "nvswitch", "the GPUs share an NVLink fabric, reached by fabric handles"
         separate = ours.fabric is not None and theirs.fabric is not None
-        fabrics = "separate NVLink fabrics" if separate else "no shared NVLink fabric"
+        fabrics = (
+            "separate NVLink fabrics"
+            if separate
+            else "no shared NVLink fabric that is known to work"
+        )
         return False, "unknown", f"the ranks are on different hosts, with {fabrics}"
 
     def _find_islands(self) -> tuple[tuple[int, ...], ...]:
@@ -169,19 +172,19 @@ def probers(members: Sequence[Member], rows: Sequence[Row]) -> dict[int, list[tu
 
 
 def merge(members: Sequence[Member], rows: Sequence[Row], verdicts: Sequence[Any]) -> GroupTopology:
-    """`verdicts` has, for each rank that tested, a list of (accessor, owner, status, reason)."""
+    """`verdicts` has, for each rank that tested, its (accessor, owner, veto, status, reason)s."""
     tested = {
-        (members[rank].host, accessor, owner): (status, reason)
+        (members[rank].host, accessor, owner): (veto, status, reason)
         for rank, found in enumerate(verdicts)
-        for accessor, owner, status, reason in found
+        for accessor, owner, veto, status, reason in found
     }
     final: list[Row] = []
     for member, row in zip(members, rows, strict=True):
         final.append({})
         for peer, (access, kind, reason) in row.items():
-            status, why = tested.get((member.host, member.uuid, peer), (None, None))
+            veto, status, why = tested.get((member.host, member.uuid, peer), (False, None, None))
             if access and status:
-                access = status not in FAULTY
+                access = not veto
                 reason += f"; transfer test: {status}" + (f": {why}" if why else "")
             final[-1][peer] = (access, kind, reason)
     return GroupTopology(members, final)
