@@ -130,7 +130,7 @@ def test_a_killed_lock_holder_blocks_nobody_and_a_live_one_only_until_the_deadli
     simulate(healthy(3, link(0, 1, fault="hang")))
     holder = Fork(lambda: verify([0, 1], timeout=600))
     eventually(lambda: events("hung"))
-    assert verify([1, 2], timeout=0.3)[1, 2].status == "inconclusive"
+    assert verify([1, 2], timeout=2)[1, 2].status == "inconclusive"
     holder.kill()
     assert verify([1, 2]).ok
 

@@ -182,7 +182,8 @@ Problems
   1->2
     corrupt: reading the owner's memory by copy: the bytes arrived as zeros. To try: check whether
     the IOMMU is on, and if so boot with iommu=pt or turn it off; check for ACS on the PCIe bridges
-    (ACSCtl in 'sudo lspci -vvv'), and turn it off; try another driver release
+    (ACSCtl in 'sudo lspci -vvv'), and turn it off; try another driver release. This verdict is
+    cached: after a fix, pass refresh=True
 """,
     )
 
@@ -195,7 +196,8 @@ def test_dot():
         """\
 digraph machine {
   graph [layout=neato, outputorder=edgesfirst, fontname=Helvetica, label=<Peer access (simulated):  <font color="#1565c0">&#8212; NV4</font>  <font color="#2e7d32">&#8212; PHB</font>>];
-  node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica, fontsize=10];
+  node [shape=box, style="rounded,filled", fillcolor=white];
+  node [fontname=Helvetica, fontsize=10];
   0 [label="cuda:0\\nNVIDIA GeForce RTX 3090", pos="-1.70,0.78!"];
   1 [label="cuda:1\\nNVIDIA GeForce RTX 3090", pos="-1.70,-0.78!"];
   2 [label="cuda:2\\nTesla T4", pos="1.70,-0.78!"];

@@ -27,6 +27,7 @@ from support import (
 import torch_peer
 from torch_peer import InvalidDeviceError, PeerError
 from torch_peer import verify_peer_access as verify
+from torch_peer._verify.model import vetoes
 
 pytestmark = pytest.mark.simulated
 
@@ -166,6 +167,37 @@ def test_a_driver_that_never_starts_meets_the_deadline():
     simulate(healthy(2, calls=[{"function": "cuDevicePrimaryCtxRetain", "delay_ms": 600_000}]))
     result = verify(timeout=1)
     assert result[0, 1].status == "inconclusive" and "raise the timeout" in result[0, 1].reason
+
+
+def test_nvml_that_never_answers_does_not_hold_up_the_test():
+    simulate(healthy(2, calls=[{"function": "nvmlInit*", "delay_ms": 600_000}]))
+    assert verify(timeout=10).ok
+
+
+def test_a_query_that_hangs_costs_only_its_pair():
+    stuck = {"function": "zeDeviceCanAccessPeer", "delay_ms": 600_000, "device": 0}
+    simulate(healthy(2, device_type="xpu", calls=[stuck]))
+    assert not_verified(verify(["xpu:0", "xpu:1"], timeout=10)) == {(0, 1): "timeout"}
+
+
+def test_a_driver_that_hangs_in_the_caller_is_an_error_by_the_deadline():
+    simulate(healthy(2, device_type="xpu", calls=[{"function": "zeInit", "delay_ms": 600_000}]))
+    with pytest.raises(PeerError, match="did not start within 1 s"):
+        verify(["xpu:0", "xpu:1"], timeout=1)
+
+
+def test_a_gpu_too_busy_for_its_own_copy_is_not_a_hung_link():
+    slow = {"function": "cuMemcpyHtoD_v2", "delay_ms": 600_000, "device": 1}
+    simulate(healthy(2, calls=[slow]))
+    result = verify(timeout=15)
+    assert set(statuses(result).values()) == {"inconclusive"} and "busy" in result[0, 1].reason
+
+
+def test_pairs_that_hangs_left_no_time_for_are_vetoed_too():
+    simulate(healthy(6, between(range(6), fault="hang")))
+    result = verify(timeout=6)
+    assert set(statuses(result).values()) == {"timeout", "inconclusive"}
+    assert all(vetoes(result[pair]) for pair in result)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])

@@ -33,7 +33,7 @@ def parse(device: object) -> tuple[str | None, int | None]:
         return "cuda", device.idx
     if isinstance(device, torch.xpu.device):
         return "xpu", device.idx
-    if not isinstance(device, bool) and getattr(device, "dtype", None) is not torch.bool:
+    if not isinstance(device, bool) and not str(getattr(device, "dtype", "")).endswith("bool"):
         try:
             return None, operator.index(device)  # type: ignore[arg-type]
         except TypeError:
@@ -83,9 +83,13 @@ def current_device_type(devices: Sequence[object], device_type: object) -> str |
     return name if any(_means_current(name, parse(device)[1]) for device in devices) else None
 
 
+def backend_of(devices: Sequence[object], device_type: object = None) -> Backend:
+    return registry.backend_for(_common_type(devices, device_type))
+
+
 def resolve(devices: Sequence[object], device_type: object = None) -> tuple[Backend, list[int]]:
     """The back end that the devices share, and a valid index for each."""
-    backend = registry.backend_for(_common_type(devices, device_type))
+    backend = backend_of(devices, device_type)
     name, count = backend.device_type, backend.device_count()
     indices = []
     for device in devices:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ._backends.base import Backend
+from ._compile import untraced
 from ._device import Device, as_tuple, resolve_set
 from ._errors import check_timeout
 from ._fork import unforkable
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from ._verify.model import Verification
 
 
+@untraced
 def verify_peer_access(
     devices: Iterable[Device] | None = None, *, timeout: float = 30.0, refresh: bool = False
 ) -> Verification:
@@ -43,14 +45,14 @@ def verify_peer_access(
     listed = as_tuple(devices)
     if listed == ():
         return Verification(None, (), {})
-    return verify_devices(*resolve_set(listed), limits)
+    return verify_devices(listed, None, limits)
 
 
 def is_vetoed(device_type: str, device: int, peer: int) -> bool:
-    """Whether the transfer test found this pair faulty. It runs once, for all visible devices."""
+    """Whether the transfer test speaks against this pair. It runs once, for all visible devices."""
     with unforkable("an import"):
-        from ._verify.model import FAULTY
-    return device != peer and verified_once(device_type)[device, peer].status in FAULTY
+        from ._verify.model import vetoes
+    return device != peer and vetoes(verified_once(device_type)[device, peer])
 
 
 _verified: dict[Backend, Verification] = {}

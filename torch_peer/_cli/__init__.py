@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._backends import registry
-from .._device import resolve_set
 from .._errors import NoDevicesError, PeerError, check_timeout
 from .._links import topology
 from .._verify.model import FAULTY, Verification
@@ -149,7 +148,8 @@ def _verify(device_type: str, timeout: float) -> Verification:
 
     try:
         return verify_devices(
-            *resolve_set(None, device_type),
+            None,
+            device_type,
             Limits.starting_now(timeout, refresh=True),  # a health check must not be stale
             lambda done, total: show(f"Testing pairs: {done} of {total}"),
         )

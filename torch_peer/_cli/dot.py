@@ -36,7 +36,8 @@ def render(machine: Topology, verification: Verification | None) -> str:
     title = f"Peer access{' (simulated)' if simulation() else ''}:{key or ' none'}"
     lines = [
         f"graph [layout=neato, outputorder=edgesfirst, fontname=Helvetica, label=<{title}>]",
-        'node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica, fontsize=10]',
+        'node [shape=box, style="rounded,filled", fillcolor=white]',
+        "node [fontname=Helvetica, fontsize=10]",
         *_nodes(machine),
     ]
     if any(edge.head == "NVSwitch" for edge in edges):

@@ -9,7 +9,6 @@ from .._errors import InvalidDeviceError
 
 Status = Literal["verified", "unsupported", "corrupt", "failed", "timeout", "inconclusive"]
 
-#: The statuses that overrule the driver's yes.
 FAULTY = ("corrupt", "failed", "timeout")
 
 
@@ -22,6 +21,16 @@ class Verdict:
     reason: str | None = None
     #: The checks that ran, in order. After a fault, the last is the one that found it.
     checks: tuple[str, ...] = ()
+
+
+OUT_OF_TIME = Verdict(
+    "inconclusive", "the time ran out before this pair was tested: raise the timeout"
+)
+
+
+def vetoes(verdict: Verdict) -> bool:
+    """Whether to answer no. The time usually runs out because other pairs hang, so that counts."""
+    return verdict.status in FAULTY or verdict == OUT_OF_TIME
 
 
 class Verification:

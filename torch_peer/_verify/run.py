@@ -9,17 +9,18 @@ from typing import NamedTuple
 from .. import _C
 from .._backends.base import Backend, Identity
 from .._backends.native import NativeBackend
+from .._device import backend_of, resolve_set
+from .._errors import PeerError
 from .._fork import unforkable
+from .bounded import call_within, map_within
 from .cache import Cache, Key
-from .model import FAULTY, Verdict, Verification
+from .model import FAULTY, OUT_OF_TIME, Verdict, Verification
 
 Progress = Callable[[int, int], None]
 
 _UNSUPPORTED = Verdict("unsupported", "the driver gives no access, so there is nothing to test")
 _MIG = Verdict("inconclusive", "the test shares memory by IPC, which cannot cross MIG instances")
-_OUT_OF_TIME = Verdict(
-    "inconclusive", "the time ran out before this pair was tested: raise the timeout"
-)
+_QUERY_HUNG = Verdict("timeout", "asking the driver about this pair: no answer")
 
 
 class Limits(NamedTuple):
@@ -39,10 +40,22 @@ class Limits(NamedTuple):
 
 
 def verify_devices(
-    backend: Backend, indices: Sequence[int], limits: Limits, progress: Progress | None = None
+    devices: Sequence[object] | None,
+    device_type: object,
+    limits: Limits,
+    progress: Progress | None = None,
 ) -> Verification:
-    verdicts = dict.fromkeys(itertools.permutations(indices, 2), _UNSUPPORTED)
-    claimed = [pair for pair in verdicts if backend.can_access(*pair)]
+    if call_within(lambda: backend_of(devices or (), device_type), limits.deadline) is None:
+        raise PeerError(f"the GPU driver did not start within {limits.timeout:g} s")
+    backend, indices = resolve_set(devices, device_type)
+    pairs = list(itertools.permutations(indices, 2))
+    # On xpu, even asking can run a copy between the two GPUs.
+    claims, stuck = map_within(
+        lambda pair: backend.can_access(*pair), pairs, limits.step_timeout, limits.deadline
+    )
+    verdicts = {pair: _UNSUPPORTED if pair in claims else OUT_OF_TIME for pair in pairs}
+    verdicts.update(dict.fromkeys(stuck, _QUERY_HUNG))
+    claimed = [pair for pair in pairs if claims.get(pair)]
     is_native = isinstance(backend, NativeBackend)
     uuids = {i: (backend.identity(i).uuid if is_native else None) or str(i) for i in indices}
     found = verify_pairs(backend, [(uuids[a], uuids[b]) for a, b in claimed], limits, progress)
@@ -67,7 +80,7 @@ def verify_pairs(
                 found = _probe(backend, missing, limits, progress)
                 cache.write(found)
                 known.update(found)
-    return {pair: known.get(pair, _OUT_OF_TIME) for pair in pairs}
+    return {pair: known.get(pair, OUT_OF_TIME) for pair in pairs}
 
 
 def _probe(
@@ -80,8 +93,14 @@ def _probe(
         from .probe import Probe
 
     uuids = list(dict.fromkeys(uuid for pair in pairs for uuid in pair))
-    with open_wiring(backend, {n: Identity(uuid=uuid) for n, uuid in enumerate(uuids)}) as wiring:
-        printed = {uuid: wiring.printed_uuid(n) or uuid for n, uuid in enumerate(uuids)}
+    identities = {n: Identity(uuid=uuid) for n, uuid in enumerate(uuids)}
+
+    def print_uuids(use_nvml: bool) -> dict[str, str]:
+        with open_wiring(backend, identities, use_nvml) as wiring:
+            return {uuid: wiring.printed_uuid(n) or uuid for n, uuid in enumerate(uuids)}
+
+    patience = min(limits.deadline, time.monotonic() + limits.step_timeout)
+    printed = call_within(lambda: print_uuids(True), patience) or print_uuids(False)
     migs = {uuid for uuid in uuids if printed[uuid].startswith("MIG-")}
     verdicts = {pair: _MIG for pair in pairs if migs.intersection(pair)}
 
@@ -102,6 +121,8 @@ def _probe(
         if verdict.status in FAULTY:
             addresses = [address for gpu in (a, b) if (address := probe.pci_addresses.get(gpu))]
             reason = f"{verdict.reason}. {advice(verdict.status, addresses)}"
+            if verdict.status == "corrupt":
+                reason += ". This verdict is cached: after a fix, pass refresh=True"
             verdict = dataclasses.replace(verdict, reason=reason)
         verdicts[uuids[a], uuids[b]] = verdict
     return verdicts

@@ -19,6 +19,7 @@ _NO_ROOM = {
     "ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY",
 }
 
+_SHARING, _FILLING = "sharing the owner's memory", "filling a GPU's own buffer"
 STEPS = {
     "ipc_open": "opening the owner's memory by IPC",
     "make_resident": "making the owner's memory resident on the accessing GPU",
@@ -68,7 +69,7 @@ def check_pair(device_type: str, accessor: Side, owner: Side) -> Generator[Reque
 
     checks: list[str] = []
     mapped = problem = None
-    step = "sharing the owner's memory"
+    step = _SHARING
     try:
         shared = yield owner.do("share")
         checks.append("ipc_open" if is_cuda else "make_resident")
@@ -79,7 +80,7 @@ def check_pair(device_type: str, accessor: Side, owner: Side) -> Generator[Reque
             writing, by_kernel = check.endswith("write"), check.startswith("kernel")
             source, target = (accessor, owner) if writing else (owner, accessor)
             seed = int.from_bytes(os.urandom(8), "little")
-            step = "filling a GPU's own buffer"
+            step = _FILLING
             yield source.do("fill", seed, False)
             yield target.do("fill", seed, True)
             checks.append(check)
@@ -102,6 +103,8 @@ def check_pair(device_type: str, accessor: Side, owner: Side) -> Generator[Reque
 def _verdict_for(error: PeerError, step: str, checks: tuple[str, ...]) -> Verdict:
     reason = f"{step}: {error}"
     if isinstance(error, StepTimeoutError):
+        if step in (_SHARING, _FILLING) and len(checks) <= 1:  # no byte has crossed the link yet
+            return Verdict("inconclusive", f"a GPU is too busy to test: {reason}", checks)
         return Verdict("timeout", reason, checks)
     no_room = getattr(error, "name", None) in _NO_ROOM
     return Verdict("inconclusive" if no_room else "failed", reason, checks)
