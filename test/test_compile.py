@@ -1,5 +1,6 @@
 import operator
 
+import numpy
 import pytest
 import torch
 from support import Ring, one_way, simulate
@@ -146,6 +147,14 @@ def test_bad_input_keeps_its_message(bad, message):
         compiled(query)[0](0, bad)
     with pytest.raises((torch_peer.InvalidDeviceError, TypeError), match=message):
         compiled(query, fullgraph=False)[0](0, bad)
+
+
+def test_a_numpy_index_is_refused_or_asked_afresh():
+    simulate(one_way())
+    with pytest.raises(Exception, match="numpy or tensor index cannot be compiled in"):
+        compiled(query)[0](numpy.int64(0), 1)
+    ask, _ = compiled(query, fullgraph=False)
+    assert ask(numpy.int64(0), 1) and not ask(numpy.int64(2), 1)
 
 
 def test_a_driver_error_is_not_compiled_in():

@@ -67,7 +67,7 @@ def enable_and_disable():
 def group():
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return [torch_peer.distributed.group_topology(device=0).same_fabric(0, 0)]
+    return [torch_peer.distributed.group_topology(device=0).same_fabric(0, 0) or None]
 
 
 CALLS = {
@@ -114,7 +114,7 @@ def faulty_run(machine, call, function, skip, expected):
         assert name in str(error) or (function[:2] == "nv" and "is unknown" in str(error))
     else:
         for found, right in zip(answer, expected, strict=True):
-            unknown = function[:2] == "nv" and found in (None, "unknown")
+            unknown = re.match("nvml|ze.*Fabric", function) and found in (None, "unknown")
             assert found == right or unknown or name in str(found), (found, right)
 
     assert not any(map(is_running, processes()))

@@ -128,6 +128,15 @@ def test_a_failed_grant_takes_the_enable_back(cuda_torch):
     assert events("peer_enabled") == events("peer_disabled") == [(0, 1)]
 
 
+def test_the_grant_is_not_optimised_out_of_compiled_code(cuda_torch):
+    simulate(healthy(2))
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    tensors = [torch.empty(1, device=device) for device in (0, 1)]
+    disable(0, 1)
+    torch.compile(lambda x: (enable(0, 1), x + 1), backend="aot_eager")(torch.zeros(1))
+    assert events("access_granted") == [(0, 1)] and tensors
+
+
 def test_xpu_follows_sycl_and_does_nothing():
     simulate(shipped("intel-max"))
     enable("xpu:0", 1), disable("xpu:0", 1), disable("xpu:0", 1)

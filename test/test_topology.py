@@ -1,6 +1,7 @@
 import dataclasses
 import os
 
+import pynvml
 import pytest
 import torch
 from support import (
@@ -193,6 +194,27 @@ def test_nvlink_state_is_read_once_for_each_gpu():
 def test_xpu_links():
     simulate(machine(3, between((0, 1), kind="unknown"), device_type="xpu"))
     assert [topology("xpu").link(0, peer).kind for peer in (1, 2)] == ["unknown", "pcie"]
+
+
+def test_a_device_that_is_no_fabric_vertex_does_not_fail_the_others():
+    fault = {"function": "zeDeviceGetFabricVertexExp", "error": 0x7FF00001, "device": 2}
+    simulate(shipped("intel-max", calls=[fault]))
+    assert [topology("xpu").link(0, peer).kind for peer in (2, 3)] == ["unknown", "xelink"]
+
+
+def test_the_old_pynvml_package_is_named():
+    simulate("gb200")
+    del pynvml.nvmlDeviceGetGpuFabricInfoV
+    with pytest.warns(match="pip uninstall pynvml"):
+        assert topology().link(0, 1).kind == "unknown"
+
+
+def test_an_unprintable_far_end_is_a_switch():
+    unknown_type = {"function": "nvmlDeviceGetNvLinkRemoteDeviceType", "error": 3}
+    simulate(shipped("gb200", calls=[unknown_type]))
+    garbage = pynvml.nvmlPciInfo_t(busId=b"\xff\xfe")
+    pynvml.nvmlDeviceGetNvLinkRemotePciInfo = lambda handle, link: garbage
+    assert topology().link(0, 1).kind == "nvswitch"
 
 
 def test_xe_link_and_tiles_are_fully_connected():

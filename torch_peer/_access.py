@@ -7,7 +7,7 @@ import torch
 
 from . import _C
 from ._backends.base import Backend
-from ._compile import answer
+from ._compile import answer, untraced
 from ._device import Device, DeviceType, parse, resolve, resolve_set
 from ._errors import InvalidDeviceError, PeerError
 from ._warm import with_warm_path
@@ -99,6 +99,7 @@ def _atomics(devices: Sequence[object], device_type: object) -> bool:
     return ask(pair, backend.device_type) and bool(backend.has_atomics(*pair))
 
 
+@untraced
 def enable_peer_access(device: Device, peer_device: Device) -> None:
     """Lets kernels on ``device`` use torch tensors on ``peer_device``.
 
@@ -112,6 +113,7 @@ def enable_peer_access(device: Device, peer_device: Device) -> None:
     backend.enable(a, b)
 
 
+@untraced
 def disable_peer_access(device: Device, peer_device: Device) -> None:
     """Undoes ``enable_peer_access``. It does nothing if access is already off.
 

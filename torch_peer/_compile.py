@@ -1,8 +1,10 @@
 """Folds a question into a constant under torch.compile. The only file that knows Dynamo."""
 
+import functools
 import operator
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -11,8 +13,12 @@ from ._backends import registry
 from ._errors import PeerError
 
 Answer = TypeVar("Answer")
+Arguments = ParamSpec("Arguments")
 Devices = tuple[Any, ...] | None
 Question = Callable[[Any, Any], Answer]
+
+# Stands for a numpy integer or a tensor, whose value Dynamo does not guard on.
+_ARRAY = b"array"
 
 # False when Python runs it; Dynamo reads it as True.
 is_tracing = torch.compiler.is_dynamo_compiling
@@ -36,6 +42,18 @@ def answer(question: Question[Answer], devices: Devices, device_type: Any = None
     return result  # type: ignore[no-any-return]
 
 
+def untraced(function: Callable[Arguments, Answer]) -> Callable[Arguments, Answer]:
+    """Keeps Dynamo out of a function whose effects it could optimise away."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Answer:
+        may_trace = is_tracing() or "torch._dynamo" in sys.modules
+        chosen = torch.compiler.disable(function) if may_trace else function
+        return chosen(*arguments, **keywords)
+
+    return call
+
+
 def _pin(device: Any) -> Any:
     """The argument as a constant. operator.index specialises a dynamic int, and guards on it."""
     if isinstance(device, torch.device):
@@ -47,6 +65,8 @@ def _pin(device: Any) -> Any:
         return "xpu" if device.idx == -1 else f"xpu:{operator.index(device.idx)}"
     if device is None or isinstance(device, (str, bool, float)):
         return device
+    if not isinstance(device, int) and hasattr(device, "dtype"):
+        return _ARRAY
     return operator.index(device)
 
 
@@ -66,6 +86,8 @@ def _current_device_to_guard(devices: tuple[Any, ...], device_type: Any) -> bool
 def _evaluate(
     question: Question[Any], devices: Devices, device_type: Any, generation: str
 ) -> tuple[Any, str, bool]:
+    if _ARRAY in (devices or ()):
+        return None, "torch_peer: a numpy or tensor index cannot be compiled in: pass an int", False
     try:
         guard = bool(devices) and _current_device_to_guard(devices or (), device_type)
         return question(devices, device_type), "", guard

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ._backends import registry
-from ._compile import answer
+from ._compile import answer, untraced
 from ._device import Device, DeviceType, as_tuple, parse_type, resolve, resolve_set
 from ._errors import PeerError
 from ._fork import unforkable
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ._topology.model import Topology
 
 
+@untraced
 def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> Topology:
     """A frozen snapshot of the visible devices and the directed links between them.
 

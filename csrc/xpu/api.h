@@ -36,6 +36,8 @@ using ze_fabric_edge_handle_t = void*;
   X(ZE_RESULT_ERROR_INVALID_SIZE, 0x78000008, "")                                             \
   X(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, 0x78000009, "")                                         \
   X(ZE_RESULT_ERROR_INVALID_ENUMERATION, 0x7800000c, "")                                      \
+  X(ZE_RESULT_EXP_ERROR_DEVICE_IS_NOT_VERTEX, 0x7ff00001, "")                                 \
+  X(ZE_RESULT_EXP_ERROR_REMOTE_DEVICE, 0x7ff00003, "")                                        \
   X(ZE_RESULT_ERROR_UNKNOWN, 0x7ffffffe, "")
 
 enum : int {

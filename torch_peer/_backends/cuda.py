@@ -39,7 +39,7 @@ class CudaBackend(NativeBackend):
             changed = _C.enable_peer("cuda", device, peer)
             if changed:
                 undo.callback(_C.disable_peer, "cuda", device, peer)
-            if allocator and pair not in self._granted:
+            if allocator:
                 grant_by_copy("cuda", device, peer)
                 self._granted[pair] = allocator
             if changed:
@@ -51,7 +51,11 @@ class CudaBackend(NativeBackend):
         refusal = f"cannot disable peer access from cuda:{device} to cuda:{peer}"
         with unforkable("enabling peer access"), self._lock:
             allocator = self._granted.get(pair) or self._allocator_with_grants()
-            if allocator:
+            if not (_C.has_context("cuda", device) and _C.has_context("cuda", peer)):
+                return
+            # Torch's grants on a pool leave no trace that we could read.
+            ours = pair in self._enabled or pair in self._granted
+            if allocator and (ours or allocator == "cudaMallocAsync"):
                 raise PeerError(f"{refusal}: torch's allocator cannot revoke it under {allocator}")
             if pair in self._enabled:
                 _C.disable_peer("cuda", device, peer)
@@ -90,8 +94,6 @@ def _release_context(device: int) -> None:
 
 def _is_enabled(device: int, peer: int) -> bool:
     """No call reads this state, so enable the pair, and put it back if that changed it."""
-    if not (_C.has_context("cuda", device) and _C.has_context("cuda", peer)):
-        return False
     try:
         changed = _C.enable_peer("cuda", device, peer)
     except DriverError as error:

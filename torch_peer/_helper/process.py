@@ -30,7 +30,8 @@ class Helper:
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         nvml = importlib.util.find_spec("pynvml")
-        nvml_folder = os.path.dirname(nvml.origin) if nvml and nvml.origin else ""
+        origin = nvml.origin if nvml and nvml.origin else ""
+        nvml_folder = os.path.dirname(origin.removesuffix("/__init__.py"))
         # -S: no site-packages, whose start-up hooks could import anything.
         command = [sys.executable, "-S", _SCRIPT, str(os.getpid()), nvml_folder]
         self._received = b""

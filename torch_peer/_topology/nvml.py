@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -29,7 +30,7 @@ REFUSALS = {1: "chipset", 2: "gpu", 3: "topology", 4: "disabled", 5: "unsupporte
 _UNPLACED = "ffffffff:ff:ff.0"
 
 _ABSENT = {
-    getattr(pynvml, f"NVML_ERROR_{name}")
+    getattr(pynvml, f"NVML_ERROR_{name}", None)
     for name in (
         "ARGUMENT_VERSION_MISMATCH",
         "DRIVER_NOT_LOADED",
@@ -58,6 +59,13 @@ def optional(function: Callable[..., Any], *arguments: object) -> Any:
 @contextmanager
 def session() -> Iterator[bool]:
     """Yields whether this machine has NVML, which counts its users and does not survive a fork."""
+    if not hasattr(pynvml, "nvmlDeviceGetGpuFabricInfoV"):
+        problem = (
+            f"{pynvml.__file__} is too old, so links are unknown: run 'pip uninstall pynvml', "
+            "then 'pip install --force-reinstall nvidia-ml-py'"
+        )
+        warnings.warn(problem, stacklevel=1)
+        raise DriverError(problem, "NVML_BINDINGS_TOO_OLD")
     with unforkable("NVML"):
         started = bool(optional(pynvml.nvmlInit))
         try:
@@ -66,6 +74,14 @@ def session() -> Iterator[bool]:
             if started:
                 with suppress(pynvml.NVMLError):
                     pynvml.nvmlShutdown()
+
+
+def _address_in(pci: Any) -> str:
+    """Empty if there is none, or it is unprintable, as a switch's can be."""
+    try:
+        return "" if pci is None else normal_pci_address(pci.busId)
+    except ValueError:
+        return ""
 
 
 class Ends(NamedTuple):
@@ -155,8 +171,7 @@ class Gpu:
 
     @functools.cached_property
     def _address(self) -> str:
-        pci = optional(pynvml.nvmlDeviceGetPciInfo, self._handle)
-        return "" if pci is None else normal_pci_address(pci.busId)
+        return _address_in(optional(pynvml.nvmlDeviceGetPciInfo, self._handle))
 
     @functools.cached_property
     def _ends(self) -> Ends | None:
@@ -188,7 +203,7 @@ class Gpu:
         if remote == REMOTE_SWITCH:
             return None
         pci = optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, self._handle, link)
-        address = normal_pci_address(pci.busId) if pci is not None and pci.busId else ""
+        address = _address_in(pci)
         if remote in (None, REMOTE_UNKNOWN):
             # As NCCL does, take an end that is no known GPU for a switch.
             known = address and optional(pynvml.nvmlDeviceGetHandleByPciBusId, pci.busId)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from .. import _C
 from .._backends.base import Backend, Identity
-from .._backends.native import NativeBackend, if_offered
+from .._backends.native import NativeBackend
 from .._errors import DriverError
 from . import nvml
 from .model import Fabric, Path
@@ -45,8 +45,9 @@ class LevelZeroWiring(Wiring):
 
     def path_between_cards(self, device: int, peer: int) -> Path:
         pair = self._handles[device], self._handles[peer]
-        models = if_offered(lambda: _C.fabric_edges("xpu", *pair))
-        if models is None:
+        try:
+            models = _C.fabric_edges("xpu", *pair)
+        except DriverError:  # the calls are experimental, and not every device is a vertex
             return Path()
         if "MDFI" in models:
             return Path("same_card")
@@ -94,7 +95,9 @@ class NvmlWiring(Wiring):
 
 
 @contextmanager
-def open_wiring(backend: Backend, identities: dict[int, Identity]) -> Iterator[Wiring]:
+def open_wiring(
+    backend: Backend, identities: dict[int, Identity], use_nvml: bool = True
+) -> Iterator[Wiring]:
     if not isinstance(backend, NativeBackend):
         yield Wiring(identities)
     elif backend.device_type == "xpu":
@@ -103,5 +106,5 @@ def open_wiring(backend: Backend, identities: dict[int, Identity]) -> Iterator[W
         with ExitStack() as stack:
             has_session = False
             with suppress(DriverError):
-                has_session = stack.enter_context(nvml.session())
+                has_session = use_nvml and stack.enter_context(nvml.session())
             yield NvmlWiring(identities, has_session)
