@@ -67,6 +67,12 @@ def test_physical_ids_are_nvmls_ignore_the_mask_and_do_not_start_cuda():
             ours.is_fully_connected(bad)
 
 
+@pytest.mark.parametrize("ids", [[0, 1], [1, 0]])
+def test_nvlink_needs_access_both_ways(ids):
+    simulate(shipped("gb200", link(1, 0, access=False)))
+    assert not ours.is_fully_connected(ids)
+
+
 def test_without_nvml_there_is_no_nvlink_as_in_vllm():
     simulate(shipped("gb200", calls=[{"function": "nvmlInit*", "error": 9}]))
     assert not ours.is_fully_connected([0, 1])

@@ -28,7 +28,11 @@ def compiled(question, backend="eager", **options):
 
 def operations(counter):
     nodes = [node for graph in counter.graphs for node in graph.graph.nodes]
-    return {node.target.__name__ for node in nodes if node.op.startswith("call")}
+    return {
+        getattr(node.target, "__name__", node.target)
+        for node in nodes
+        if node.op.startswith("call")
+    }
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])

@@ -118,6 +118,11 @@ def test_two_switches_do_not_connect_a_pair():
     assert [topology().link(0, peer).kind for peer in (1, 2)] == ["nvswitch", "pcie"]
 
 
+def test_a_pair_on_a_switch_has_the_links_of_its_weaker_end():
+    simulate(shipped("gb200", *[between((2, peer), count=12) for peer in (0, 1, 3)]))
+    assert [topology().link(0, peer).count for peer in (1, 2)] == [18, 12]
+
+
 def test_sleeping_links_count():
     simulate(shipped("gb200", traits={0: "links_asleep"}))
     assert (topology().link(0, 1).kind, topology().link(0, 1).count) == ("nvswitch", 18)
@@ -279,6 +284,11 @@ def test_an_all_zero_or_absent_cluster_uuid_is_no_fabric(name):
     simulate(name)
     assert not supports_fabric(0) and topology().devices[0].fabric is None
     assert processes() == set()
+
+
+def test_a_fabric_that_completed_with_an_error_is_no_fabric():
+    simulate(shipped("gb200", traits={1: "fabric_failed"}))
+    assert not supports_fabric(1) and topology().devices[1].fabric is None
 
 
 def test_a_driver_that_wants_a_context_gets_one_in_the_helper():

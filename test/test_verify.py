@@ -28,6 +28,7 @@ import torch_peer
 from torch_peer import InvalidDeviceError, PeerError
 from torch_peer import verify_peer_access as verify
 from torch_peer._verify.model import vetoes
+from torch_peer._verify.steps import Side, check_pair
 
 pytestmark = pytest.mark.simulated
 
@@ -105,6 +106,14 @@ def test_copies_between_arc_cards_are_verified_too(fault, status):
     result = verify(["xpu:0", "xpu:1", "xpu:2"], timeout=20)
     assert not_verified(result) == {(2, 0): status}
     assert result[0, 2].checks == ("make_resident", "copy_read", "copy_write")
+
+
+def test_no_two_checks_share_a_pattern():
+    seeds = []
+    for _ in range(2):
+        steps = check_pair("cuda", Side(0, "a"), Side(1, "b"))
+        seeds += [step.arguments[1] for step in steps if step.operation == "compare"]
+    assert len(set(seeds)) == 8
 
 
 def test_the_shipped_iommu_machine_is_corrupt_throughout():

@@ -55,19 +55,24 @@ def untraced(function: Callable[Arguments, Answer]) -> Callable[Arguments, Answe
 
 
 def _pin(device: Any) -> Any:
-    """The argument as a constant. operator.index specialises a dynamic int, and guards on it."""
+    """The argument as a constant."""
     if isinstance(device, torch.device):
         index = device.index
-        return device.type if index is None else f"{device.type}:{operator.index(index)}"
+        return device.type if index is None else f"{device.type}:{_fixed(index)}"
     if isinstance(device, torch.cuda.device):
-        return f"cuda:{operator.index(device.idx)}"
+        return f"cuda:{_fixed(device.idx)}"
     if isinstance(device, torch.xpu.device):
-        return "xpu" if device.idx == -1 else f"xpu:{operator.index(device.idx)}"
+        return "xpu" if device.idx == -1 else f"xpu:{_fixed(device.idx)}"
     if device is None or isinstance(device, (str, bool, float)):
         return device
     if not isinstance(device, int) and hasattr(device, "dtype"):
         return _ARRAY
-    return operator.index(device)
+    return _fixed(device if isinstance(device, int) else operator.index(device))
+
+
+def _fixed(index: int) -> Any:
+    """Specialises a dynamic int, and guards on it. operator.index leaves a node in torch 2.16."""
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(index)
 
 
 def _current_device_to_guard(devices: tuple[Any, ...], device_type: Any) -> bool:

@@ -14,5 +14,6 @@ SIM_UNSUPPORTED(cuFuncSetAttribute)
 SIM_UNSUPPORTED(cuFuncSetCacheConfig)
 SIM_UNSUPPORTED(cuModuleUnload)
 SIM_UNSUPPORTED(cuPointerGetAttribute)
+SIM_UNSUPPORTED(cuStreamIsCapturing)
 
 }  // namespace torch_peer::sim

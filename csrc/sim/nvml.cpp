@@ -277,7 +277,7 @@ SIM_API int nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t handle, nvmlGpuFabricInfo_v
     const Device& device = machine().devices[physical(gpu)];
     require(device.has_fabric, NVML_ERROR_NOT_SUPPORTED);
     std::memcpy(info->clusterUuid, device.cluster.data(), sizeof info->clusterUuid);
-    info->status = 0;
+    info->status = device.is("fabric_failed") ? int{NVML_ERROR_UNKNOWN} : 0;
     info->cliqueId = device.clique;
     info->state = device.is("fabric_pending") ? NVML_GPU_FABRIC_STATE_IN_PROGRESS
                                               : NVML_GPU_FABRIC_STATE_COMPLETED;

@@ -31,6 +31,7 @@ SHIPPED = Path(__file__).with_name("machines")
 TRAITS = (
     "busy",
     "exclusive",
+    "fabric_failed",
     "fabric_pending",
     "full",
     "hidden",
