@@ -16,8 +16,8 @@ using Bytes = std::vector<unsigned char>;
 // context, and returns once the device has finished.
 class Memory {
  public:
+  // It lasts as long as the helper process.
   virtual Address allocate(int device, std::uint64_t size) = 0;
-  virtual void free(int device, Address address) = 0;
   virtual void upload(int device, Address target, Bytes data) = 0;
   virtual Bytes download(int device, Address source, std::uint64_t size) = 0;
   virtual void copy(int device, Address target, Address source, std::uint64_t size) = 0;

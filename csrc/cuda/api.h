@@ -112,7 +112,6 @@ struct CUmemAllocationProp {
   X(cuCtxEnablePeerAccess, CUcontext, unsigned)                                                 \
   X(cuCtxDisablePeerAccess, CUcontext)                                                          \
   X(cuMemAlloc_v2, CUdeviceptr*, std::size_t)                                                   \
-  X(cuMemFree_v2, CUdeviceptr)                                                                  \
   X(cuMemcpyHtoD_v2, CUdeviceptr, const void*, std::size_t)                                     \
   X(cuMemcpyDtoH_v2, void*, CUdeviceptr, std::size_t)                                           \
   X(cuMemcpyDtoD_v2, CUdeviceptr, CUdeviceptr, std::size_t)                                     \

@@ -14,8 +14,6 @@ class CudaMemory final : public Memory {
     return address;
   }
 
-  void free(int device, Address address) override { OnDevice(device)->cuMemFree_v2(address); }
-
   void upload(int device, Address target, Bytes data) override {
     const OnDevice cu(device);
     cu->cuMemcpyHtoD_v2(target, data.data(), data.size());

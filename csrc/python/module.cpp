@@ -39,7 +39,6 @@ PyMethodDef methods[] = {
     TORCH_PEER_METHOD(Backend, disable_peer),
     TORCH_PEER_METHOD(Backend, exchange_fabric_handle),
     TORCH_PEER_METHOD(Memory, allocate),
-    TORCH_PEER_METHOD(Memory, free),
     TORCH_PEER_METHOD(Memory, upload),
     TORCH_PEER_METHOD(Memory, download),
     TORCH_PEER_METHOD(Memory, copy),

@@ -73,10 +73,8 @@ struct ze_command_list_dditable_t {
 };
 
 struct ze_mem_dditable_t {
-  void* unused0;
+  void* unused;
   void* pfnAllocDevice;
-  void* unused1;
-  void* pfnFree;
 };
 
 }  // namespace torch_peer::sim

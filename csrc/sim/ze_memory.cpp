@@ -56,14 +56,6 @@ SIM_API int zeMemAllocDevice(ze_context_handle_t, const ze_device_mem_alloc_desc
   });
 }
 
-SIM_API int zeMemFree(ze_context_handle_t, void* address) {
-  return in_ze(__func__, [&] {
-    const ZeBlock& block = device_block(address);
-    log_event("freed", block.owner);
-    ze_state().blocks.erase(block.bytes.data());
-  });
-}
-
 SIM_API int zeContextMakeMemoryResident(ze_context_handle_t, ze_device_handle_t handle,
                                         void* address, std::size_t) {
   return on_root(__func__, handle, [&](int device) {

@@ -64,7 +64,6 @@ SIM_API int zeGetCommandListProcAddrTable(int, ze_command_list_dditable_t* table
 
 SIM_API int zeGetMemProcAddrTable(int, ze_mem_dditable_t* table) {
   SIM_ENTRY(zeMem, AllocDevice);
-  SIM_ENTRY(zeMem, Free);
   return 0;
 }
 

@@ -154,7 +154,6 @@ struct ze_device_mem_alloc_desc_t {
   X(zeCommandListAppendMemoryCopy, ze_command_list_handle_t, void*, const void*, std::size_t,      \
     ze_event_handle_t, std::uint32_t, ze_event_handle_t*)                                          \
   X(zeMemAllocDevice, ze_context_handle_t, const ze_device_mem_alloc_desc_t*, std::size_t,         \
-    std::size_t, ze_device_handle_t, void**)                                                       \
-  X(zeMemFree, ze_context_handle_t, void*)
+    std::size_t, ze_device_handle_t, void**)
 
 }  // namespace torch_peer::xpu

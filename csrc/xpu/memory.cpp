@@ -45,10 +45,6 @@ class XpuMemory final : public Memory {
     return reinterpret_cast<Address>(address);
   }
 
-  void free(int device, Address address) override {
-    driver().zeMemFree(queue(device).context, pointer(address));
-  }
-
   void upload(int device, Address target, Bytes data) override {
     run_copy(device, pointer(target), data.data(), data.size());
   }

@@ -67,8 +67,6 @@ void transfer(const std::string& type) {
   }
   memory.copy(0, near, far, data.size());
   EXPECT(memory.download(0, near, data.size()) == data && backend.current_device() == 0);
-  memory.free(0, near);
-  memory.free(1, far);
 }
 
 int main(int, char** arguments) {
