@@ -149,12 +149,14 @@ def test_vllms_can_p2p_gives_our_answers(vllm, cuda_torch, name, world):
 
 
 def test_vllms_own_transfer_test_gives_our_answers(vllm):
-    simulate("dgx1-v100", VLLM_SKIP_P2P_CHECK="0", CUDA_VISIBLE_DEVICES="0,1,5")
+    # All pairs alike: vLLM's two processes share one result queue, so mixed results can cross.
+    simulate("dgx1-v100", VLLM_SKIP_P2P_CHECK="0", CUDA_VISIBLE_DEVICES="0,1,3")
     platform = load(vllm, "vllm.platforms").current_platform
     platform.device_count = lambda: 3  # a CPU build of torch counts none
     theirs = load(vllm, f"{COMMUNICATORS}.custom_all_reduce")._can_p2p
-    assert [theirs(rank, 3) for rank in range(3)] == [False, True, False]
-    assert [ours._can_p2p(rank, 3) for rank in range(3)] == [False, True, False]
+    assert [theirs(rank, 3) for rank in range(3)] == [True] * 3
+    assert len(events("ipc_opened")) == 9, "vLLM's test did not run"
+    assert [ours._can_p2p(rank, 3) for rank in range(3)] == [True] * 3
 
 
 def test_vllms_can_p2p_turns_false_on_a_corrupting_machine_once_patched(vllm, cuda_torch):
