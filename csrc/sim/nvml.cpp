@@ -100,7 +100,7 @@ int p2p_status(const Link& link, int capability) {
       link.kind != "nvswitch") {
     return NVML_P2P_STATUS_NOT_SUPPORTED;
   }
-  // A link that cannot be counted shows only here.
+  // Our choice, not NVIDIA's: a link with no count says OK, so that a dump of it replays alike.
   if (capability == NVML_P2P_CAPS_INDEX_NVLINK && link.count == 0) return NVML_P2P_STATUS_OK;
   if (link.access) {
     const bool lacks_atomics = capability == NVML_P2P_CAPS_INDEX_ATOMICS && !link.atomics;
