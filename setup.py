@@ -1,9 +1,12 @@
 """Builds the core, the torch operator and the simulator's stand-in libraries."""
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from setuptools import Extension, setup
 if sys.platform != "linux":
     sys.exit(f"torch_peer supports only Linux, and this is {sys.platform}.")
 
+warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # the build does not use it
 try:
     import torch
 except ImportError:
@@ -20,22 +24,26 @@ except ImportError:
 if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
     sys.exit(f"torch_peer needs torch 2.10 or newer, and {torch.__version__} is installed.")
 
-from torch.utils.cpp_extension import BuildExtension, CppExtension
+from torch.utils.cpp_extension import BuildExtension, CppExtension  # noqa: E402
 
-CORE = "_C.abi3.so"
-COMPILE = ["-O2", "-g0", "-fvisibility=hidden", "-fno-plt"]
-
-
-def files(*patterns: str) -> list[str]:
-    return sorted(str(path) for pattern in patterns for path in Path("csrc").glob(pattern))
+COMPILE = ["-g0", "-fvisibility=hidden", "-fno-plt"]
 
 
-def without_torch(name: str, sources: list[str], soname: str, *flags: str) -> Extension:
+def unit(name: str, *patterns: str) -> str:
+    """A source that includes several, since reading the headers is most of the compiler's work."""
+    sources = sorted(path for pattern in patterns for path in Path("csrc").glob(pattern))
+    text = "".join(f'#include "../../{path}"\n' for path in sources)
+    path = Path("build/units", f"{name}.cpp")
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return str(path)
+
+
+def without_torch(name: str, units: list[str], soname: str, *flags: str) -> Extension:
     return Extension(
-        name,
-        sources,
-        depends=files("**/*.h"),
-        language="c++",
+        f"_torch_peer.{name}",
+        units,
         py_limited_api=True,
         extra_compile_args=[*COMPILE, *flags],
         # -Bsymbolic: a stand-in must call its own functions, not a real library's of that name.
@@ -44,11 +52,13 @@ def without_torch(name: str, sources: list[str], soname: str, *flags: str) -> Ex
 
 
 def stand_in(name: str, pattern: str, soname: str) -> Extension:
-    sources = files(f"sim/{pattern}", "sim/machine.cpp", "sim/link_faults.cpp")
-    return without_torch(f"torch_peer.sim.{name}", sources, soname)
+    shared = unit("machine", "sim/machine.cpp", "sim/host_state.cpp", "sim/link_faults.cpp")
+    return without_torch(f"sim._{name}", [unit(name, f"sim/{pattern}"), shared], soname, "-O0")
 
 
 class Build(BuildExtension):
+    """Compiles each unit once, all side by side, and then links."""
+
     def run(self) -> None:
         compiler = os.environ.get("CXX", "c++").split()[0]
         if not shutil.which(compiler):
@@ -61,32 +71,59 @@ class Build(BuildExtension):
         with contextlib.suppress(OSError):
             self.copy_extensions_to_source()
 
+    @functools.cached_property
+    def objects(self) -> dict[str, str]:
+        owners = {source: ext for ext in self.extensions for source in ext.sources}
+
+        def compile_one(source: str) -> Any:
+            return self.compiler.compile(
+                [source],
+                output_dir=os.path.join(self.build_temp, Path(source).stem),
+                include_dirs=owners[source].include_dirs,
+                extra_postargs=owners[source].extra_compile_args,
+            )[0]
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return dict(zip(owners, pool.map(compile_one, owners), strict=True))
+
     def build_extension(self, ext: Any) -> None:
+        objects = [self.objects[source] for source in ext.sources]
         if ext.name == "torch_peer._ops":
-            ext.extra_objects = [self.get_ext_fullpath("torch_peer._C")]
-        super().build_extension(ext)
+            objects.append(self.get_ext_fullpath("_torch_peer._C"))
+        self.compiler.link_shared_object(
+            objects,
+            self.get_ext_fullpath(ext.name),
+            libraries=ext.libraries,
+            library_dirs=ext.library_dirs,
+            extra_postargs=ext.extra_link_args,
+            target_lang="c++",
+        )
 
 
-core = [path for path in files("*.cpp", "cuda/*.cpp", "xpu/*.cpp") if path != "csrc/ops.cpp"]
+vendors = sorted(path.parent.name for path in Path("csrc").glob("*/backend.cpp"))
+core = [
+    unit("core", "python/*.cpp", "answers.cpp", "registry.cpp", "shared_library.cpp"),
+    *(unit(vendor, f"{vendor}/*.cpp") for vendor in vendors),
+]
 
 setup(
     ext_modules=[
-        without_torch("torch_peer._C", core + files("python/*.cpp"), CORE),
+        without_torch("_C", core, "libtorch_peer_core.so", "-O2"),
         CppExtension(
             "torch_peer._ops",
-            files("ops.cpp"),
+            ["csrc/ops.cpp"],
             py_limited_api=True,
-            extra_compile_args=[*COMPILE, "-DTORCH_TARGET_VERSION=0x020a000000000000"],
-            extra_link_args=["-Wl,-rpath,$ORIGIN"],
+            extra_compile_args=[*COMPILE, "-O2", "-DTORCH_TARGET_VERSION=0x020a000000000000"],
         ),
-        stand_in("_cuda", "cuda_*.cpp", "libcuda.so.1"),
-        stand_in("_nvml", "nvml.cpp", "libnvidia-ml.so.1"),
+        stand_in("cuda", "cuda_*.cpp", "libcuda.so.1"),
+        stand_in("nvml", "nvml.cpp", "libnvidia-ml.so.1"),
         # No vendor soname: the real loader must be able to load it as a driver beside itself.
-        stand_in("_level_zero", "ze_*.cpp", "libtorch_peer_level_zero.so"),
+        stand_in("level_zero", "ze_*.cpp", "libtorch_peer_level_zero.so"),
         without_torch(
-            "torch_peer.sim._runtime",
-            files("sim/runtime.cpp"),
+            "sim._runtime",
+            [unit("runtime", "sim/runtime.cpp", "sim/sysfs.cpp")],
             "libtorch_peer_runtime.so",
+            "-O2",
             "-fno-exceptions",
         ),
     ],

@@ -9,32 +9,33 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch_peer.sim import _launch, _machine
+from _torch_peer import machine_file
+from _torch_peer.sim import machines, stand_ins
 
 ROOT = Path(__file__).parents[1]
 
 
-def nvswitch_machine(gpus: int, **simulation: Any) -> _machine.Machine:
+def nvswitch_machine(gpus: int, **simulation: Any) -> machine_file.Machine:
     link = {"kind": "nvswitch", "count": 18, "pcie_path": "SYS", "access": True, "atomics": True}
     document = {
-        "format": _machine.FORMAT,
+        "format": machine_file.FORMAT,
         "version": 1,
         "device_type": "cuda",
         "devices": [{"name": "Simulated GPU"}] * gpus,
         "links": [{"between": list(range(gpus)), **link}],
         "simulation": simulation,
     }
-    return _machine.parse(json.dumps(document).encode())
+    return machines.parse(json.dumps(document).encode())
 
 
-def run_on(machine: _machine.Machine, code: str, *python_path: Path) -> Any:
+def run_on(machine: machine_file.Machine, code: str, *python_path: Path) -> Any:
     """Runs code in a new interpreter, and returns the JSON on its last line of output."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         environment = {
             **{key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"},
-            **_launch.link_libraries(folder, os.environ),
-            **_launch.write_machine(folder, machine),
+            **stand_ins.link_libraries(folder, os.environ),
+            **stand_ins.write_machine(folder, machine),
             "TORCH_PEER_CACHE_DIR": name,
             "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *python_path])),
         }
@@ -42,7 +43,7 @@ def run_on(machine: _machine.Machine, code: str, *python_path: Path) -> Any:
     return json.loads(output.splitlines()[-1])
 
 
-def call_on(machine: _machine.Machine, function: Callable[[], Any], *python_path: Path) -> Any:
+def call_on(machine: machine_file.Machine, function: Callable[[], Any], *python_path: Path) -> Any:
     """Calls a function of one of these modules in a new interpreter."""
     module = f"benchmarks.{Path(function.__code__.co_filename).stem}"
     code = f"import json, {module} as m; print(json.dumps(m.{function.__name__}()))"

@@ -4,8 +4,9 @@ import json
 import timeit
 import tracemalloc
 
+from _torch_peer.group.merge import Member, Row, merge
+from _torch_peer.verify.rules import BY_ARGUMENT
 from benchmarks.harness import report
-from torch_peer._group.merge import Member, Row, merge
 
 GPUS_PER_HOST = 8
 
@@ -19,7 +20,7 @@ def reports(ranks: int, fabric_size: int | None) -> tuple[list[Member], list[Row
     for rank in range(ranks):
         first = rank - rank % GPUS_PER_HOST
         fabric = f"{rank // fabric_size:036d}/1" if fabric_size else None
-        members.append(Member(f"{first:036d}", "cuda", uuid(rank), fabric, False))
+        members.append(Member(f"{first:036d}", "cuda", uuid(rank), fabric, False, "nvidia"))
         peers = [uuid(peer) for peer in range(first, first + GPUS_PER_HOST) if peer != rank]
         rows.append(dict.fromkeys(peers, (True, "nvswitch", "the driver gives access")))
     return members, rows
@@ -27,9 +28,9 @@ def reports(ranks: int, fabric_size: int | None) -> tuple[list[Member], list[Row
 
 def measure(ranks: int, fabric_size: int | None) -> tuple[float, int, int]:
     members, rows = reports(ranks, fabric_size)
-    seconds = min(timeit.repeat(lambda: merge(members, rows, []), number=1, repeat=9))
+    seconds = min(timeit.repeat(lambda: merge(members, rows, {}, BY_ARGUMENT), number=1, repeat=9))
     tracemalloc.start()
-    merge(members, rows, [])
+    merge(members, rows, {}, BY_ARGUMENT)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return seconds, peak, len(json.dumps([members[-1]._asdict(), rows[-1]]))

@@ -44,7 +44,7 @@ bool can_device_access_peer(std::string device_type, std::int64_t device, std::i
     if (const auto answer = table->get(device, peer)) return *answer;
   }
   const Resolver resolver = current_resolver;
-  if (!resolver) throw Error(kUnsupported, "import torch_peer before calling its operator");
+  if (!resolver) throw Error(Kind::kUnsupported, "import torch_peer before calling its operator");
   return resolver(device_type, device, peer);
 }
 

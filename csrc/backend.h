@@ -1,4 +1,4 @@
-// What the core can ask of one device type. Back ends report facts; Python decides policy.
+// What the core can ask of one vendor. Back ends report facts; Python decides policy.
 #pragma once
 
 #include <cstdint>
@@ -27,9 +27,11 @@ class Memory {
   virtual Address map(int device, Bytes handle, std::uint64_t size) = 0;
   virtual void unmap(int device, Address address, std::uint64_t size) = 0;
 
-  virtual Address load_kernel(int) { throw Error(kUnsupported, "this back end has no kernel"); }
+  virtual Address load_kernel(int) {
+    throw Error(Kind::kUnsupported, "this back end has no kernel");
+  }
   virtual void kernel_copy(int, Address /*kernel*/, Address, Address, std::uint64_t) {
-    throw Error(kUnsupported, "this back end has no kernel");
+    throw Error(Kind::kUnsupported, "this back end has no kernel");
   }
 
  protected:
@@ -44,6 +46,8 @@ class Backend {
   // Whether code on `device` can reach memory on `peer`.
   virtual bool can_access(int device, int peer) = 0;
 
+  // The file that the vendor's library is loaded from. This alone does not start the driver.
+  virtual std::string library_path() { unsupported("a library path"); }
   virtual bool has_atomics(int, int) { unsupported("peer atomics"); }
   virtual Bytes uuid(int) { unsupported("UUIDs"); }
   virtual std::string name(int) { unsupported("device names"); }
@@ -59,6 +63,8 @@ class Backend {
   virtual int current_device() { return 0; }
   // Whether a context here would keep other processes off the device.
   virtual bool is_exclusive(int) { return false; }
+  // Whether contexts here run in a server that other processes share, and fail together.
+  virtual bool shares_server(int) { return false; }
   virtual bool has_context(int) { unsupported("contexts"); }
   virtual void hold_context(int) { unsupported("contexts"); }
   virtual void release_context(int) { unsupported("contexts"); }
@@ -76,7 +82,7 @@ class Backend {
 
  private:
   [[noreturn]] static void unsupported(const std::string& what) {
-    throw Error(kUnsupported, "this back end does not support " + what);
+    throw Error(Kind::kUnsupported, "this back end does not support " + what);
   }
 };
 

@@ -6,17 +6,30 @@
 
 namespace torch_peer {
 
-// A failed driver call. `name` is the vendor's name for the error, or one of the names below.
+// What a failure means, whatever the vendor calls it. _torch_peer/errors.py has the same list.
+enum class Kind {
+  kOther,
+  kAbsent,       // there is no driver, or it lacks the function, or it has no device
+  kUnsupported,  // the driver declines the call on this device or host
+  kBusy,         // other work holds what the call needs
+  kFull,         // the device is out of memory
+  kLost,         // the device has stopped responding
+};
+
+// A failed driver call. `name` is the vendor's name for the error, where there is one.
 struct Error : std::runtime_error {
-  Error(std::string error_name, const std::string& message)
-      : std::runtime_error(message), name(std::move(error_name)) {}
+  Error(Kind error_kind, const std::string& message, std::string error_name = "")
+      : std::runtime_error(message), kind(error_kind), name(std::move(error_name)) {}
+  Kind kind;
   std::string name;
 };
 
-// torch_peer/_errors.py repeats the names that Python acts on.
-inline constexpr char kMissingLibrary[] = "MISSING_LIBRARY";
-inline constexpr char kMissingSymbol[] = "MISSING_SYMBOL";
-inline constexpr char kUnsupported[] = "UNSUPPORTED";
-inline constexpr char kForked[] = "FORKED";
+// Turns one entry of a vendor's error list into a case that sets `name`, `kind` and `cause`.
+#define TORCH_PEER_ERROR_CASE(known, value, known_kind, likely_cause) \
+  case known:                                                         \
+    name = #known;                                                    \
+    kind = Kind::known_kind;                                          \
+    cause = likely_cause;                                             \
+    break;
 
 }  // namespace torch_peer

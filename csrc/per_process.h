@@ -20,10 +20,11 @@ class PerProcess {
  public:
   Driver& get() {
     if (starts_ > 0 && starter_ != getpid()) {
-      throw Error(kForked, std::string(Driver::kName) +
-                               " was started before this process was forked, and cannot be used "
-                               "after a fork: use the 'spawn' start method, or ask with "
-                               "topology(fork_safe=True)");
+      throw Error(Kind::kOther,
+                  std::string(Driver::kName) +
+                      " was started before this process was forked, and cannot be used "
+                      "after a fork: use the 'spawn' start method, or ask with "
+                      "topology(fork_safe=True)");
     }
     Driver* driver = driver_.load();
     if (driver) return *driver;

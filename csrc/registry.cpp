@@ -5,16 +5,16 @@ namespace {
 const Registration* newest = nullptr;
 }
 
-Registration::Registration(std::string_view device_type, Backend& backend)
-    : device_type_(device_type), backend_(backend), next_(newest) {
+Registration::Registration(std::string_view vendor, Backend& backend)
+    : vendor_(vendor), backend_(backend), next_(newest) {
   newest = this;
 }
 
-Backend& backend_for(std::string_view device_type) {
+Backend& backend_for(std::string_view vendor) {
   for (const Registration* entry = newest; entry; entry = entry->next_) {
-    if (entry->device_type_ == device_type) return entry->backend_;
+    if (entry->vendor_ == vendor) return entry->backend_;
   }
-  throw Error(kUnsupported, "no native back end for " + std::string(device_type));
+  throw Error(Kind::kUnsupported, "no native back end for " + std::string(vendor));
 }
 
 }  // namespace torch_peer

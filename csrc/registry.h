@@ -10,15 +10,15 @@ namespace torch_peer {
 // library has loaded and needs no lock.
 class Registration {
  public:
-  Registration(std::string_view device_type, Backend& backend);
+  Registration(std::string_view vendor, Backend& backend);
 
  private:
-  friend Backend& backend_for(std::string_view device_type);
-  std::string_view device_type_;
+  friend Backend& backend_for(std::string_view vendor);
+  std::string_view vendor_;
   Backend& backend_;
   const Registration* next_;
 };
 
-Backend& backend_for(std::string_view device_type);
+Backend& backend_for(std::string_view vendor);
 
 }  // namespace torch_peer

@@ -11,7 +11,7 @@ SharedLibrary::SharedLibrary(const char* soname, Failure failure)
     : soname_(soname), failure_(failure), handle_(dlopen(soname, RTLD_LAZY | RTLD_LOCAL)) {
   if (handle_) return;
   const char* reason = dlerror();
-  throw Error(kMissingLibrary, reason ? reason : std::string(soname) + ": cannot be loaded");
+  throw Error(Kind::kAbsent, reason ? reason : std::string(soname) + ": cannot be loaded");
 }
 
 void* SharedLibrary::find(const char* symbol) const { return dlsym(handle_, symbol); }
@@ -24,7 +24,7 @@ std::string SharedLibrary::path() const {
 }
 
 void SharedLibrary::missing(const char* symbol) const {
-  throw Error(kMissingSymbol,
+  throw Error(Kind::kAbsent,
               path() + " has no " + symbol + ": the driver is too old, so upgrade it");
 }
 

@@ -28,12 +28,19 @@ MASKS = (
     "ZE_AFFINITY_MASK",
     "ZE_FLAT_DEVICE_HIERARCHY",
 )
-SETTINGS = ("TORCH_PEER_BACKEND", "TORCH_PEER_HOST_ID", "PYTORCH_CUDA_ALLOC_CONF", "NO_COLOR")
+SETTINGS = (
+    "TORCH_PEER_ALLOW_MPS",
+    "TORCH_PEER_TIMEOUT",
+    "TORCH_PEER_BACKEND",
+    "TORCH_PEER_HOST_ID",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "NO_COLOR",
+)
 
 
 @pytest.fixture(scope="session")
 def fork_server(tmp_path_factory):
-    from torch_peer.sim._launch import link_libraries
+    from _torch_peer.sim.stand_ins import link_libraries
 
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pytest", "expecttest", "torch_peer", "torch._dynamo"])
@@ -121,6 +128,11 @@ def cuda12():
 
 
 @pytest.fixture
+def oldest_nvml():
+    return fetched("oldest-nvml")
+
+
+@pytest.fixture
 def vllm():
     return fetched("vllm")
 
@@ -163,6 +175,7 @@ ORACLES = {
     "cuda_torch",
     "cuda13",
     "cuda12",
+    "oldest_nvml",
     "vllm",
     "sglang_wheel",
     "dpctl_prefix",

@@ -1,6 +1,7 @@
 """Machines and processes for the tests."""
 
 import contextlib
+import importlib
 import io
 import json
 import os
@@ -14,15 +15,16 @@ import textwrap
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 
+from _torch_peer.sim import machines, stand_ins
 from torch_peer import sim
-from torch_peer.sim import _launch, _machine
 
 ROOT = Path(__file__).parents[1]
 CUDA_BUILD = bool(torch.version.cuda)
-SHIPPED_CUDA = [name for name in _machine.shipped_names() if name != "intel-max"]
+SHIPPED_CUDA = [name for name in machines.shipped_names() if name != "intel-max"]
 
 
 def scratch():
@@ -33,14 +35,16 @@ def simulate(machine, **environment):
     """Makes this process, and those it starts, see a machine. Call it before any query."""
     document = shipped(machine) if isinstance(machine, str) else machine
     folder = scratch()
-    os.environ.update(_launch.write_machine(folder, _machine.parse(json.dumps(document).encode())))
+    os.environ.update(
+        stand_ins.write_machine(folder, machines.parse(json.dumps(document).encode()))
+    )
     os.environ.update({"TORCH_PEER_CACHE_DIR": str(folder / "cache"), **environment})
     return document
 
 
 def shipped(name, *links, traits=None, **simulation):
     """A shipped machine, with more links, some devices' traits and simulation options."""
-    document = json.loads((_machine.SHIPPED / f"{name}.json").read_text())
+    document = json.loads((machines.SHIPPED / f"{name}.json").read_text())
     return changed(document, *links, traits=traits, **simulation)
 
 
@@ -133,6 +137,23 @@ def eventually(condition, seconds=60):
         time.sleep(0.01)
 
 
+def later(minutes):
+    """Puts this process's wall clock forward, or back."""
+    now = time.time
+    return mock.patch("time.time", lambda: now() + 60 * minutes)
+
+
+def change_machine(document):
+    """Changes the running simulation, for helpers and for processes that have not used it yet."""
+    folder = Path(os.environ["TORCH_PEER_SIMULATION"])
+    stand_ins.write_machine(folder, machines.parse(json.dumps(document).encode()))
+
+
+def case(name):
+    """One of the small machines in test/cases."""
+    return json.loads((ROOT / "test/cases" / f"{name}.json").read_text())
+
+
 class Fork:
     """Runs a function in a forked child."""
 
@@ -182,10 +203,9 @@ def python(code, **environment):
     return run(*command, env={**os.environ, **environment}).stdout.strip()
 
 
-def cli(*arguments, status=0):
+def cli(*arguments, status=0, module="_torch_peer.cli"):
     """What the command line prints, on standard output and then standard error."""
-    from torch_peer._cli import main
-
+    main = importlib.import_module(module).main
     output, errors = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         try:
@@ -199,7 +219,7 @@ def cli(*arguments, status=0):
 def libraries(without=(), lacking=(), loader=None):
     """Variables for a new process whose vendor libraries are missing, older or someone else's."""
     folder = scratch()
-    variables = _launch.link_libraries(folder, {})
+    variables = stand_ins.link_libraries(folder, {})
     for soname in without:
         # An unloadable file, so that a real library further down the path is not found instead.
         (folder / soname).unlink()

@@ -121,8 +121,8 @@ def test_importing_loads_no_driver_no_dynamo_and_none_of_the_heavy_parts():
         maps = open("/proc/self/maps").read()
         import torch_peer
         assert torch.cuda.can_device_access_peer is original
-        print([m for m in set(sys.modules) - before if not m.startswith("torch_peer")])
-        print([m for m in sys.modules if m.startswith(("torch_peer._topology", "torch_peer._ver"))])
+        print([m for m in set(sys.modules) - before if "torch_peer" not in m])
+        print([m for m in sys.modules if m.startswith(("_torch_peer.desc", "_torch_peer.veri"))])
         now = open("/proc/self/maps").read()
         print([n for n in ("_cuda.abi", "_nvml.abi", "_level_zero") if n in now and n not in maps])
     """)
@@ -152,8 +152,8 @@ def test_only_the_driver_is_needed_and_not_the_toolkit():
     simulate(one_way())
     code = """
         import torch, torch_peer
-        from torch_peer._backends.native import NativeBackend
-        print(NativeBackend("cuda").can_access(0, 1))
+        from _torch_peer import native, vendors
+        print(native.NativeBackend(vendors.BY_NAME["nvidia"]).can_access(0, 1))
     """
     assert python(code, **{**libraries(without=["libnvidia-ml.so.1"]), "LD_PRELOAD": ""}) == "True"
 

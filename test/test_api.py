@@ -8,9 +8,8 @@ import pickle
 from expecttest import assert_expected_inline
 
 import torch_peer
-from torch_peer import _cli, _patch, compat, distributed, sim
-from torch_peer._topology import model
-from torch_peer._verify.model import Verdict
+from _torch_peer import cli, errors
+from torch_peer import _patch, compat, distributed, sim
 
 
 def signature(function):
@@ -29,7 +28,7 @@ def describe(name, thing):
         member + (signature(value) if inspect.isfunction(value) else "")
         for member, value in {**vars(thing), **dict.fromkeys(fields)}.items()
         if not member.startswith("_")
-        or member in ("__getitem__", "__iter__", "__enter__", "__bool__")
+        or member in ("__getitem__", "__iter__", "__enter__", "__bool__", "__len__")
     ]
     return f"{name}: {' '.join(sorted(members))}"
 
@@ -41,15 +40,19 @@ def test_public_names():
         for module in modules
         for name in module.__all__
     ]
-    returned = model.Device, model.Fabric, model.Link, Verdict, _patch.Patch
-    lines += [describe(f"(returned) {kind.__name__}", kind) for kind in returned]
+    lines.append(describe("(returned) Patch", _patch.Patch))
     assert_expected_inline(
         "\n".join(lines),
         """\
+Device: fabric index name pci_address uuid
+Fabric: clique_id cluster_uuid
 InvalidDeviceError(PeerError, ValueError, AssertionError)
+Link: access atomics count kind pcie_path reason
 PeerError(RuntimeError)
+PeerWarning(UserWarning)
 Topology: device_type devices link(device, peer_device)
-Verification: __bool__() __getitem__(pair) __iter__() ok
+Verdict: checks reason status
+Verification: __bool__() __getitem__(pair) __iter__() __len__() ok
 can_device_access_peer(device, peer_device=Ellipsis, *, peer=Ellipsis)
 disable_peer_access(device, peer_device)
 enable_peer_access(device, peer_device)
@@ -76,10 +79,6 @@ compat.sglang.is_full_nvlink(physical_device_ids, world_size)
 compat.sglang.is_one_nvlink_clique(group, device)
 sim.Event: devices name pid
 sim.events()
-(returned) Device: fabric index name pci_address uuid
-(returned) Fabric: clique_id cluster_uuid
-(returned) Link: access atomics count kind pcie_path reason
-(returned) Verdict: checks reason status
 (returned) Patch: __enter__() undo()""",
     )
 
@@ -96,7 +95,7 @@ def test_command_line():
                     action.choices or ""
                 )
 
-    lines = [*options(_cli.build_parser()), *(f"{code.name}={code.value}" for code in _cli.Exit)]
+    lines = [*options(cli.build_parser()), *(f"{code.name}={code.value}" for code in cli.Exit)]
     assert_expected_inline(
         "\n".join(lines),
         """\
@@ -105,8 +104,9 @@ def test_command_line():
 --verify
 --timeout
 --format['text', 'json', 'dot']
-simulate: -h|--help MACHINE
-selfcheck: -h|--help
+--verbose
+simulate: -h|--help MACHINE --verbose
+selfcheck: -h|--help --verbose
 OK=0
 FAULT=1
 USAGE=2
@@ -127,5 +127,5 @@ def test_the_query_passes_for_a_function():
 
 
 def test_errors_survive_a_trip_between_processes():
-    error = pickle.loads(pickle.dumps(torch_peer._errors.DriverError("text", "NAME")))
+    error = pickle.loads(pickle.dumps(errors.DriverError("text", "NAME")))
     assert isinstance(error, torch_peer.PeerError) and (str(error), error.name) == ("text", "NAME")

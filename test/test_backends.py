@@ -7,9 +7,9 @@ import torch
 from support import CUDA_BUILD, Ring, events, libraries, one_way, python, scratch, simulate, uuid
 
 import torch_peer
+from _torch_peer.vendors.intel import listed_by_torch
 from torch_peer import InvalidDeviceError, PeerError, register_backend, sim
 from torch_peer import can_device_access_peer as query
-from torch_peer._backends.native import torch_order
 
 pytestmark = pytest.mark.simulated
 
@@ -210,5 +210,5 @@ def test_an_xpu_build_without_uuids_is_left_to_torch():
 
 
 def test_torch_lists_the_discrete_gpus_of_the_first_platform_that_has_any():
-    assert torch_order([(0, True), (1, True), (1, False), (1, False), (2, False)]) == [2, 3]
-    assert torch_order([(0, True), (0, True), (1, True)]) == [0, 1]
+    assert listed_by_torch([(0, True), (1, True), (1, False), (1, False), (2, False)]) == [2, 3]
+    assert listed_by_torch([(0, True), (0, True), (1, True)]) == [0, 1]

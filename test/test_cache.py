@@ -14,21 +14,30 @@ from support import (
     eventually,
     forked,
     healthy,
+    later,
     link,
     processes,
     scratch,
     simulate,
 )
 
-from torch_peer import _C, _host
+from _torch_peer import host
+from _torch_peer.native import NativeBackend
+from _torch_peer.vendors.nvidia import Nvidia
+from _torch_peer.verify import cache
+from _torch_peer.verify.rules import Cause, Finding
 from torch_peer import verify_peer_access as verify
-from torch_peer._verify import cache
 
 pytestmark = pytest.mark.simulated
 
 
 def folder():
     return Path(os.environ["TORCH_PEER_CACHE_DIR"])
+
+
+def own_cache():
+    backend = NativeBackend(Nvidia())
+    return cache.Cache(cache.scope_of(backend.vendor, backend.driver()))
 
 
 def probes(**options):
@@ -66,10 +75,10 @@ def test_the_cache_is_right_under_any_mask_and_is_filled_in():
 def test_another_boot_or_probe_version_is_a_miss():
     simulate(healthy(2))
     assert probes() == 2
-    original, _host.BOOT_ID_FILE = _host.BOOT_ID_FILE, scratch() / "boot_id"
-    _host.BOOT_ID_FILE.write_text("another host, or another boot")
+    original, host.BOOT_ID_FILE = host.BOOT_ID_FILE, scratch() / "boot_id"
+    host.BOOT_ID_FILE.write_text("another host, or another boot")
     assert probes() == 2
-    _host.BOOT_ID_FILE = original
+    host.BOOT_ID_FILE = original
     assert probes() == 0
     cache.PROBE_VERSION += 1
     assert probes() == 2
@@ -86,27 +95,33 @@ def test_another_driver_is_a_miss():
 def test_a_simulated_result_serves_nothing_but_its_own_simulation():
     simulate(healthy(2))
     verify()
-    driver = _C.driver_identity("cuda")
-    assert len(cache.Cache("cuda", driver).read(0, False)) == 2
+    assert len(own_cache().read()) == 2
     # The same UUIDs, driver and boot, as when a machine replays its own dump.
     del os.environ["TORCH_PEER_SIMULATION"]
-    assert cache.Cache("cuda", driver).read(0, False) == {}
+    assert own_cache().read() == []
 
 
-@pytest.mark.parametrize(
-    "machine",
-    [
-        healthy(2, link(0, 1, fault="hang")),
-        healthy(2, link(0, 1, fault="crash")),
-        healthy(2, traits={0: "full"}),
-    ],
-    ids=["timeout", "failed", "inconclusive"],
-)
-def test_what_may_pass_is_tested_again(machine):
-    simulate(machine)
-    assert verify(timeout=6)[0, 1].status != "verified"
+@pytest.mark.parametrize("fault", ["hang", "crash"])
+def test_a_fault_that_may_pass_is_tested_again_after_ten_minutes(fault):
+    simulate(healthy(2, link(0, 1, fault=fault)))
+    assert forked(lambda: verify(timeout=6))[0, 1].status != "verified"
+    for minutes, tested in [(9, 0), (11, 1)]:
+        with later(minutes):
+            assert forked(lambda: probes(timeout=6)) == tested
+
+
+def test_corruption_and_passes_outlast_that():
+    simulate(healthy(2, link(0, 1, fault="zeros")))
+    verify()
+    with later(60 * 24 * 30):
+        assert probes() == 0 and verify()[0, 1].status == "corrupt"
+
+
+def test_what_could_not_be_tested_is_tried_again():
+    simulate(healthy(2, traits={0: "full"}))
+    assert verify()[0, 1].status == "inconclusive"
     started = processes()
-    verify(timeout=6)
+    verify()
     assert processes() > started
 
 
@@ -139,17 +154,17 @@ def test_the_cache_is_private_and_under_xdg_cache_home():
     simulate(healthy(2), XDG_CACHE_HOME=str(scratch()))
     del os.environ["TORCH_PEER_CACHE_DIR"]
     os.umask(0)
-    verify()
+    forked(verify)
     home = Path(os.environ["XDG_CACHE_HOME"], "torch_peer")
     assert home.stat().st_mode & 0o777 == 0o700
-    assert [path.stat().st_mode & 0o777 for path in home.iterdir()] == [0o600] * 2
+    assert {path.stat().st_mode & 0o777 for path in home.iterdir()} == {0o600}
     next(home.glob("*.json")).chmod(0o666)
     assert probes() == 2
 
 
 def test_a_damaged_file_is_a_miss_and_is_mended():
     simulate(healthy(2, link(0, 1, fault="zeros")))
-    verify()
+    forked(verify)
     (file,) = folder().glob("*.json")
     good = file.read_bytes()
     for bad in (
@@ -158,11 +173,11 @@ def test_a_damaged_file_is_a_miss_and_is_mended():
         b"[]",
         b"\xff" * 9,
         b"[" * 10**5,
-        good.replace(b"corrupt", b"verified"),
+        good.replace(b"wrong bytes", b"passed"),
     ):
         file.write_bytes(bad)
-        assert probes() == 2
-        assert json.loads(file.read_bytes()) and verify()[0, 1].status == "corrupt"
+        assert forked(probes) == 2
+        assert json.loads(file.read_bytes()) and forked(verify)[0, 1].status == "corrupt"
 
 
 def test_a_write_that_runs_out_of_room_is_no_error_and_keeps_the_old_file():
@@ -172,9 +187,9 @@ def test_a_write_that_runs_out_of_room_is_no_error_and_keeps_the_old_file():
     before = file.read_bytes()
     # The stand-ins need files too, so only this process's writes are limited.
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    verdicts = {(str(n), "owner"): verify([0, 1])[0, 1] for n in range(100)}
+    entries = [((str(n), "owner"), Finding(Cause.PASSED)) for n in range(200)]
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
-    cache.Cache("cuda", _C.driver_identity("cuda")).write(verdicts)
+    assert not own_cache().write(entries)
     assert file.read_bytes() == before and not list(folder().glob("*.tmp"))
 
 

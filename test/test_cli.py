@@ -26,8 +26,9 @@ from support import (
 )
 
 import torch_peer
-from torch_peer._cli import main
-from torch_peer.sim import _machine
+from _torch_peer import machine_file
+from _torch_peer.cli import main
+from _torch_peer.sim import machines
 
 simulated = pytest.mark.simulated
 MODULE = sys.executable, "-m", "torch_peer"
@@ -180,10 +181,8 @@ Transfer test
 
 Problems
   1->2
-    corrupt: reading the owner's memory by copy: the bytes arrived as zeros. To try: check whether
-    the IOMMU is on, and if so boot with iommu=pt or turn it off; check for ACS on the PCIe bridges
-    (ACSCtl in 'sudo lspci -vvv'), and turn it off; try another driver release. This verdict is
-    cached: after a fix, pass refresh=True
+    corrupt: reading the owner's memory by copy: the bytes arrived as zeros. To try: check for ACS
+    on the PCIe bridges (ACSCtl in 'sudo lspci -vvv'), and turn it off; another driver release
 """,
     )
 
@@ -301,12 +300,12 @@ def dump(document, *arguments, status=0):
 
 
 @simulated
-@pytest.mark.parametrize("name", [*_machine.shipped_names(), "one-way", "mixed", "mig", "no nvml"])
+@pytest.mark.parametrize("name", [*machines.shipped_names(), "one-way", "mixed", "mig", "no nvml"])
 def test_dump_simulate_dump(name):
     no_nvml = healthy(3, calls=[{"function": "nvmlInit*", "error": 9}])
     extra = {"one-way": one_way("xpu"), "mixed": mixed_models(), "mig": mig(), "no nvml": no_nvml}
     first = dump(extra.get(name, name))
-    assert first["simulated"] is True and first["version"] == 1
+    assert first["simulated"] is True and first["version"] == machine_file.VERSION
     assert dump(first) == first
 
 

@@ -45,14 +45,15 @@ def test_memory_is_on_src_and_tgt_opens_it():
 
 
 @pytest.mark.parametrize("can_p2p", [ours._can_p2p, sglang.can_p2p], ids=["vllm", "sglang"])
-def test_every_peer_is_checked_both_ways(can_p2p):
+def test_every_pair_of_the_world_is_checked_both_ways(can_p2p):
     assert can_p2p(0, 1)
     simulate(healthy(4, link(3, 0, access=False), link(2, 1, fault="zeros")))
     os.environ.update(VLLM_SKIP_P2P_CHECK="1", SGLANG_SKIP_P2P_CHECK="true")
-    assert [can_p2p(rank, 4) for rank in range(4)] == [False, True, True, False]
+    assert [can_p2p(rank, 4) for rank in range(4)] == [False] * 4
+    assert [can_p2p(rank, 3) for rank in range(3)] == [True] * 3
     assert processes() == set()
     del os.environ["VLLM_SKIP_P2P_CHECK"], os.environ["SGLANG_SKIP_P2P_CHECK"]
-    assert [can_p2p(rank, 3) for rank in range(3)] == [True, False, False]
+    assert [can_p2p(rank, 3) for rank in range(3)] == [False] * 3
     with pytest.raises(InvalidDeviceError, match="rank 3 is out of range"):
         can_p2p(3, 3)
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from support import ROOT, run
 
-from torch_peer._topology import nvml
+from _torch_peer.vendors import nvml
 
 CSRC = ROOT / "csrc"
 
@@ -36,7 +36,7 @@ def checks_for(sources, vendor_headers, only=None):
     theirs += [f"static_assert(ours::k{name} == long({name}));" for name in constants]
     theirs += [f"static_assert(same_abi<ours::T{name}, decltype({name})>);" for name in functions]
     for symbols, scope in re.findall(r"define (TORCH_PEER_(CUDA|ZE)_FUNCTIONS)", text):
-        namespace = "cuda" if scope == "CUDA" else "xpu"
+        namespace = "nvidia" if scope == "CUDA" else "intel"
         theirs += [
             f"namespace torch_peer::{namespace} {{",
             "#define CHECK(name, ...) static_assert(same_abi<int(__VA_ARGS__), decltype(::name)>);",
@@ -79,7 +79,7 @@ def stand_in(pattern):
 
 @pytest.mark.parametrize("source", stand_in("cuda_*.cpp"))
 def test_cuda_driver(cuda13, source):
-    code = checks_for(["cuda/api.h", "sim/cuda_api.h", source], ["cuda.h"])
+    code = checks_for(["nvidia/api.h", "sim/cuda_api.h", source], ["cuda.h"])
     assert compile_errors(code, cuda13 / "include") == ""
 
 
@@ -105,7 +105,9 @@ def test_cuda_runtime(cuda12, cuda13, version):
 
 @pytest.mark.parametrize("source", stand_in("ze_*.cpp"))
 def test_level_zero(ze_headers, source):
-    code = checks_for(["xpu/api.h", "sim/ze_api.h", source], ["ze_ddi.h", "zes_ddi.h", "zet_ddi.h"])
+    code = checks_for(
+        ["intel/api.h", "sim/ze_api.h", source], ["ze_ddi.h", "zes_ddi.h", "zet_ddi.h"]
+    )
     assert compile_errors(code, ze_headers) == ""
 
 
@@ -143,7 +145,7 @@ def test_the_nvml_constants_that_python_spells_out(cuda13):
 
 @pytest.mark.parametrize("architecture", ["sm_50", "sm_70", "sm_90", "sm_100", "sm_120"])
 def test_ptxas_assembles_the_kernel(cuda12, cuda13, architecture, tmp_path):
-    ptx = re.search(r'R"ptx\((.*)\)ptx"', (CSRC / "cuda/copy_kernel.h").read_text(), re.S)[1]
+    ptx = re.search(r'R"ptx\((.*)\)ptx"', (CSRC / "nvidia/copy_kernel.h").read_text(), re.S)[1]
     (tmp_path / "kernel.ptx").write_text(ptx)
     ptxas = (cuda12 / "cuda_nvcc" if architecture in ("sm_50", "sm_70") else cuda13) / "bin/ptxas"
     run(ptxas, f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin", cwd=tmp_path)

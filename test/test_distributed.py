@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 import socket
 
 import pytest
@@ -177,7 +178,8 @@ def test_a_rank_that_is_slow_halfway_is_named_by_all_and_the_group_recovers():
         dist.barrier()
         return outcome(device=rank, timeout=2), outcome(device=rank)["all_peers"]
 
-    assert agreed(2, rank_main) == ("group_topology timed out after 2 s waiting for rank 1", True)
+    message, recovered = agreed(2, rank_main)
+    assert re.search("failed on rank 1: .* did not answer within 2 s", message) and recovered
 
 
 def test_the_groups_device_id_is_the_default_device(cuda_torch):

@@ -17,7 +17,7 @@ from ranks import free_port
 from support import ROOT, cli, scratch, simulate
 
 import torch_peer
-from torch_peer.sim import _machine
+from _torch_peer.sim import machines
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- machine: (\S+) -->\n)?^```(\w*)\n(.*?)^```", re.S | re.M)
@@ -73,7 +73,7 @@ def test_programs(machine, text):
 
 @pytest.mark.parametrize(("machine", "text"), examples("json"))
 def test_machine_files(machine, text):
-    assert _machine.parse(text.encode()).links
+    assert machines.parse(text.encode()).topology.devices
 
 
 @pytest.mark.simulated

@@ -28,9 +28,9 @@ from support import (
 )
 
 import torch_peer
+from _torch_peer.sim import machines, stand_ins
 from torch_peer import PeerError, sim
 from torch_peer.compat import vllm
-from torch_peer.sim import _launch, _machine
 
 pytestmark = pytest.mark.simulated
 
@@ -128,7 +128,7 @@ def faulty_run(machine, call, function, skip, expected):
 
     # Mend the machine for new helpers, in place, so that the cache's key stays the same.
     folder = Path(os.environ["TORCH_PEER_SIMULATION"])
-    _launch.write_machine(folder, _machine.parse(json.dumps(machine).encode()))
+    stand_ins.write_machine(folder, machines.parse(json.dumps(machine).encode()))
     if not events("fault", os.getpid()):
         with contextlib.suppress(PeerError):  # this process has yet to meet its own fault
             call()

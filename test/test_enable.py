@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import events, healthy, one_way, python, shipped, simulate
 
-from torch_peer import _C, InvalidDeviceError, PeerError, sim
+from _torch_peer import _C
+from torch_peer import InvalidDeviceError, PeerError, sim
 from torch_peer import disable_peer_access as disable
 from torch_peer import enable_peer_access as enable
 
@@ -40,14 +41,14 @@ def test_kernels_reach_torch_tensors_under_each_allocator(cuda_torch, allocator)
     simulate(healthy(3))
     code = """
         import torch, torch_peer
-        from torch_peer import _C
+        from _torch_peer import _C
 
         def kernel_reads(device, source):
             target = torch.empty(4, dtype=torch.int32, device=device)
             keep.append(target)  # freeing it after a fault would abort
             try:
-                kernel = _C.load_kernel("cuda", device)
-                _C.kernel_copy("cuda", device, kernel, target.data_ptr(), source.data_ptr(), 16)
+                kernel = _C.load_kernel("nvidia", device)
+                _C.kernel_copy("nvidia", device, kernel, target.data_ptr(), source.data_ptr(), 16)
             except torch_peer.PeerError as error:
                 return error.name
             return target.tolist() == [1, 2, 3, 4]
@@ -94,7 +95,7 @@ def test_what_another_library_enabled_is_not_ours_to_disable():
         disable(0, 1)
     assert events("peer_disabled") == []
     disable(1, 0)
-    assert _C.enable_peer("cuda", 1, 0), "finding out that it was off must leave it off"
+    assert _C.enable_peer("nvidia", 1, 0), "finding out that it was off must leave it off"
 
 
 @pytest.mark.parametrize("device_type", ["cuda", "xpu"])

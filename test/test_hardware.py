@@ -1,16 +1,16 @@
 """On whatever real GPUs are present: pytest -m hardware"""
 
 import itertools
-import time
+import os
+import sys
 
 import pytest
 import torch
-from support import cli
+from support import cli, run
 
 import torch_peer
-from torch_peer._helper.process import environment_with
-from torch_peer._topology.describe import describe_in_helper
-from torch_peer._verify.probe import Probe
+from _torch_peer import _C, vendors
+from _torch_peer.describe import describe_in_helper
 
 pytestmark = pytest.mark.hardware
 
@@ -39,19 +39,14 @@ def test_selfcheck_finds_no_difference(gpus):
 
 
 def test_a_helper_sees_the_same_machine(nvidia):
-    assert describe_in_helper(["cuda"]) == torch_peer.topology()
+    assert describe_in_helper(vendors.of_type("cuda")) == torch_peer.topology()
 
 
 def test_the_kernel_and_ipc_work_between_two_processes_on_one_gpu(nvidia):
-    uuid = torch_peer.topology().devices[0].uuid
-    probe = Probe("cuda", [uuid[4:]] * 2, environment_with(CUDA_VISIBLE_DEVICES=uuid), 10.0)
-    probe.run([(0, 1)], time.monotonic() + 60)
-    verdict = probe.verdicts[0, 1]
-    assert (verdict.status, verdict.reason, verdict.checks[-1]) == (
-        "verified",
-        None,
-        "kernel_write",
-    )
+    one_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": torch_peer.topology().devices[0].uuid}
+    report = run(sys.executable, "-m", "torch_peer", "selfcheck", env=one_gpu).stdout
+    checks = "ipc_open, copy_read, copy_write, kernel_read, kernel_write"
+    assert f"transfers, within device 0: verified: {checks}" in report
 
 
 def test_claimed_pairs_carry_data_and_can_be_enabled(nvidia):
@@ -65,6 +60,6 @@ def test_claimed_pairs_carry_data_and_can_be_enabled(nvidia):
     values = torch.arange(1024, dtype=torch.int32)
     source, target = values.to(b), torch.empty_like(values, device=a)
     torch.cuda.synchronize(b)
-    kernel = torch_peer._C.load_kernel("cuda", a)
-    torch_peer._C.kernel_copy("cuda", a, kernel, target.data_ptr(), source.data_ptr(), 4096)
+    kernel = _C.load_kernel("nvidia", a)
+    _C.kernel_copy("nvidia", a, kernel, target.data_ptr(), source.data_ptr(), 4096)
     assert target.cpu().equal(values)

@@ -5,15 +5,16 @@ import pytest
 from support import between, changed, events, healthy, link, simulate
 
 import torch_peer
+from _torch_peer import _C, machine_file
+from _torch_peer.sim import machines
 from torch_peer import PeerError
-from torch_peer.sim import _machine
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "machine-v1.json"
 
 
 def test_every_format_version_has_a_fixture():
     names = sorted(path.name for path in VERSION_1.parent.glob("machine-v*.json"))
-    assert names == [f"machine-v{n + 1}.json" for n in range(_machine.VERSION)]
+    assert names == [f"machine-v{n + 1}.json" for n in range(machine_file.VERSION)]
 
 
 @pytest.mark.simulated
@@ -31,7 +32,7 @@ def test_version_1_opens_whole():
     assert machine.link(2, 0).access and "chipset" in machine.link(0, 2).reason
     result = torch_peer.verify_peer_access()
     assert (result[0, 1].status, result[2, 0].status) == ("corrupt", "inconclusive")
-    assert torch_peer._C.driver_identity("cuda").startswith("12080") and events("cuInit")
+    assert _C.driver_identity("nvidia").startswith("12080") and events("cuInit")
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -41,7 +42,7 @@ def test_version_1_opens_whole():
 def test_a_file_as_an_editor_saves_it(encoding, newline):
     text = "\n" + VERSION_1.read_text("utf-8").replace("  ", "\t") + " \n"
     saved = text.replace("\n", newline).encode(encoding)
-    assert _machine.parse(saved) == _machine.load(str(VERSION_1))
+    assert machines.parse(saved) == machines.load(str(VERSION_1))
 
 
 def with_device(**fields):
@@ -59,9 +60,14 @@ def with_device(**fields):
         (b"[" * 10**6, "nested too deeply"),
         (b'{"format": 1, "format": 2}', "'format' appears twice"),
         ([], 'format must be "torch_peer.machine"'),
-        ({**healthy(2), "version": 2, "new": 1}, "version is 2.*reads up to 1: upgrade"),
+        ({**healthy(2), "version": 3, "new": 1}, "version is 3.*reads up to 2: upgrade"),
         ({**healthy(2), "version": "1"}, 'version must be a whole number.*not "1"'),
-        ({**healthy(2), "device_type": "npu"}, "device_type must be one of cuda, xpu"),
+        ({**healthy(2), "device_type": "npu:0"}, "device_type must be the name of a device type"),
+        ({**healthy(2), "vendor": "intel"}, "device_type must be xpu for intel"),
+        ({**healthy(2), "vendor": "acme"}, "vendor must be one of nvidia, intel"),
+        (b"[" + b"[]," * 10**7 + b"0]", "limit of 1000000 values"),
+        (changed(healthy(2), calls=[{"function": "cuInnit"}]), "did you mean 'cuInit'"),
+        (changed(healthy(2), calls=[{"function": "cuX*"}]), "which the simulator lacks"),
         ({**healthy(2), "link": []}, "'link' is not a field: did you mean 'links'"),
         ({**healthy(2), "devices": [{}]}, r"devices\[0\].name is missing"),
         ({**healthy(2), "devices": [{"name": ""}] * 129}, "129 entries, and the limit is 128"),
@@ -69,7 +75,7 @@ def with_device(**fields):
         (with_device(uuid=healthy(1)["devices"][0]["uuid"]), r"uuid repeats that of devices\[0\]"),
         (with_device(pci_address="0000:c8:00.0"), "pci_address repeats"),
         (with_device(name="a\0b"), r"devices\[1\].name must be text"),
-        (with_device(traits=["slow"]), r"traits\[0\] must be one of busy"),
+        (with_device(traits=["slow"]), r"traits\[0\] must be one of acs, busy"),
         (
             healthy(2, link(0, 1, access="yes")),
             r'links\[2\].access must be true or false, not "yes"',
@@ -79,7 +85,7 @@ def with_device(**fields):
         (healthy(2, {"from": 0}), "needs either 'from' and 'to', or 'between'"),
         (healthy(2, link(0, 1, count=True)), "count must be a whole number"),
         (healthy(2, link(0, 1, kind="nvlink")), "same kind as the link back"),
-        (healthy(2, between((0, 1), kind="xelink")), "which cuda lacks"),
+        (healthy(2, between((0, 1), kind="xelink")), "which nvidia lacks"),
         (healthy(2, between((0, 1), kind="nvswitch")), "needs a count"),
         (healthy(3, between(range(3), kind="nvlink", count=19)), "NVLinks above 36"),
         (changed(healthy(2), calls=[{"function": "cuInit", "device": 5}]), r"calls\[0\] names"),
@@ -89,9 +95,9 @@ def with_device(**fields):
 )
 def test_a_wrong_file_names_the_field_or_the_limit(document, message):
     with pytest.raises(PeerError, match=message):
-        _machine.parse(document if isinstance(document, bytes) else json.dumps(document).encode())
+        machines.parse(document if isinstance(document, bytes) else json.dumps(document).encode())
 
 
 def test_an_endless_file_names_the_limit():
     with pytest.raises(PeerError, match="/dev/zero: .*limit of 32 MiB"):
-        _machine.load("/dev/zero")
+        machines.load("/dev/zero")

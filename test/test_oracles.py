@@ -68,14 +68,14 @@ def test_the_real_level_zero_loader_gives_the_same_machine(system_loader, new_lo
     code = f"""
         import torch_peer
         result = torch_peer.verify_peer_access([f"xpu:{{n}}" for n in range(4)])
-        print(repr(torch_peer.topology("xpu")._rows), torch_peer.topology("xpu"))
+        print(repr(torch_peer.topology("xpu")._rows), torch_peer.topology("xpu").devices)
         print([(pair, result[pair].status) for pair in result if result[pair].status != "verified"])
         print("{real}" in open("/proc/self/maps").read())
     """
     variables = libraries(loader=real)
     variables["LD_LIBRARY_PATH"] += f":{real.parent}"  # for the C++ library that it was built with
     machine, verdicts, loaded = python(code, **variables).splitlines()
-    assert machine == f"{torch_peer.topology('xpu')._rows!r} {torch_peer.topology('xpu')}"
+    assert machine == f"{torch_peer.topology('xpu')._rows!r} {torch_peer.topology('xpu').devices}"
     assert verdicts == "[((0, 2), 'unsupported'), ((3, 1), 'corrupt')]"
     assert loaded == "True"
 

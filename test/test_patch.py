@@ -99,9 +99,10 @@ def test_verify_vetoes_only_faulty_pairs_and_only_while_asked_for():
     assert ask(torch.zeros(())) == 1 and processes() == set()
     with patch_torch(verify=True):
         assert ask(torch.zeros(())) == 0
-        started = processes()
         pairs = [(0, 1), (1, 0), (2, 0), (0, 3), (0, 0)]
         answers = [torch.cuda.can_device_access_peer(*pair) for pair in pairs]
         assert answers == [False, True, False, True, False]
+        started = processes()
+        assert [torch.cuda.can_device_access_peer(*pair) for pair in pairs] == answers
         assert torch_peer.can_device_access_peer(0, 1) and processes() == started
     assert ask(torch.zeros(())) == 1

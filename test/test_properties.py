@@ -12,20 +12,21 @@ from hypothesis import strategies as st
 from support import between, cli, forked, link, machine, simulate
 
 import torch_peer
-from torch_peer._group.merge import Member, merge
-from torch_peer._verify.cache import Cache
-from torch_peer._verify.model import Verdict
-from torch_peer.sim import _launch, _machine
+from _torch_peer.group.merge import Member, merge
+from _torch_peer.sim import machines, stand_ins
+from _torch_peer.verify.cache import Cache
+from _torch_peer.verify.rules import BY_ARGUMENT, Cause, Finding
 
 simulated = pytest.mark.simulated
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 thorough = settings(quick, max_examples=400)
 
+FIXTURES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("fixtures/*.json"))]
 ORDERS = st.sampled_from(["FASTEST_FIRST", "PCI_BUS_ID"])
 
 
 @st.composite
-def machines(draw, device_type="cuda"):
+def random_machines(draw, device_type="cuda"):
     count = draw(st.integers(2, 6))
     links = []
     for a, b in itertools.combinations(range(count), 2):
@@ -59,7 +60,7 @@ def test_we_equal_torch(cuda_torch):
         assert list(map(list, ours)) == theirs
 
     @quick
-    @given(machines(), ORDERS, st.data())
+    @given(random_machines(), ORDERS, st.data())
     def check(document, order, data):
         names = data.draw(st.sampled_from([str, lambda n: document["devices"][n]["uuid"][:9]]))
         chosen = st.lists(st.sampled_from(range(len(document["devices"]))), min_size=1, unique=True)
@@ -72,7 +73,7 @@ def test_we_equal_torch(cuda_torch):
 @simulated
 def test_permuting_the_mask_permutes_the_answers():
     @quick
-    @given(machines(), ORDERS, st.data())
+    @given(random_machines(), ORDERS, st.data())
     def check(document, order, data):
         mask = data.draw(st.permutations(range(len(document["devices"]))))
         plain = on(document, torch_peer.topology, CUDA_DEVICE_ORDER=order)
@@ -87,14 +88,16 @@ def test_permuting_the_mask_permutes_the_answers():
 @simulated
 def test_json_round_trips():
     @quick
-    @given(st.sampled_from(["cuda", "xpu"]).flatmap(machines))
+    @given(st.sampled_from(["cuda", "xpu"]).flatmap(random_machines))
     def check(document):
         first = json.loads(on(document, lambda: cli("--format", "json")))
         assert json.loads(on(first, lambda: cli("--format", "json"))) == first
-        written = _machine.parse(json.dumps(document).encode()).links
+        written = machines.parse(json.dumps(document).encode()).topology
         for entry in first["links"]:
-            original = written[entry["from"], entry["to"]]
-            assert all(entry[name] == original[name] for name in ("access", "kind", "count"))
+            original = written.link(entry["from"], entry["to"])
+            assert all(
+                entry[name] == getattr(original, name) for name in ("access", "kind", "count")
+            )
 
     check()
 
@@ -104,10 +107,12 @@ def test_json_round_trips():
 def test_islands_are_the_greedy_split_into_mutually_reachable_ranks(data):
     fabrics = data.draw(st.lists(st.sampled_from([None, "a", "a", "b"]), min_size=9, max_size=9))
     places = data.draw(st.lists(st.integers(0, 8), min_size=1, max_size=10))
-    members = [Member(f"host{n // 3}", "cuda", f"gpu{n % 3}", fabrics[n], False) for n in places]
+    members = [
+        Member(f"host{n // 3}", "cuda", f"gpu{n % 3}", fabrics[n], False, "nvidia") for n in places
+    ]
     entry = st.sampled_from([(True, "pcie", ""), (False, "pcie", ""), (False, None, "")])
     rows = [{f"gpu{n}": data.draw(entry) for n in range(3)} for _ in members]
-    peers = merge(members, rows, [])
+    peers = merge(members, rows, {}, BY_ARGUMENT)
 
     expected = []
     for rank in range(len(members)):
@@ -156,32 +161,32 @@ def mutations(draw, original):
 
 
 @thorough
-@given(mutations((Path(__file__).with_name("fixtures") / "machine-v1.json").read_bytes()))
+@given(st.sampled_from(FIXTURES).flatmap(mutations))
 def test_a_mutated_machine_file_loads_or_is_explained(data):
     try:
-        loaded = _machine.parse(data)
+        loaded = machines.parse(data)
     except torch_peer.PeerError as error:
         assert str(error)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            assert _launch.write_machine(Path(folder), loaded)
+            assert stand_ins.write_machine(Path(folder), loaded)
 
 
 def test_a_mutated_cache_file_is_a_miss_or_unchanged(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_PEER_CACHE_DIR", str(tmp_path))
-    verdicts = {
-        ("a", "b"): Verdict("corrupt", "why", ("ipc_open",)),
-        ("b", "a"): Verdict("verified"),
-    }
-    cache = Cache("cuda", "driver")
+    verdicts = [
+        (("a", "b"), Finding(Cause.WRONG_BYTES, "why", ("ipc_open",), "", 1.5)),
+        (("b", "a"), Finding(Cause.PASSED)),
+    ]
+    cache = Cache("0" * 32)
     cache.write(verdicts)
     (file,) = tmp_path.iterdir()
-    assert cache.read(0, False) == verdicts
+    assert cache.read() == verdicts
 
     @thorough
     @given(mutations(file.read_bytes()))
     def check(data):
         file.write_bytes(data)
-        assert cache.read(0, False) in ({}, verdicts)
+        assert cache.read() in ([], verdicts)
 
     check()

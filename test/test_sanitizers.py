@@ -10,7 +10,9 @@ pytestmark = pytest.mark.simulated
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_the_core_runs_clean(sanitizers):
     core = [
-        path for folder in ("", "cuda", "xpu") for path in (ROOT / "csrc" / folder).glob("*.cpp")
+        path
+        for folder in ("", "nvidia", "intel")
+        for path in (ROOT / "csrc" / folder).glob("*.cpp")
     ]
     sources = [path for path in core if path.name != "ops.cpp"] + [
         ROOT / "test/native/exercise.cpp"
@@ -20,7 +22,7 @@ def test_the_core_runs_clean(sanitizers):
     run("c++", *flags, *sources, "-o", program, "-ldl", "-pthread")
     del os.environ["LD_PRELOAD"]  # a sanitizer must come first, and the core needs no runtime
 
-    for device_type, start in [("cuda", "cuInit"), ("xpu", "zeInit")]:
+    for vendor, device_type, start in [("nvidia", "cuda", "cuInit"), ("intel", "xpu", "zeInit")]:
         document = one_way(device_type, calls=[{"function": start, "error": 999, "times": 1}])
         fabric = {"cluster_uuid": "11111111-2222-3333-4444-555555555555", "clique_id": 1}
         document["devices"][0]["fabric"] = fabric
@@ -28,5 +30,5 @@ def test_the_core_runs_clean(sanitizers):
             document["links"].append(between((0, 1), kind="xelink", count=1))
         simulate(document)
         # Older sanitizers cannot cope with the address randomisation of newer kernels.
-        done = run("setarch", platform.machine(), "-R", program, device_type)
+        done = run("setarch", platform.machine(), "-R", program, vendor)
         assert (done.stdout, done.stderr) == ("done\n", "")

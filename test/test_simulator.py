@@ -9,7 +9,7 @@ import torch
 from support import forked, healthy, one_way, simulate, uuid
 
 import torch_peer
-from torch_peer import _C
+from _torch_peer import _C
 
 pytestmark = pytest.mark.simulated
 
@@ -53,15 +53,15 @@ def test_error_codes_of_queries_and_enables():
 def test_a_copy_is_staged_without_access_but_a_kernel_faults_for_good():
     simulate(healthy(2))
     for device in (0, 1):
-        _C.hold_context("cuda", device)
-    near, far = (_C.allocate("cuda", device, 4) for device in (0, 1))
-    _C.upload("cuda", 1, far, b"peer")
-    _C.copy("cuda", 0, near, far, 4)
-    assert _C.download("cuda", 0, near, 4) == b"peer"
+        _C.hold_context("nvidia", device)
+    near, far = (_C.allocate("nvidia", device, 4) for device in (0, 1))
+    _C.upload("nvidia", 1, far, b"peer")
+    _C.copy("nvidia", 0, near, far, 4)
+    assert _C.download("nvidia", 0, near, 4) == b"peer"
     with pytest.raises(torch_peer.PeerError, match="ILLEGAL_ADDRESS"):
-        _C.kernel_copy("cuda", 0, _C.load_kernel("cuda", 0), near, far, 4)
+        _C.kernel_copy("nvidia", 0, _C.load_kernel("nvidia", 0), near, far, 4)
     with pytest.raises(torch_peer.PeerError, match="ILLEGAL_ADDRESS"):
-        _C.download("cuda", 0, near, 4)
+        _C.download("nvidia", 0, near, 4)
 
 
 def test_nvml_ignores_the_mask_has_its_own_order_and_forgets_a_fork():

@@ -1,4 +1,5 @@
 import itertools
+import operator
 import os
 import re
 import signal
@@ -25,10 +26,10 @@ from support import (
 )
 
 import torch_peer
+from _torch_peer.vendors.nvidia import Nvidia
+from _torch_peer.verify import probe, transfers, worker
 from torch_peer import InvalidDeviceError, PeerError
 from torch_peer import verify_peer_access as verify
-from torch_peer._verify.model import vetoes
-from torch_peer._verify.steps import Side, check_pair
 
 pytestmark = pytest.mark.simulated
 
@@ -61,7 +62,9 @@ def test_only_claimed_pairs_are_tested(device_type):
     assert not result.ok and not result
     assert not_verified(result) == dict.fromkeys([(0, 2), (1, 0), (2, 0), (2, 1)], "unsupported")
     assert result[1, 0].checks == ()
-    assert sorted(events("ipc_opened")) == sorted(events("ipc_closed")) == [(0, 1), (1, 2)]
+    assert sorted(events("ipc_opened")) == [(0, 1), (1, 2)]
+    # Intel's driver refuses to evict another card's memory.
+    assert sorted(events("ipc_closed")) == ([(0, 1), (1, 2)] if device_type == "cuda" else [])
 
 
 def test_no_process_starts_when_nothing_is_claimed():
@@ -73,8 +76,8 @@ def test_no_process_starts_when_nothing_is_claimed():
 @pytest.mark.parametrize(
     ("fault", "status", "ran", "reason"),
     [
-        ("corrupt", "corrupt", 2, "by copy: 1 of 65536 bytes arrived wrong.*IOMMU"),
-        ("zeros", "corrupt", 2, "arrived as zeros.*IOMMU"),
+        ("corrupt", "corrupt", 2, "by copy: 1 of 65536 bytes arrived wrong.*ACS"),
+        ("zeros", "corrupt", 2, "arrived as zeros.*ACS"),
         ("dropped_writes", "corrupt", 3, "writing the owner's memory by copy: .* never arrived"),
         ("dropped_kernel_stores", "corrupt", 5, "by kernel stores: .* never arrived"),
         ("staged", "failed", 4, "by kernel loads: .*CUDA_ERROR_ILLEGAL_ADDRESS"),
@@ -109,11 +112,17 @@ def test_copies_between_arc_cards_are_verified_too(fault, status):
 
 
 def test_no_two_checks_share_a_pattern():
-    seeds = []
-    for _ in range(2):
-        steps = check_pair("cuda", Side(0, "a"), Side(1, "b"))
-        seeds += [step.arguments[1] for step in steps if step.operation == "compare"]
-    assert len(set(seeds)) == 8
+    gpus = [probe.Gpu(slot, key, None) for slot, key in enumerate("ab")]
+    patterns = []
+    for test in (transfers.TransferTest(Nvidia.transfer) for _ in range(2)):
+        for job in (test(*gpus), test(*gpus)):
+            next(job)
+            while isinstance(batch := job.send([b""]), probe.Batch):
+                calls = [step.call for step in batch.steps]
+                patterns += [given[2].bytes() for call, given in calls if call is worker.compare]
+    assert len(patterns) == 16 and not any(0 in pattern for pattern in patterns)
+    for first, second in itertools.combinations(patterns, 2):
+        assert sum(map(operator.eq, first, second)) < len(first) / 100
 
 
 def test_the_shipped_iommu_machine_is_corrupt_throughout():
@@ -206,7 +215,7 @@ def test_pairs_that_hangs_left_no_time_for_are_vetoed_too():
     simulate(healthy(6, between(range(6), fault="hang")))
     result = verify(timeout=6)
     assert set(statuses(result).values()) == {"timeout", "inconclusive"}
-    assert all(vetoes(result[pair]) for pair in result)
+    assert result._vetoed == set(result)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])

@@ -73,5 +73,4 @@ get_requires_for_build_editable = get_requires_for_build_sdist = get_requires_fo
 build_editable = _borrowing(build_meta.build_editable)
 build_sdist = _borrowing(build_meta.build_sdist)
 build_wheel = _borrowing(build_meta.build_wheel)
-prepare_metadata_for_build_editable = _borrowing(build_meta.prepare_metadata_for_build_editable)
-prepare_metadata_for_build_wheel = _borrowing(build_meta.prepare_metadata_for_build_wheel)
+# No hooks for metadata: the installer then reads it from the wheel, and torch is imported once.

@@ -62,6 +62,7 @@ FETCHERS = {
         "nvidia-nvml-dev==13.5.79",
     ),
     "cuda12": _packages("nvidia-cuda-runtime-cu12==12.8.90", "nvidia-cuda-nvcc-cu12==12.8.93"),
+    "oldest-nvml": _packages("nvidia-ml-py==12.560.30"),
     "vllm": _vllm,
     "sglang": _sglang,
     "dpctl": _dpctl,

@@ -4,6 +4,13 @@ import importlib as _importlib
 import typing as _typing
 
 from . import _extension  # noqa: F401  (first: it explains an unsupported torch or a missing build)
+
+# isort: split
+from _torch_peer import __version__ as __version__
+from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
+from _torch_peer.fork import unforkable as _unforkable
+from _torch_peer.model import Device, Fabric, Link, Topology, Verdict, Verification
+
 from ._access import (
     can_device_access_peer,
     disable_peer_access,
@@ -12,22 +19,19 @@ from ._access import (
     supports_peer_atomics,
 )
 from ._backends.registry import register_backend
-from ._errors import InvalidDeviceError, PeerError
-from ._fork import unforkable as _unforkable
-from ._links import is_fully_connected, supports_fabric, topology
+from ._describe import is_fully_connected, supports_fabric, topology
 from ._patch import patch_torch
-from ._proof import verify_peer_access
-
-if _typing.TYPE_CHECKING:
-    from ._topology.model import Topology
-    from ._verify.model import Verification
-
-__version__ = "0.1.0"
+from ._verify import verify_peer_access
 
 __all__ = [
+    "Device",
+    "Fabric",
     "InvalidDeviceError",
+    "Link",
     "PeerError",
+    "PeerWarning",
     "Topology",
+    "Verdict",
     "Verification",
     "can_device_access_peer",
     "disable_peer_access",
@@ -42,12 +46,18 @@ __all__ = [
     "verify_peer_access",
 ]
 
-_LAZY_CLASSES = {"Topology": "._topology.model", "Verification": "._verify.model"}
+# So that pickles and tracebacks hold the public names, which will not move.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
 
+if _typing.TYPE_CHECKING:
+    from . import compat as compat
+    from . import distributed as distributed
+else:  # hidden from type checkers, which would take it to allow any name
 
-def __getattr__(name: str) -> _typing.Any:
-    if name not in ("compat", "distributed", *_LAZY_CLASSES):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with _unforkable("an import"):
-        module = _importlib.import_module(_LAZY_CLASSES.get(name, f".{name}"), __name__)
-    return getattr(module, name) if name in _LAZY_CLASSES else module
+    def __getattr__(name: str) -> object:
+        if name not in ("compat", "distributed"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _unforkable("an import"):
+            return _importlib.import_module(f".{name}", __name__)

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
-from . import _C
-from ._backends.base import Backend
-from ._compile import answer, untraced
-from ._device import Device, DeviceType, parse, resolve, resolve_set
-from ._errors import InvalidDeviceError, PeerError
+from _torch_peer import _C
+from _torch_peer.arguments import parse_device
+from _torch_peer.backend import Backend
+from _torch_peer.errors import InvalidDeviceError, PeerError
+
+from ._compile import fold, untraced
+from ._device import DeviceLike, DeviceType, resolve, resolve_set
 from ._warm import with_warm_path
 
 _NOT_GIVEN: Any = ...
@@ -17,7 +19,7 @@ _NOT_GIVEN: Any = ...
 
 @with_warm_path
 def can_device_access_peer(
-    device: Device, peer_device: Device = _NOT_GIVEN, *, peer: Device = _NOT_GIVEN
+    device: DeviceLike, peer_device: DeviceLike = _NOT_GIVEN, *, peer: DeviceLike = _NOT_GIVEN
 ) -> bool:
     """Whether code running on ``device`` can reach memory on ``peer_device``.
 
@@ -38,10 +40,10 @@ def can_device_access_peer(
     .. note:: The first call starts the driver, which a forked child can then no longer use.
         ``topology(fork_safe=True)`` gives the same answers and leaves fork usable.
     """
-    return answer(ask, (device, given_peer(peer_device, peer)))
+    return fold(driver_claim, (device, given_peer(peer_device, peer)))
 
 
-def given_peer(peer_device: Device, peer: Device) -> Device:
+def given_peer(peer_device: DeviceLike, peer: DeviceLike) -> DeviceLike:
     if peer is _NOT_GIVEN and peer_device is _NOT_GIVEN:
         raise TypeError("can_device_access_peer() is missing its argument 'peer_device'")
     if peer is not _NOT_GIVEN and peer_device is not _NOT_GIVEN:
@@ -49,7 +51,7 @@ def given_peer(peer_device: Device, peer: Device) -> Device:
     return peer_device if peer is _NOT_GIVEN else peer
 
 
-def ask(devices: Sequence[object], device_type: object) -> bool:
+def driver_claim(devices: Sequence[object], device_type: object) -> bool:
     """The whole query. It teaches the warm path what it finds."""
     result = _C.lookup(*devices) if device_type is None else None
     if result is not None:
@@ -62,14 +64,16 @@ def ask(devices: Sequence[object], device_type: object) -> bool:
     if result is None:
         result = backend.can_access(device, peer)
         _C.remember(epoch, name, device, peer, result, *spelled, False)
-    parsed = [parse(given) for given in devices]
+    parsed = [parse_device(given) for given in devices]
     if [index for _, index in parsed] == [device, peer]:  # never the current device
         bare = device_type is None and all(named is None for named, _ in parsed)
         _C.remember(epoch, name, device, peer, result, devices[0], devices[1], bare)
     return result
 
 
-_C.connect(torch.device, lambda device_type, device, peer: ask((device, peer), device_type))
+_C.connect(
+    torch.device, lambda device_type, device, peer: driver_claim((device, peer), device_type)
+)
 
 
 def peer_access_matrix(device_type: DeviceType = None) -> tuple[tuple[bool, ...], ...]:
@@ -78,29 +82,29 @@ def peer_access_matrix(device_type: DeviceType = None) -> tuple[tuple[bool, ...]
     Args:
         device_type: ``"cuda"``, ``"xpu"`` or another type; by default, torch's accelerator.
     """
-    return answer(_matrix, None, device_type)
+    return fold(_matrix, None, device_type)
 
 
 def _matrix(devices: None, device_type: object) -> tuple[tuple[bool, ...], ...]:
     backend, indices = resolve_set(devices, device_type)
-    return tuple(tuple(ask((a, b), backend.device_type) for b in indices) for a in indices)
+    return tuple(tuple(driver_claim((a, b), backend.device_type) for b in indices) for a in indices)
 
 
-def supports_peer_atomics(device: Device, peer_device: Device) -> bool:
+def supports_peer_atomics(device: DeviceLike, peer_device: DeviceLike) -> bool:
     """Whether ``device`` has access to ``peer_device`` with every atomic operation native.
 
     It is also False where the back end cannot tell, as on ROCm; ``topology()`` gives None there.
     """
-    return answer(_atomics, (device, peer_device))
+    return fold(_atomics, (device, peer_device))
 
 
 def _atomics(devices: Sequence[object], device_type: object) -> bool:
     backend, pair = resolve(devices, device_type)
-    return ask(pair, backend.device_type) and bool(backend.has_atomics(*pair))
+    return driver_claim(pair, backend.device_type) and bool(backend.has_atomics(*pair))
 
 
 @untraced
-def enable_peer_access(device: Device, peer_device: Device) -> None:
+def enable_peer_access(device: DeviceLike, peer_device: DeviceLike) -> None:
     """Lets kernels on ``device`` use torch tensors on ``peer_device``.
 
     It works one way, may be repeated, and leaves the current device as it was. It creates a
@@ -114,7 +118,7 @@ def enable_peer_access(device: Device, peer_device: Device) -> None:
 
 
 @untraced
-def disable_peer_access(device: Device, peer_device: Device) -> None:
+def disable_peer_access(device: DeviceLike, peer_device: DeviceLike) -> None:
     """Undoes ``enable_peer_access``. It does nothing if access is already off.
 
     .. warning:: If torch copied between the two devices while access was on, it believes for good
@@ -127,12 +131,14 @@ def disable_peer_access(device: Device, peer_device: Device) -> None:
     backend.disable(a, b)
 
 
-def _reachable_pair(verb: str, device: Device, peer_device: Device) -> tuple[Backend, int, int]:
+def _reachable_pair(
+    verb: str, device: DeviceLike, peer_device: DeviceLike
+) -> tuple[Backend, int, int]:
     backend, (a, b) = resolve((device, peer_device))
     name = backend.device_type
     action = f"cannot {verb} peer access from {name}:{a} to {name}:{b}"
     if a == b:
         raise InvalidDeviceError(f"{action}: they are the same device")
-    if not ask((a, b), name):
+    if not driver_claim((a, b), name):
         raise PeerError(f"{action}: the driver gives none; topology().link({a}, {b}) says why")
     return backend, a, b

@@ -1,11 +1,11 @@
 """Loads the compiled parts, or says why they cannot be loaded."""
 
+import importlib
 import os
-import sys
 
-if sys.platform != "linux":
-    raise ImportError(f"torch_peer supports only Linux, and this is {sys.platform}.")
+import _torch_peer
 
+# isort: split
 import torch
 
 if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
@@ -13,12 +13,8 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
         f"torch_peer needs torch 2.10 or newer, and {torch.__version__} is installed."
     )
 
-_FOLDER = os.path.dirname(__file__)
-_OPERATORS = os.path.join(_FOLDER, "_ops.abi3.so")
+_OPERATORS = _torch_peer.built(os.path.dirname(__file__), "_ops")
 
-if not os.path.exists(_OPERATORS):
-    raise ImportError(
-        f"torch_peer's extension is not built in {_FOLDER}: run 'pip install .' in the checkout."
-    )
-
+# The operator's library finds the core among those that are already loaded.
+importlib.import_module("_torch_peer._C")
 torch.ops.load_library(_OPERATORS)

@@ -1,24 +1,29 @@
 """Routes torch's own peer queries through torch_peer."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ._access import _NOT_GIVEN, ask, given_peer
-from ._backends import registry
+from _torch_peer import _C
+from _torch_peer.fork import unforkable
+
+from ._access import _NOT_GIVEN, driver_claim, given_peer
 from ._backends.adapter import calling_torch
-from ._compile import answer, is_tracing
-from ._device import resolve
-from ._proof import is_vetoed
+from ._compile import fold, is_tracing
+from ._verify import permits
+from ._warm import with_warm_path
 
 NAME = "can_device_access_peer"
+#: The modules of torch to patch. None is torch.accelerator.
+DEVICE_TYPES = ("cuda", "xpu", None)
 
-_handles: list[Patch] = []
-_originals: dict[Any, Callable[..., bool] | None] = {}
+_handles: list["Patch"] = []
+_originals: dict[str | None, Callable[..., bool] | None] = {}
+
+#: Compiled code guards on this: empty without `verify`, and else the same while the vetoes are.
+vetoes = ""
 
 
 class Patch:
@@ -33,7 +38,7 @@ class Patch:
             _handles.remove(self)
             _apply()
 
-    def __enter__(self) -> Patch:
+    def __enter__(self) -> "Patch":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -47,62 +52,73 @@ def patch_torch(*, verify: bool = False) -> Patch:
     torch.accelerator unless torch has its own. Patching twice is harmless.
 
     Args:
-        verify: answer False for a pair that ``verify_peer_access`` finds faulty. The test runs at
-            the first query, and applies while any handle that asked for it is in force.
+        verify: answer False for a pair that the transfer test finds faulty. A pair is tested when
+            it is first asked about. It applies while any handle that asked for it is in force.
 
     Returns:
         A handle with ``undo()``, which is also a context manager.
     """
+    if verify:
+        with unforkable("an import"):
+            from _torch_peer.verify import evidence
+        evidence.listeners.add(_update_vetoes)
     handle = Patch(verify)
     _handles.append(handle)
     _apply()
     return handle
 
 
+def _is_verifying() -> bool:
+    return any(handle._verify for handle in _handles)
+
+
+def _update_vetoes() -> None:
+    global vetoes
+    if _is_verifying():
+        from _torch_peer.verify import evidence
+
+        vetoes = evidence.fingerprint()
+    else:
+        vetoes = ""
+
+
 def _apply() -> None:
-    registry.invalidate_compiled()
-    if _handles and not _originals:
-        for module, device_type in (
-            (torch.cuda, "cuda"),
-            (torch.xpu, "xpu"),
-            (torch.accelerator, None),
-        ):
+    _update_vetoes()
+    for device_type in DEVICE_TYPES:
+        module, routed = getattr(torch, device_type or "accelerator"), _routed_for(device_type)
+        _C.set_warm(routed.func, not _is_verifying())
+        if _handles and device_type not in _originals:
             original = getattr(module, NAME, None)
-            if device_type is None and original is not None:
-                continue
-            _originals[module] = original
-            # Dynamo looks torch.cuda's function up by name, possibly after this, and refuses to
-            # trace whichever function it finds. It looks inside a partial first.
-            routed = functools.partial(_routed, device_type, original)
-            routed.__dict__.update(__name__=NAME, __doc__=getattr(original, "__doc__", None))
-            setattr(module, NAME, routed)
-    while _originals and not _handles:
-        module, original = _originals.popitem()
-        if original is None:
-            delattr(module, NAME)
-        else:
-            setattr(module, NAME, original)
+            if device_type or original is None:
+                _originals[device_type] = original
+                routed.__dict__.update(__name__=NAME, __doc__=getattr(original, "__doc__", None))
+                setattr(module, NAME, routed)
+        elif not _handles and device_type in _originals:
+            original = _originals.pop(device_type)
+            if original is None:
+                delattr(module, NAME)
+            else:
+                setattr(module, NAME, original)
 
 
-def _routed(
-    device_type: str | None,
-    original: Callable[..., bool] | None,
-    /,
-    device: Any,
-    peer_device: Any = _NOT_GIVEN,
-    *,
-    peer: Any = _NOT_GIVEN,
-) -> bool:
-    devices = device, given_peer(peer_device, peer)
-    if not is_tracing() and original is not None and getattr(calling_torch, "now", False):
-        return original(*devices)
-    return answer(_ask_and_verify, devices, device_type)
+@functools.cache
+def _routed_for(device_type: str | None) -> "functools.partial[bool]":
+    """The same object for every patch, since compiled code guards on which it is."""
+
+    def can_device_access_peer(
+        device: Any, peer_device: Any = _NOT_GIVEN, *, peer: Any = _NOT_GIVEN
+    ) -> bool:
+        devices = device, given_peer(peer_device, peer)
+        if not is_tracing() and getattr(calling_torch, "now", False):
+            original = _originals.get(device_type)
+            if original is not None:
+                return original(*devices)
+        return fold(_claimed_and_permitted if vetoes else driver_claim, devices, device_type)
+
+    # Dynamo looks torch.cuda's function up by name, possibly after the patch, and refuses to
+    # trace whichever function it finds. It looks inside a partial first.
+    return functools.partial(with_warm_path(can_device_access_peer, device_type))
 
 
-def _ask_and_verify(devices: Sequence[object], device_type: object) -> bool:
-    backend, pair = resolve(devices, device_type)
-    if not ask(pair, backend.device_type):
-        return False
-    return not (
-        any(handle._verify for handle in _handles) and is_vetoed(backend.device_type, *pair)
-    )
+def _claimed_and_permitted(devices: Sequence[object], device_type: object) -> bool:
+    return permits(devices, device_type, one_way=True)

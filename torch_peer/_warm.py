@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import _C
+from _torch_peer import _C
 
 Query = TypeVar("Query", bound=Callable[..., bool])
 
 
-def with_warm_path(function: Query) -> Query:
+def with_warm_path(function: Query, device_type: str | None = None) -> Query:
     """A callable that gives a remembered answer from C, and otherwise calls `function`.
+
+    With a device type, bare ints mean that type.
 
     Dynamo cannot trace C, and follows `__call__` instead. Python itself never runs that method.
     """
@@ -32,6 +34,6 @@ def with_warm_path(function: Query) -> Query:
         def __repr__(self) -> str:
             return f"<function torch_peer.{function.__name__}>"
 
-    query = _C.warm_call(Traceable, function)
+    query = _C.warm_call(Traceable, function, device_type)
     type(query).__doc__ = function.__doc__
     return query

@@ -1,24 +1,27 @@
 """Agree: do all ranks get one answer?"""
 
-import time
 from typing import Any
 
 import torch.distributed as dist
 
+from _torch_peer.backend import Backend
+from _torch_peer.deadline import Deadline, check_timeout
+from _torch_peer.errors import PeerError
+from _torch_peer.group.agree import agree
+from _torch_peer.group.merge import GroupTopology
+
 from ._compile import untraced
-from ._device import Device
-from ._errors import PeerError, check_timeout
-from ._group import local
-from ._group.exchange import Exchange
-from ._group.merge import GroupTopology, Member, Row, merge, probers
+from ._device import DeviceLike, current_device_type, resolve_within
 
 __all__ = ["GroupTopology", "group_topology"]
+
+GroupTopology.__module__ = __name__
 
 
 @untraced
 def group_topology(
     group: "dist.ProcessGroup | None" = None,
-    device: Device = None,
+    device: DeviceLike = None,
     *,
     verify: bool = False,
     timeout: float = 60.0,
@@ -31,7 +34,7 @@ def group_topology(
         group: a process group; by default, the world.
         device: this rank's GPU; by default, the group's ``device_id``, or else the current device.
         verify: test each host's pairs with real transfers, and let a fault overrule the driver.
-        timeout: seconds to wait for all ranks to arrive, and then again for their answers.
+        timeout: seconds for the whole call, waiting for the other ranks included.
 
     Raises:
         PeerError: the same on every rank, if any rank's query fails or a rank does not arrive.
@@ -42,31 +45,28 @@ def group_topology(
         >>> peers.all_peers, peers.islands
         (False, ((0, 1, 2, 3), (4, 5, 6, 7)))
     """
-    timeout = check_timeout(timeout)
+    deadline = Deadline(check_timeout(timeout))
     group = _checked(group)
     if device is None:
         # init_process_group(device_id=...) need not make that device current.
         device = group.bound_device_id or _checked(None).bound_device_id
-    rank = group.rank()
-    store = dist.PrefixStore("torch_peer", group.get_group_store())  # type: ignore[attr-defined]
-    gather = Exchange(store, rank, group.size(), timeout).all_gather
 
-    deadline = time.monotonic() + timeout
-    introductions = gather(lambda: local.introduce(device, verify, timeout / 2), deadline)
-    members = [Member.from_report(rank, report) for rank, report in enumerate(introductions)]
-    if len({member.verify for member in members}) > 1:
-        asking = [rank for rank, member in enumerate(members) if member.verify]
-        raise PeerError(f"all ranks must pass the same verify, and only {asking} passed True")
+    def own_device(limit: Deadline) -> tuple[Backend, int, bool]:
+        backend, (index,) = resolve_within(limit, (device,))
+        return backend, index, current_device_type((device,), backend.device_type) is not None
 
-    # From here the ranks' clocks run together.
-    deadline = time.monotonic() + timeout
-    rows: list[Row] = gather(lambda: local.look(members, rank, device, timeout / 2), deadline)
-    verdicts = []
-    if verify:
-        pairs = probers(members, rows).get(rank, [])
-        budget = max(0.01, min(30.0, 0.75 * (deadline - time.monotonic())))
-        verdicts = gather(lambda: local.test(pairs, device, budget), deadline)
-    return merge(members, rows, verdicts)
+    return agree(_store_of(group), group.rank(), group.size(), own_device, verify, deadline)
+
+
+def _store_of(group: "dist.ProcessGroup") -> Any:
+    if dist.get_backend(group) != "fake":
+        return dist.PrefixStore("torch_peer", group.get_group_store())  # type: ignore[attr-defined]
+    if group.size() > 1:
+        raise PeerError(
+            "group_topology must hear from every rank, and this is a fake process group, whose "
+            "other ranks do not exist"
+        )
+    return dist.HashStore()  # type: ignore[attr-defined]
 
 
 def _checked(group: Any) -> "dist.ProcessGroup":

@@ -1,4 +1,4 @@
-// Exposes a method of Backend or Memory as `_C.method(device_type, *arguments)`.
+// Exposes a method of Backend or Memory as `_C.method(vendor, *arguments)`.
 #pragma once
 
 #include <Python.h>
@@ -61,8 +61,8 @@ inline PyObject* wrap(const std::vector<std::string>& values) {
 }
 
 inline PyObject* raise(const Error& error) {
-  PyObject* exception = PyObject_CallFunction(driver_error, "Ns", wrap(std::string(error.what())),
-                                              error.name.c_str());
+  PyObject* exception = PyObject_CallFunction(driver_error, "Nsi", wrap(std::string(error.what())),
+                                              error.name.c_str(), static_cast<int>(error.kind));
   if (exception) PyErr_SetObject(driver_error, exception);
   Py_XDECREF(exception);
   return nullptr;
@@ -78,7 +78,7 @@ PyObject* without_gil(Body body) {
   } catch (const Error& error) {
     failure = error;
   } catch (const std::exception& error) {
-    failure = Error("", error.what());
+    failure = Error(Kind::kOther, error.what());
   }
   // Not in a destructor: at interpreter exit this call unwinds a daemon thread's stack.
   PyEval_RestoreThread(thread);
@@ -86,11 +86,11 @@ PyObject* without_gil(Body body) {
 }
 
 template <class Interface>
-Interface& interface_of(const std::string& device_type) {
+Interface& interface_of(const std::string& vendor) {
   if constexpr (std::is_same_v<Interface, Memory>) {
-    return backend_for(device_type).memory();
+    return backend_for(vendor).memory();
   } else {
-    return backend_for(device_type);
+    return backend_for(vendor);
   }
 }
 
@@ -103,12 +103,12 @@ PyObject* invoke(Result (Interface::*method)(Args...), PyObject* const* objects,
   if (!std::apply([&](auto&... value) { return (read(*objects++, value) && ...); }, values)) {
     return nullptr;
   }
-  const auto run = [&](const std::string& device_type, const Args&... args) {
+  const auto run = [&](const std::string& vendor, const Args&... args) {
     if constexpr (std::is_void_v<Result>) {
-      (interface_of<Interface>(device_type).*method)(args...);
+      (interface_of<Interface>(vendor).*method)(args...);
       return std::monostate();
     } else {
-      return (interface_of<Interface>(device_type).*method)(args...);
+      return (interface_of<Interface>(vendor).*method)(args...);
     }
   };
   return without_gil([&] { return std::apply(run, values); });

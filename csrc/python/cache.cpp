@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "../answers.h"
 #include "../error.h"
 
 namespace torch_peer::python {
@@ -66,18 +65,19 @@ bool resolve_in_python(const std::string& device_type, std::int64_t device, std:
   const auto failure = result ? std::nullopt : std::optional(take_error_message());
   Py_XDECREF(result);
   PyGILState_Release(gil);
-  if (failure) throw Error("", *failure);
+  if (failure) throw Error(Kind::kOther, *failure);
   return answer;
 }
 
 }  // namespace
 
-PyObject* remembered(PyObject* device_argument, PyObject* peer_argument) {
+PyObject* remembered(PyObject* device_argument, PyObject* peer_argument, const AnswerTable* only) {
   const Place device = place_of(device_argument);
   const Place peer = place_of(peer_argument);
   if (device.table && peer.table && device.table != peer.table) return nullptr;
   const AnswerTable* table = device.table ? device.table : peer.table;
-  if (!table) table = table_of_bare_ints;
+  if (!table) table = only ? only : table_of_bare_ints;
+  if (only && table != only) return nullptr;
   const auto answer = table ? table->get(device.index, peer.index) : std::nullopt;
   return !answer ? nullptr : *answer ? Py_True : Py_False;
 }
@@ -85,7 +85,7 @@ PyObject* remembered(PyObject* device_argument, PyObject* peer_argument) {
 PyObject* lookup(PyObject*, PyObject* arguments) {
   PyObject *device, *peer;
   if (!PyArg_ParseTuple(arguments, "OO", &device, &peer)) return nullptr;
-  PyObject* answer = remembered(device, peer);
+  PyObject* answer = remembered(device, peer, nullptr);
   return Py_NewRef(answer ? answer : Py_None);
 }
 

@@ -1,15 +1,19 @@
 // The warm path: from the caller's own arguments straight to an answer table.
-// torch_peer/_C.pyi describes each function. The GIL guards all their state.
+// _torch_peer/_C.pyi describes each function. The GIL guards all their state.
 #pragma once
 
 #include <Python.h>
 
+#include "../answers.h"
+
 namespace torch_peer::python {
 
 // Py_True or Py_False, borrowed; null, with no exception, if the answer is not known.
-PyObject* remembered(PyObject* device, PyObject* peer);
+// With `only`, bare ints mean that table, and devices of another type are not known.
+PyObject* remembered(PyObject* device, PyObject* peer, const AnswerTable* only);
 
 PyObject* warm_call(PyObject* module, PyObject* arguments);
+PyObject* set_warm(PyObject* module, PyObject* arguments);
 PyObject* lookup(PyObject* module, PyObject* arguments);
 PyObject* connect(PyObject* module, PyObject* arguments);
 PyObject* epoch(PyObject* module, PyObject* unused);

@@ -1,4 +1,4 @@
-// torch_peer._C. Only this folder includes Python.h.
+// _torch_peer._C. Only this folder includes Python.h.
 #include "bind.h"
 #include "cache.h"
 
@@ -15,6 +15,7 @@ PyMethodDef fastcall(const char* name, Function function) {
 
 PyMethodDef methods[] = {
     {"warm_call", warm_call, METH_VARARGS, nullptr},
+    {"set_warm", set_warm, METH_VARARGS, nullptr},
     {"lookup", lookup, METH_VARARGS, nullptr},
     {"connect", connect, METH_VARARGS, nullptr},
     {"epoch", epoch, METH_NOARGS, nullptr},
@@ -22,6 +23,7 @@ PyMethodDef methods[] = {
     {"forget", forget, METH_VARARGS, nullptr},
     TORCH_PEER_METHOD(Backend, device_count),
     TORCH_PEER_METHOD(Backend, can_access),
+    TORCH_PEER_METHOD(Backend, library_path),
     TORCH_PEER_METHOD(Backend, has_atomics),
     TORCH_PEER_METHOD(Backend, uuid),
     TORCH_PEER_METHOD(Backend, name),
@@ -32,6 +34,7 @@ PyMethodDef methods[] = {
     TORCH_PEER_METHOD(Backend, fabric_edges),
     TORCH_PEER_METHOD(Backend, current_device),
     TORCH_PEER_METHOD(Backend, is_exclusive),
+    TORCH_PEER_METHOD(Backend, shares_server),
     TORCH_PEER_METHOD(Backend, has_context),
     TORCH_PEER_METHOD(Backend, hold_context),
     TORCH_PEER_METHOD(Backend, release_context),
@@ -58,7 +61,7 @@ PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__C() {
   using namespace torch_peer::python;
-  PyObject* errors = PyImport_ImportModule("torch_peer._errors");
+  PyObject* errors = PyImport_ImportModule("_torch_peer.errors");
   if (!errors) return nullptr;
   driver_error = PyObject_GetAttrString(errors, "DriverError");
   Py_DECREF(errors);

@@ -18,6 +18,8 @@ struct WarmCall {
   PyObject base;
   PyObject* (*vectorcall)(PyObject*, PyObject* const*, std::size_t, PyObject*);
   PyObject* function;
+  const AnswerTable* only;
+  bool is_warm;
 };
 
 __attribute__((noinline)) PyObject* call_function(PyObject* function, PyObject* const* arguments,
@@ -40,10 +42,12 @@ __attribute__((noinline)) PyObject* call_function(PyObject* function, PyObject* 
 PyObject* vectorcall(PyObject* self, PyObject* const* arguments, std::size_t flagged_count,
                      PyObject* names) {
   const auto count = static_cast<Py_ssize_t>(flagged_count & ~kArgumentsOffset);
-  if (count == 2 && !names) {
-    if (PyObject* answer = remembered(arguments[0], arguments[1])) return Py_NewRef(answer);
+  const WarmCall& call = *reinterpret_cast<WarmCall*>(self);
+  if (count == 2 && !names && call.is_warm) {
+    PyObject* answer = remembered(arguments[0], arguments[1], call.only);
+    if (answer) return Py_NewRef(answer);
   }
-  return call_function(reinterpret_cast<WarmCall*>(self)->function, arguments, count, names);
+  return call_function(call.function, arguments, count, names);
 }
 
 PyMemberDef members[] = {
@@ -59,15 +63,28 @@ PyType_Spec spec = {"torch_peer.WarmCall", sizeof(WarmCall), 0,
 
 PyObject* warm_call(PyObject*, PyObject* arguments) {
   PyObject *base, *function;
-  if (!PyArg_ParseTuple(arguments, "O!O", &PyType_Type, &base, &function)) return nullptr;
+  const char* device_type;
+  if (!PyArg_ParseTuple(arguments, "O!Oz", &PyType_Type, &base, &function, &device_type))
+    return nullptr;
   PyObject* type = PyType_FromSpecWithBases(&spec, base);
   if (!type) return nullptr;
   PyObject* object = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0);
   Py_DECREF(type);
   if (!object) return nullptr;
-  reinterpret_cast<WarmCall*>(object)->vectorcall = vectorcall;
-  reinterpret_cast<WarmCall*>(object)->function = Py_NewRef(function);
+  WarmCall& call = *reinterpret_cast<WarmCall*>(object);
+  call.vectorcall = vectorcall;
+  call.function = Py_NewRef(function);
+  call.only = device_type ? &AnswerTable::of(device_type) : nullptr;
+  call.is_warm = true;
   return object;
+}
+
+PyObject* set_warm(PyObject*, PyObject* arguments) {
+  PyObject* object;
+  int is_warm;
+  if (!PyArg_ParseTuple(arguments, "Op", &object, &is_warm)) return nullptr;
+  reinterpret_cast<WarmCall*>(object)->is_warm = is_warm;
+  Py_RETURN_NONE;
 }
 
 }  // namespace torch_peer::python

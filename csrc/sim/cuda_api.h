@@ -1,15 +1,16 @@
 // What the CUDA stand-ins need beyond the library's own declarations, under NVIDIA's names.
 #pragma once
 
-#include "../cuda/api.h"
+#include "../nvidia/api.h"
 
 namespace torch_peer::sim {
 
-using namespace torch_peer::cuda;
+using namespace torch_peer::nvidia;
 
 using CUmemoryPool = void*;
 
 enum : int {
+  CUDA_ERROR_MPS_SERVER_NOT_READY = 807,
   CU_COMPUTEMODE_EXCLUSIVE_PROCESS = 3,
   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
   CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115,

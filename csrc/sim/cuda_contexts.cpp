@@ -15,6 +15,27 @@ Context& context_at(CUcontext handle) {
   throw Failure{CUDA_ERROR_INVALID_CONTEXT};
 }
 
+constexpr std::size_t kPeerLimit = 8;
+
+bool has_peer_limit(int device) {
+  return machine().devices.size() > kPeerLimit + 1 && !machine().on_nvswitch(device);
+}
+
+// Under MPS the mode binds the server, and not its clients.
+bool is_exclusive(int device) {
+  return machine().devices[device].is("exclusive") && !machine().devices[device].is("mps");
+}
+
+// By an enable, or through imported memory.
+std::set<int> connected_peers(const Context& context) {
+  std::set<int> peers = context.enabled_peers;
+  for (const auto& [address, block] : state().blocks) {
+    if (block.kind == Block::kImported && block.holder == context.device) peers.insert(block.owner);
+  }
+  peers.erase(context.device);
+  return peers;
+}
+
 void destroy(Context& context) {
   if (!context.active) return;
   std::vector<CUdeviceptr> held;
@@ -25,11 +46,14 @@ void destroy(Context& context) {
   // Peer access ends with either context.
   for (Context& other : state().contexts) {
     if (other.enabled_peers.erase(context.device)) {
+      update_peers(other);
       log_event("peer_disabled", other.device, context.device);
     }
   }
   for (int peer : context.enabled_peers) log_event("peer_disabled", context.device, peer);
   context.enabled_peers.clear();
+  update_peers(context);
+  if (is_exclusive(context.device)) release_exclusive(context.device);
   context.sticky_error = 0;
   context.active = false;
   log_event("context_destroyed", context.device);
@@ -43,20 +67,18 @@ Context& current_context() {
   return *context_stack.back();
 }
 
-std::set<int> connected_peers(const Context& context) {
-  std::set<int> peers = context.enabled_peers;
-  for (const auto& [address, block] : state().blocks) {
-    if (block.kind == Block::kImported && block.holder == context.device) peers.insert(block.owner);
-  }
-  peers.erase(context.device);
-  return peers;
+// The limit is the host's. How it counts directions is not established; here, the outgoing ones.
+void check_room_for_peer(const Context& context, int peer) {
+  wait_for_other_starts();
+  if (!has_peer_limit(context.device)) return;
+  std::set<int> peers = connected_peers(context);
+  peers.merge(peers_of_other_processes(context.device));
+  peers.insert(peer);
+  require(peers.size() <= kPeerLimit, CUDA_ERROR_TOO_MANY_PEERS);
 }
 
-// How the limit counts directions and processes is not established; this counts one context's.
-void check_room_for_peer(const Context& context, int peer) {
-  std::set<int> peers = connected_peers(context);
-  peers.insert(peer);
-  require(peers.size() <= 8 || machine().on_nvswitch(context.device), CUDA_ERROR_TOO_MANY_PEERS);
+void update_peers(const Context& context) {
+  if (has_peer_limit(context.device)) publish_peers(context.device, connected_peers(context));
 }
 
 SIM_API int cuDevicePrimaryCtxRetain(CUcontext* handle, CUdevice ordinal) {
@@ -64,7 +86,10 @@ SIM_API int cuDevicePrimaryCtxRetain(CUcontext* handle, CUdevice ordinal) {
     Context& context = state().contexts[device];
     if (!context.active) {
       require(!machine().devices[device].is("busy"), CUDA_ERROR_DEVICE_UNAVAILABLE);
+      require(!machine().devices[device].is("lost"), CUDA_ERROR_UNKNOWN);
+      require(!is_exclusive(device) || claim_exclusive(device), CUDA_ERROR_DEVICE_UNAVAILABLE);
       pay_for_context(device);
+      context.fatal_faults_at_start = fatal_faults(device);
       context.active = true;
     }
     ++context.references;
@@ -137,6 +162,7 @@ SIM_API int cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
     require(!context.enabled_peers.count(peer), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
     check_room_for_peer(context, peer);
     context.enabled_peers.insert(peer);
+    update_peers(context);
     log_event("peer_enabled", context.device, peer);
   });
 }
@@ -145,6 +171,7 @@ SIM_API int cuCtxDisablePeerAccess(CUcontext handle) {
   return in_context(__func__, [&](Context& context) {
     const int peer = context_at(handle).device;
     require(context.enabled_peers.erase(peer), CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
+    update_peers(context);
     log_event("peer_disabled", context.device, peer);
   });
 }

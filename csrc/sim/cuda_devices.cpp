@@ -36,7 +36,7 @@ int position_of(const std::string& entry, bool by_uuid, const std::vector<int>& 
 
 // NVIDIA does not document duplicates, spaces, junk or mixed entries; these follow torch's parser.
 std::vector<int> visible_devices() {
-  std::vector<int> order = machine().present("cuda");  // the file lists the fastest first
+  std::vector<int> order = machine().present("nvidia");  // the file lists the fastest first
   const char* sorting = std::getenv("CUDA_DEVICE_ORDER");
   if (sorting && std::strcmp(sorting, "PCI_BUS_ID") == 0) {
     std::stable_sort(order.begin(), order.end(), [](int a, int b) {
@@ -64,6 +64,9 @@ int attribute_of(int index, int attribute) {
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
       require(machine().driver_version >= 12030, CUDA_ERROR_INVALID_VALUE);
       return device.has_fabric;
+    case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
+      require(machine().driver_version >= 12030, CUDA_ERROR_INVALID_VALUE);
+      return device.is("mps");
     case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
       return static_cast<int>(device.pci >> 16);
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
@@ -127,9 +130,9 @@ SIM_API int cuDriverGetVersion(int* version) {
 
 SIM_API int cuGetErrorName(int error, const char** name) {
   switch (error) {
-#define SIM_CASE(known, value, cause) \
-  case known:                         \
-    *name = #known;                   \
+#define SIM_CASE(known, value, kind, cause) \
+  case known:                               \
+    *name = #known;                         \
     return 0;
     TORCH_PEER_CUDA_ERRORS(SIM_CASE)
 #undef SIM_CASE

@@ -22,7 +22,12 @@ struct IpcHandle {
 };
 static_assert(sizeof(IpcHandle) <= sizeof(CUipcMemHandle));
 
-void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+struct FabricHandle {
+  Uuid cluster;
+  unsigned clique;
+  int imex_domain;
+};
+static_assert(sizeof(FabricHandle) <= sizeof(CUmemFabricHandle));
 
 CUdeviceptr add_block(Block block) {
   void* memory = mmap(nullptr, block.size, PROT_READ | PROT_WRITE, MAP_SHARED, block.file, 0);
@@ -98,6 +103,7 @@ void free_block(CUdeviceptr address) {
   const Block block = state().blocks.extract(address).mapped();
   munmap(pointer(address), block.size);
   close(block.file);
+  if (block.kind == Block::kImported) update_peers(state().contexts[block.holder]);
   log_event(block.kind == Block::kImported ? "ipc_closed" : "freed", block.holder,
             block.kind == Block::kImported ? block.owner : -1);
 }
@@ -162,6 +168,7 @@ SIM_API int cuIpcOpenMemHandle_v2(CUdeviceptr* address, CUipcMemHandle in, unsig
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
     require(file >= 0, CUDA_ERROR_INVALID_HANDLE);
     *address = add_block({Block::kImported, handle.size, *owner, context.device, file});
+    update_peers(context);
   });
 }
 
@@ -195,23 +202,33 @@ SIM_API int cuMemRelease(CUmemGenericAllocationHandle handle) {
   });
 }
 
-// Only fabric handles, and only within one process.
+// Only fabric handles. They carry no bytes, and may be imported in another simulation.
 SIM_API int cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle handle, int type,
                                          unsigned long long) {
   return in_driver(__func__, [&] {
     require(physical_at(handle).handle_types & type, CUDA_ERROR_INVALID_VALUE);
     require(type == CU_MEM_HANDLE_TYPE_FABRIC, CUDA_ERROR_NOT_SUPPORTED);
-    std::memcpy(out, &handle, sizeof handle);
+    const Device& owner = machine().devices[physical_at(handle).owner];
+    const FabricHandle shared{owner.cluster, owner.clique, machine().imex_domain};
+    std::memcpy(out, &shared, sizeof shared);
   });
 }
 
+// Sharing a clique is not enough: the two sides must share an IMEX domain too.
 SIM_API int cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* in,
                                            int type) {
   return in_driver(__func__, [&] {
     require(type == CU_MEM_HANDLE_TYPE_FABRIC, CUDA_ERROR_NOT_SUPPORTED);
-    CUmemGenericAllocationHandle exported;
-    std::memcpy(&exported, in, sizeof exported);
-    *handle = add_physical(physical_at(exported));
+    FabricHandle shared;
+    std::memcpy(&shared, in, sizeof shared);
+    require(shared.imex_domain == machine().imex_domain, CUDA_ERROR_NOT_PERMITTED);
+    for (int index : state().visible) {
+      const Device& device = machine().devices[index];
+      const bool in_clique = device.cluster == shared.cluster && device.clique == shared.clique;
+      if (!device.has_fabric || !in_clique || device.is("no_imex")) continue;
+      return void(*handle = add_physical({index, type}));
+    }
+    throw Failure{CUDA_ERROR_NOT_PERMITTED};
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "cuda_api.h"
 #include "export.h"
+#include "host_state.h"
 #include "machine.h"
 
 namespace torch_peer::sim {
@@ -18,6 +19,7 @@ struct Context {
   int references = 0;
   bool active = false;
   int sticky_error = 0;
+  long fatal_faults_at_start = 0;
   std::set<int> enabled_peers;
   std::set<int> pool_readers;
 };
@@ -46,14 +48,16 @@ struct CudaState {
   CUmemGenericAllocationHandle last_handle = 0;
 };
 
+inline void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+
 // These fail as the driver does: before cuInit, after a fork, or with no such device or context.
 CudaState& state();
 int device_at(CUdevice ordinal);
 Context& current_context();
 
-// The peers that a context reaches, by an enable or through imported memory.
-std::set<int> connected_peers(const Context& context);
+// Call the first before a context connects to a peer, and the second after any such change.
 void check_room_for_peer(const Context& context, int peer);
+void update_peers(const Context& context);
 void free_block(CUdeviceptr address);
 
 template <class Body>
@@ -83,6 +87,8 @@ int in_context(const char* function, Body body) {
     const std::lock_guard lock(state().mutex);
     require(context.active, CUDA_ERROR_INVALID_CONTEXT);
     require(context.sticky_error == 0, context.sticky_error);
+    require(fatal_faults(context.device) == context.fatal_faults_at_start,
+            CUDA_ERROR_MPS_SERVER_NOT_READY);
     body(context);
   });
 }

@@ -6,8 +6,6 @@
 namespace torch_peer::sim {
 namespace {
 
-void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
-
 // The block in which a range starts; null for host memory. Mapped blocks may adjoin.
 const Block* block_holding(CUdeviceptr address, std::size_t size) {
   const auto after = state().blocks.upper_bound(address);
@@ -38,6 +36,7 @@ void copy(Context& context, CUdeviceptr target, CUdeviceptr source, std::size_t 
   if (engine == Engine::kKernel &&
       !(to && from && reaches(context, *to) && reaches(context, *from))) {
     context.sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
+    note_fatal_fault(context.device);
     return;
   }
   for (const Block* block : {to, from}) {
@@ -45,6 +44,8 @@ void copy(Context& context, CUdeviceptr target, CUdeviceptr source, std::size_t 
     // Between the host and this process's own memory, the owner's engine does the work.
     if (!(to && from) && block->kind != Block::kImported) continue;
     if (reaches(context, *block)) {
+      require(machine().link(context.device, block->owner).fault != "copy_refused",
+              CUDA_ERROR_OUT_OF_MEMORY);
       return move_over_link(context.device, block->owner, block == to, engine, pointer(target),
                             pointer(source), size);
     }

@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "host_state.h"
 #include "machine.h"
 
 namespace torch_peer::sim {
@@ -41,6 +42,7 @@ void become_unreapable() {
 void move_over_link(int device, int owner, bool writing, Engine engine, void* target,
                     const void* source, std::size_t size) {
   const std::string& fault = machine().link(device, owner).fault;
+  if (fault == "hang" || fault == "unkillable" || fault == "crash") note_fatal_fault(device);
   if (fault == "unkillable") become_unreapable();
   if (fault == "hang" || fault == "unkillable") {
     log_event("hung", device, owner);

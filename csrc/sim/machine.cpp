@@ -1,7 +1,6 @@
 #include "machine.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -38,6 +37,7 @@ void read_device(std::istream& in, Device& device) {
   device.cluster = read_uuid(in);
   in >> device.clique;
   for (const auto& trait : split(read_text(in), ',')) device.traits.insert(trait);
+  device.has_fabric |= device.is("fabric_pending") || device.is("fabric_failed");
 }
 
 void read_link(std::istream& in, Link& link) {
@@ -54,8 +54,9 @@ std::unique_ptr<Machine> load() {
   machine->folder = folder;
   std::ifstream in(machine->folder + "/machine");
   std::size_t devices = 0, faults = 0;
-  machine->device_type = read_text(in);
-  in >> machine->context_ms >> machine->driver_version >> machine->trace >> devices >> faults;
+  machine->vendor = read_text(in);
+  in >> machine->context_ms >> machine->driver_version >> machine->imex_domain;
+  in >> machine->no_libnl >> machine->trace >> devices >> faults;
   machine->devices.resize(devices);
   for (Device& device : machine->devices) read_device(in, device);
   machine->links.resize(devices * devices);
@@ -73,10 +74,6 @@ bool names(const std::string& pattern, const std::string& function) {
   return pattern.substr(0, star) == function.substr(0, star);
 }
 
-void sleep_ms(int milliseconds) {
-  std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
-}
-
 std::atomic<const Machine*> loaded{nullptr};
 
 }  // namespace
@@ -89,9 +86,9 @@ const Machine& machine() {
   return loaded.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
 }
 
-std::vector<int> Machine::present(const char* type) const {
+std::vector<int> Machine::present(const char* of_vendor) const {
   std::vector<int> found;
-  for (int device = 0; device_type == type && device < size(); ++device) {
+  for (int device = 0; vendor == of_vendor && device < size(); ++device) {
     if (!devices[device].is("hidden")) found.push_back(device);
   }
   return found;
@@ -125,15 +122,16 @@ int injected_error(const char* function, int device) {
   return 0;
 }
 
-void pay_for_context(int device) {
-  if (machine().context_ms > 0) {
-    const int file = open((machine().folder + "/machine").c_str(), O_RDONLY | O_CLOEXEC);
-    flock(file, LOCK_EX);
-    sleep_ms(machine().context_ms);
-    flock(file, LOCK_UN);
-    close(file);
+bool always_fails(const char* function, int device, int error) {
+  for (const CallFault& fault : machine().call_faults) {
+    const bool is_lasting = fault.device == device && fault.skip == 0 && fault.times < 0;
+    if (is_lasting && fault.error == error && names(fault.function, function)) return true;
   }
-  log_event("context_created", device);
+  return false;
+}
+
+void sleep_ms(int milliseconds) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
 }
 
 std::string uuid_text(const Uuid& uuid) {

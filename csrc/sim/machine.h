@@ -1,4 +1,4 @@
-// The simulated machine, as torch_peer/sim/_launch.py writes it, and the log that tests read.
+// The simulated machine, as _torch_peer/sim/stand_ins.py writes it, and the log that tests read.
 #pragma once
 
 #include <array>
@@ -41,17 +41,17 @@ struct CallFault {
 
 // Devices are named by their position in the machine file, whatever the masks say.
 struct Machine {
-  std::string folder, device_type;
-  int context_ms = 0, driver_version = 0;
-  bool trace = false;
+  std::string folder, vendor;
+  int context_ms = 0, driver_version = 0, imex_domain = 0;
+  bool no_libnl = false, trace = false;
   std::vector<Device> devices;
   std::vector<Link> links;
   std::deque<CallFault> call_faults;
 
   int size() const { return static_cast<int>(devices.size()); }
   const Link& link(int device, int peer) const { return links[device * devices.size() + peer]; }
-  // The devices of this type that the process may open, in file order.
-  std::vector<int> present(const char* type) const;
+  // The devices of this vendor that the process may open, in file order.
+  std::vector<int> present(const char* of_vendor) const;
   bool on_nvswitch(int device) const;
 };
 
@@ -61,8 +61,9 @@ const Machine& machine();
 void log_event(const char* name, int device = -1, int peer = -1);
 // Every vendor function starts here. Returns the error that the machine file asks for, or zero.
 int injected_error(const char* function, int device = -1);
-// Contexts cost time, and are created one at a time across the machine.
-void pay_for_context(int device);
+// Whether the machine file makes a function fail in this way on this device, every time.
+bool always_fails(const char* function, int device, int error);
+void sleep_ms(int milliseconds);
 
 std::string uuid_text(const Uuid& uuid);
 std::vector<std::string> split(const std::string& text, char separator);

@@ -45,7 +45,7 @@ int physical(Gpu gpu) {
 }
 
 std::vector<int> physical_gpus() {
-  std::vector<int> gpus = machine().present("cuda");
+  std::vector<int> gpus = machine().present("nvidia");
   const auto pci = [](int device) { return machine().devices[device].pci; };
   std::stable_sort(gpus.begin(), gpus.end(), [&](int a, int b) { return pci(a) < pci(b); });
   gpus.erase(std::unique(gpus.begin(), gpus.end(), [&](int a, int b) { return pci(a) == pci(b); }),
@@ -116,11 +116,18 @@ int p2p_status(const Link& link, int capability) {
   return NVML_P2P_STATUS_UNKNOWN;
 }
 
+void require_present(const char* function, int device) {
+  const bool is_lost = machine().devices[device].is("lost") ||
+                       always_fails(function, device, NVML_ERROR_GPU_IS_LOST);
+  require(!is_lost, NVML_ERROR_GPU_IS_LOST);
+}
+
 template <class Body>
 int in_library(const char* function, Body body, int device = -1) {
   return status_of([&] {
     require(initialised_by == getpid() && references > 0, NVML_ERROR_UNINITIALIZED);
     check_injected(function, device);
+    if (device >= 0) require_present(function, device);
     body();
   });
 }
@@ -134,7 +141,7 @@ int on_gpu(const char* function, nvmlDevice_t handle, Body body) {
 
 int initialise(const char* function) {
   if (const int error = injected_error(function)) return error;
-  if (machine().device_type != "cuda") return NVML_ERROR_DRIVER_NOT_LOADED;
+  if (machine().vendor != "nvidia") return NVML_ERROR_DRIVER_NOT_LOADED;
   if (initialised_by.exchange(getpid()) != getpid()) references = 0;
   ++references;
   log_event("nvml_initialised");
@@ -164,13 +171,16 @@ SIM_API int nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* handle) 
   return in_library(__func__, [&] {
     const std::vector<int> gpus = physical_gpus();
     require(index < gpus.size(), NVML_ERROR_INVALID_ARGUMENT);
+    require_present("nvmlDeviceGetHandleByIndex_v2", gpus[index]);
     *handle = Gpu{gpus[index], false}.handle();
   });
 }
 
+// It fails if any GPU is lost, and not only the one that is wanted.
 SIM_API int nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t* handle) {
   return in_library(__func__, [&] {
-    for (int device : machine().present("cuda")) {
+    for (int device : physical_gpus()) require_present("nvmlDeviceGetHandleByUUID", device);
+    for (int device : machine().present("nvidia")) {
       for (const Gpu gpu : {Gpu{device, false}, Gpu{device, machine().devices[device].is("mig")}}) {
         if (gpu.uuid() == uuid) return void(*handle = gpu.handle());
       }
@@ -186,6 +196,7 @@ SIM_API int nvmlDeviceGetHandleByPciBusId_v2(const char* address, nvmlDevice_t* 
             NVML_ERROR_INVALID_ARGUMENT);
     for (int device : physical_gpus()) {
       if (machine().devices[device].pci >> 3 != (long{domain} << 13 | bus << 5 | slot)) continue;
+      require_present("nvmlDeviceGetHandleByPciBusId_v2", device);
       return void(*handle = Gpu{device, false}.handle());
     }
     throw Failure{NVML_ERROR_NOT_FOUND};

@@ -1,11 +1,11 @@
 // What the Level Zero stand-in needs beyond the library's own declarations, under Intel's names.
 #pragma once
 
-#include "../xpu/api.h"
+#include "../intel/api.h"
 
 namespace torch_peer::sim {
 
-using namespace torch_peer::xpu;
+using namespace torch_peer::intel;
 
 enum : int {
   ZE_API_VERSION_1_3 = 0x10003,

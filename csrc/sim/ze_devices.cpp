@@ -17,7 +17,7 @@ std::atomic<ZeState*> started{nullptr};
 // Tiles of one card share a PCI address.
 std::vector<std::vector<int>> cards(bool composite) {
   std::vector<std::vector<int>> found;
-  for (int device : machine().present("xpu")) {
+  for (int device : machine().present("intel")) {
     const long pci = machine().devices[device].pci;
     const auto card = std::find_if(found.begin(), found.end(), [&](const auto& tiles) {
       return composite && pci >= 0 && machine().devices[tiles[0]].pci == pci;
@@ -187,7 +187,9 @@ SIM_API int zeFabricEdgeGetExp(ze_fabric_vertex_handle_t handle, ze_fabric_verte
   return on_root(__func__, handle, [&](int device) {
     const Link& link = machine().link(device, root_at(peer).device);
     require(link.kind != "unknown", ZE_RESULT_ERROR_UNSUPPORTED_FEATURE);
-    const int edges = link.kind == "pcie" ? 0 : std::max(link.count, 1);
+    // The driver reads Xe Link edges through libnl-genl, and says nothing if that is missing.
+    const bool is_unlisted = link.kind == "pcie" || (link.kind == "xelink" && machine().no_libnl);
+    const int edges = is_unlisted ? 0 : std::max(link.count, 1);
     list(std::vector<void*>(edges, const_cast<Link*>(&link)), count, out);
   });
 }

@@ -38,6 +38,7 @@ SIM_API int zeCommandListCreateImmediate(ze_context_handle_t, ze_device_handle_t
     require(description->mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS,
             ZE_RESULT_ERROR_UNSUPPORTED_FEATURE);
     require(!machine().devices[device].is("busy"), ZE_RESULT_ERROR_NOT_AVAILABLE);
+    require(!machine().devices[device].is("lost"), ZE_RESULT_ERROR_DEVICE_LOST);
     *commands = handle;
   });
 }
@@ -67,10 +68,14 @@ SIM_API int zeContextMakeMemoryResident(ze_context_handle_t, ze_device_handle_t 
   });
 }
 
+// As releases 24.52 to 26.31 do, it looks for the buffer only on the accessor's own card.
 SIM_API int zeContextEvictMemory(ze_context_handle_t, ze_device_handle_t handle, void* address,
                                  std::size_t) {
   return on_root(__func__, handle, [&](int device) {
     ZeBlock& block = device_block(address);
+    const long card = machine().devices[device].pci;
+    require(device == block.owner || (card >= 0 && card == machine().devices[block.owner].pci),
+            ZE_RESULT_ERROR_INVALID_ARGUMENT);
     if (block.resident_on.erase(device)) log_event("ipc_closed", device, block.owner);
   });
 }
@@ -85,6 +90,8 @@ SIM_API int zeCommandListAppendMemoryCopy(ze_command_list_handle_t commands, voi
     for (const ZeBlock* block : {to, from}) {
       if (!block || block->owner == device) continue;
       require(machine().link(device, block->owner).access, ZE_RESULT_ERROR_INVALID_ARGUMENT);
+      require(machine().link(device, block->owner).fault != "copy_refused",
+              ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
       return move_over_link(device, block->owner, block == to, Engine::kCopy, target, source, size);
     }
     std::memmove(target, source, size);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "export.h"
+#include "host_state.h"
 #include "machine.h"
 #include "ze_api.h"
 

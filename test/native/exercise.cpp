@@ -1,4 +1,4 @@
-// Drives the whole C++ core from many threads, for the sanitizers. Usage: exercise cuda|xpu
+// Drives the whole C++ core from many threads, for the sanitizers. Usage: exercise nvidia|intel
 // The machine has three devices; 0 reaches 1, 1 reaches 2, and the first start fails.
 #include <cstdio>
 #include <cstdlib>
@@ -22,17 +22,17 @@ std::string error_of(Body body) {
   return "";
 }
 
-bool resolve(const std::string& type, std::int64_t device, std::int64_t peer) {
-  const bool answer = backend_for(type).can_access(int(device), int(peer));
-  AnswerTable::of(type).set(device, peer, answer);
+bool resolve(const std::string& vendor, std::int64_t device, std::int64_t peer) {
+  const bool answer = backend_for(vendor).can_access(int(device), int(peer));
+  AnswerTable::of(vendor).set(device, peer, answer);
   return answer;
 }
 
-void ask(const std::string& type) {
-  Backend& backend = backend_for(type);
+void ask(const std::string& vendor) {
+  Backend& backend = backend_for(vendor);
   EXPECT(backend.device_count() == 3);
   for (int round = 0; round < 20; ++round) {
-    EXPECT(can_device_access_peer(type, 0, 1) && !can_device_access_peer(type, 1, 0));
+    EXPECT(can_device_access_peer(vendor, 0, 1) && !can_device_access_peer(vendor, 1, 0));
     AnswerTable& table = AnswerTable::of("type" + std::to_string(round));
     for (std::int64_t index : {-1L, 127L, 128L, 1L << 40}) table.set(index, index, true);
     EXPECT(!table.get(128, 128) && !table.get(-1, 0));
@@ -46,8 +46,8 @@ void ask(const std::string& type) {
   EXPECT(!error_of([&] { backend.can_access(-1, 0); }).empty());
 }
 
-void transfer(const std::string& type) {
-  Backend& backend = backend_for(type);
+void transfer(const std::string& vendor) {
+  Backend& backend = backend_for(vendor);
   Memory& memory = backend.memory();
   backend.hold_context(0);
   backend.hold_context(1);
@@ -55,7 +55,7 @@ void transfer(const std::string& type) {
   const Address near = memory.allocate(0, data.size()), far = memory.allocate(1, data.size());
   memory.upload(1, far, data);
   const Bytes handle = memory.share(1, far);
-  if (type == "cuda") {
+  if (vendor == "nvidia") {
     backend.enable_peer(0, 1);
     EXPECT(backend.has_context(0) && backend.exchange_fabric_handle(0));
     EXPECT(!error_of([&] { memory.map(0, handle, data.size()); }).empty());  // not another process
@@ -70,13 +70,13 @@ void transfer(const std::string& type) {
 }
 
 int main(int, char** arguments) {
-  const std::string type = arguments[1];
+  const std::string vendor = arguments[1];
   set_resolver(resolve);
-  EXPECT(!error_of([] { backend_for("npu"); }).empty());
-  EXPECT(error_of([&] { backend_for(type).device_count(); }).find("Init failed") == 2);
+  EXPECT(!error_of([] { backend_for("other"); }).empty());
+  EXPECT(error_of([&] { backend_for(vendor).device_count(); }).find("Init failed") == 2);
   std::vector<std::thread> threads;
-  for (int n = 0; n < 16; ++n) threads.emplace_back([&] { ask(type), transfer(type); });
+  for (int n = 0; n < 16; ++n) threads.emplace_back([&] { ask(vendor), transfer(vendor); });
   for (std::thread& thread : threads) thread.join();
-  if (type == "cuda") EXPECT(backend_for(type).disable_peer(0, 1));
+  if (vendor == "nvidia") EXPECT(backend_for(vendor).disable_peer(0, 1));
   std::puts("done");
 }

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from .._errors import InvalidDeviceError, PeerError
-from .._fork import unforkable
-from .base import Backend, Identity, no_devices
+from _torch_peer.backend import Backend, no_devices
+from _torch_peer.errors import InvalidDeviceError, PeerError
+from _torch_peer.fork import unforkable
+from _torch_peer.vendor import Identity
 
 REQUIRED_METHODS = ("device_count", "can_device_access_peer")
 
@@ -53,7 +54,7 @@ class Adapter(Backend):
         finally:
             calling_torch.now = outer
 
-    def _ask(self, method: str, device: int, peer: int) -> bool:
+    def _yes_or_no(self, method: str, device: int, peer: int) -> bool:
         result = self._call(method, device, peer)
         if result not in (True, False):
             raise PeerError(f"{method} of {self.source} returned {result!r:.120}, not a bool")
@@ -70,11 +71,11 @@ class Adapter(Backend):
         return count
 
     def can_access(self, device: int, peer: int) -> bool:
-        return self._ask("can_device_access_peer", device, peer)
+        return self._yes_or_no("can_device_access_peer", device, peer)
 
     def has_atomics(self, device: int, peer: int) -> bool | None:
         method = "supports_peer_atomics"
-        return self._ask(method, device, peer) if self._has(method) else None
+        return self._yes_or_no(method, device, peer) if self._has(method) else None
 
     def current_device(self) -> int:
         if not self._has("current_device"):
@@ -88,7 +89,7 @@ class Adapter(Backend):
         properties = self._call("get_device_properties", device)
         name, uuid = (getattr(properties, field, None) for field in ("name", "uuid"))
         uuid = None if uuid is None or not str(uuid).strip("0-") else str(uuid)  # zeros: unknown
-        return Identity(None if name is None else str(name), uuid)
+        return Identity(uuid, None if name is None else str(name), uuid)
 
     def enable(self, device: int, peer: int) -> None:
         if not self._has("enable_peer_access"):
@@ -111,7 +112,7 @@ class TorchFallback(Adapter):
                 "that adds the type to torch, or call register_backend"
             )
         super().__init__(device_type, module, f"torch.{device_type}")
-        self.follows_torch_cuda = device_type == "cuda"
+        self.has_guarded_current_device = device_type == "cuda"
         if why_not_native:
             self._no_devices = f"{why_not_native}, and {self._no_devices}"
 

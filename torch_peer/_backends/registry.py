@@ -2,19 +2,26 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .. import _C
-from .._errors import MISSING_LIBRARY, DriverError, InvalidDeviceError, NoDevicesError, PeerError
-from .._fork import unforkable
-from . import plugins
+from _torch_peer import _C, plugins, vendors
+from _torch_peer.backend import Backend, no_devices
+from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError
+from _torch_peer.fork import unforkable
+from _torch_peer.log import logger
+from _torch_peer.native import NativeBackend, missing_library
+from _torch_peer.vendor import Vendor
+
+from .._torch_private import is_built_for
 from .adapter import REQUIRED_METHODS, Adapter, TorchFallback, vendor_errors
-from .base import Backend
 from .cuda import CudaBackend
-from .native import NATIVE_TYPES, NativeBackend
-from .xpu import XpuBackend
+from .xpu import UnmatchedError, XpuBackend
+
+# The device types whose state in torch a native back end must follow.
+_JOINED_TO_TORCH: dict[str, Callable[[Vendor], Backend]] = {"cuda": CudaBackend, "xpu": XpuBackend}
 
 _registered: dict[str, Backend] = {}
 _opened: dict[str, Backend] = {}
@@ -22,11 +29,6 @@ _changes = itertools.count(1)
 
 #: Compiled code guards on this. It is a string because Dynamo may treat an int as dynamic.
 generation = "0"
-
-
-def invalidate_compiled() -> None:
-    global generation
-    generation = str(next(_changes))
 
 
 def register_backend(device_type: str, backend: object) -> None:
@@ -38,6 +40,7 @@ def register_backend(device_type: str, backend: object) -> None:
             ``can_device_access_peer(device, peer_device)``, which are given valid indices.
             docs/backends.md lists the optional methods.
     """
+    global generation
     if not isinstance(device_type, str):
         raise TypeError(f"device_type must be a string such as 'npu', not {device_type!r:.120}")
     if not device_type.isidentifier():
@@ -45,7 +48,7 @@ def register_backend(device_type: str, backend: object) -> None:
     _refuse_host(device_type)
     _registered[device_type] = _adapt(device_type, backend)
     _C.forget(device_type)
-    invalidate_compiled()
+    generation = str(next(_changes))
 
 
 def _adapt(device_type: str, backend: Any) -> Backend:
@@ -75,22 +78,39 @@ def backend_for(device_type: str) -> Backend:
     return _opened.get(device_type) or _opened.setdefault(device_type, _open(device_type))
 
 
-def _is_ours(device_type: str) -> bool:
-    """Whether the extension's own back end has the first turn."""
-    replaced = _torch_is_forced() or device_type in (*_registered, *plugins.announced())
-    is_rocm = device_type == "cuda" and bool(torch.version.hip)
-    return device_type in NATIVE_TYPES and not replaced and not is_rocm
+def _own_vendors(device_type: str) -> list[Vendor]:
+    """Those of the extension's vendors that have the first turn."""
+    if _torch_is_forced() or device_type in (*_registered, *plugins.announced()):
+        return []
+    return [vendor for vendor in vendors.of_type(device_type) if vendor.serves(vars(torch.version))]
+
+
+def _open_native(device_type: str, candidates: list[Vendor]) -> Backend:
+    """The first vendor that has devices. Torch answers if none of them has a library here."""
+    without_devices: list[NoDevicesError] = []
+    why_not: list[PeerError] = []
+    for vendor in candidates:
+        try:
+            if problem := missing_library(vendor):
+                why_not.append(problem)
+            else:
+                return _JOINED_TO_TORCH.get(device_type, NativeBackend)(vendor)
+        except NoDevicesError as error:
+            without_devices.append(error)
+        except UnmatchedError as error:
+            why_not.append(error)
+    if without_devices:
+        raise without_devices[0]
+    logger.debug("Leaving %s to torch: %s", device_type, why_not[0])
+    if not hasattr(torch, device_type):
+        raise no_devices(device_type, why_not[0])
+    return TorchFallback(device_type, why_not[0])
 
 
 def _open(device_type: str) -> Backend:
     _refuse_host(device_type)
-    if _is_ours(device_type):
-        try:
-            return CudaBackend() if device_type == "cuda" else XpuBackend()
-        except DriverError as error:
-            if error.name != MISSING_LIBRARY:
-                raise
-            return TorchFallback(device_type, error)
+    if candidates := _own_vendors(device_type):
+        return _open_native(device_type, candidates)
     entry = None if _torch_is_forced() else plugins.announced().get(device_type)
     if entry is None:
         return TorchFallback(device_type)
@@ -105,7 +125,8 @@ def _accelerator() -> str | None:
 
 
 def _candidates() -> list[str]:
-    return list(dict.fromkeys([*_registered, *plugins.announced(), *NATIVE_TYPES]))
+    native = [vendor.device_type for vendor in vendors.ALL]
+    return list(dict.fromkeys([*_registered, *plugins.announced(), *native]))
 
 
 def default_type() -> str:
@@ -138,26 +159,24 @@ def is_started(device_type: str | None) -> bool:
         backend = _opened.get(name)
         if isinstance(backend, NativeBackend) and backend.process == os.getpid():
             return True
-        if name in NATIVE_TYPES and getattr(torch, name).is_initialized():
+        if name in _JOINED_TO_TORCH and getattr(torch, name).is_initialized():
             return True
     return False
 
 
-def types_for_helper(device_type: str | None) -> list[str]:
-    """The types that a process without torch should try in turn, to list what we would."""
-    names = _types_meant(device_type)
-    for name in names:
+def vendors_for_helper(device_type: str | None) -> list[Vendor]:
+    """Those that a process without torch should try in turn, to list what we would."""
+    candidates = []
+    for name in _types_meant(device_type):
         _refuse_host(name)
-        if not _is_ours(name):
+        if not _own_vendors(name):
             raise PeerError(
-                f"fork_safe=True needs torch_peer's own cuda or xpu back end, and here {name} "
-                "is answered by torch or by a registered back end"
+                f"fork_safe=True needs one of torch_peer's own back ends, and here {name} is "
+                "answered by torch or by a registered back end"
             )
-    selector = os.environ.get("ONEAPI_DEVICE_SELECTOR", "*:*").lower()
-    selects_all = selector in ("", "*:*", "*:gpu", "level_zero:*", "level_zero:gpu")
-    if "xpu" in names and torch.xpu._is_compiled() and not selects_all:
-        raise PeerError(
-            f"fork_safe=True cannot apply ONEAPI_DEVICE_SELECTOR={selector!r}, which only torch "
-            "reads: select devices with ZE_AFFINITY_MASK instead"
-        )
-    return names
+        candidates += _own_vendors(name)
+    for vendor in candidates:
+        selection = vendor.selection_by_torch()
+        if selection and is_built_for(vendor.device_type):
+            raise PeerError(f"fork_safe=True cannot apply {selection}")
+    return candidates

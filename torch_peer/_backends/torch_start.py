@@ -1,25 +1,30 @@
 """Starting a device type through torch, where torch was built for it."""
 
-from typing import Any
+import torch
 
-from .._errors import PeerError
-from .._fork import unforkable
-from .native import all_handles
+from _torch_peer.errors import PeerError
+from _torch_peer.fork import unforkable
+from _torch_peer.native import all_handles
+from _torch_peer.vendor import Vendor
+
+from .._torch_private import is_in_bad_fork
 
 
-def start_through_torch(device_type: str, module: Any) -> None:
-    """Torch must start the driver itself, or its check for a bad fork would miss it."""
+def start_through_torch(vendor: Vendor) -> None:
+    """Torch must start too, or its check for a bad fork would miss that the driver has."""
+    device_type = vendor.device_type
     # Asked first: in such a child, the lock that init() takes may be held for ever.
-    if module._is_in_bad_fork():
+    if is_in_bad_fork(device_type):
         raise PeerError(
             f"torch started {device_type} before this process was forked, and cannot use it after "
             "a fork: use the 'spawn' start method, or ask with topology(fork_safe=True)"
         )
+    # Ours first: its errors say more, and torch would wait for the driver with the GIL held.
+    all_handles(vendor)
     try:
         with unforkable(f"torch.{device_type}.init"):
-            module.init()
+            getattr(torch, device_type).init()
     except PeerError:
         raise
     except Exception as error:
-        all_handles(device_type)  # the driver's own error, if it has one, says more
         raise PeerError(f"torch could not start {device_type}: {error}") from error

@@ -1,18 +1,24 @@
-"""The native xpu back end, joined to torch's device list."""
+"""A native back end, joined to torch's list of xpu devices."""
 
 import torch
 
-from .. import _C
-from .._errors import MISSING_LIBRARY, DriverError
+from _torch_peer.errors import PeerError
+from _torch_peer.native import NativeBackend, all_handles
+from _torch_peer.vendor import Vendor
+
+from .._torch_private import is_built_for
 from .adapter import vendor_errors
-from .native import NativeBackend, all_handles
 from .torch_start import start_through_torch
 
 
+class UnmatchedError(PeerError):
+    """Torch lists devices that the extension cannot tell among its own."""
+
+
 class XpuBackend(NativeBackend):
-    def __init__(self) -> None:
-        self._in_torch = torch.xpu._is_compiled()
-        super().__init__("xpu", _torch_handles() if self._in_torch else None)
+    def __init__(self, vendor: Vendor) -> None:
+        self._in_torch = is_built_for("xpu")
+        super().__init__(vendor, _torch_handles(vendor) if self._in_torch else None)
 
     def current_device(self) -> int:
         if not self._in_torch:
@@ -20,7 +26,7 @@ class XpuBackend(NativeBackend):
         with vendor_errors("torch.xpu.current_device"):
             return torch.xpu.current_device()
 
-    # As in SYCL: Level Zero has no switch, and reachable peers are always on.
+    # As in SYCL: there is no switch, and reachable peers are always on.
     def enable(self, device: int, peer: int) -> None:
         pass
 
@@ -28,19 +34,14 @@ class XpuBackend(NativeBackend):
         pass
 
 
-def _torch_handles() -> list[int]:
-    """SYCL may filter and reorder Level Zero's devices, so the two are joined by UUID."""
-    start_through_torch("xpu", torch.xpu)
-    ours = {_C.uuid("xpu", handle): handle for handle in all_handles("xpu")}
+def _torch_handles(vendor: Vendor) -> list[int]:
+    """SYCL may filter and reorder the driver's devices, so the two are joined by UUID."""
+    start_through_torch(vendor)
+    ours = {vendor.uuid(handle): handle for handle in all_handles(vendor)}
     with vendor_errors("listing torch's xpu devices"):
-        theirs = [
-            bytes(torch.xpu.get_device_properties(index).uuid.bytes)
-            for index in range(torch.xpu.device_count())
-        ]
-    if (
-        not theirs
-        or len(set(theirs)) < len(theirs)
-        or not all(any(u) and u in ours for u in theirs)
-    ):
-        raise DriverError("torch's xpu devices have no match in Level Zero", MISSING_LIBRARY)
+        count = torch.xpu.device_count()
+        raw = [bytes(torch.xpu.get_device_properties(index).uuid.bytes) for index in range(count)]
+    theirs = [vendor.uuid_text(uuid) for uuid in raw if any(uuid)]
+    if not theirs or len(set(theirs)) < count or not ours.keys() >= set(theirs):
+        raise UnmatchedError("torch's xpu devices have no match in the driver's list")
     return [ours[uuid] for uuid in theirs]

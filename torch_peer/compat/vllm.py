@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from .._errors import InvalidDeviceError
+from _torch_peer.errors import InvalidDeviceError
+
 from ..distributed import group_topology
 from . import _shared
 from ._shared import can_actually_p2p
@@ -42,9 +43,9 @@ def gpu_p2p_access_check(src: int, tgt: int) -> bool:
 
 
 def _can_p2p(rank: int, world_size: int) -> bool:
-    """Whether local id ``rank`` and every other below ``world_size`` reach each other."""
+    """Whether the local ids below ``world_size`` all reach each other. All ranks get one answer."""
     devices = _devices(range(world_size)) if world_size > 1 else range(world_size)
-    return _shared.reaches_all(rank, devices, "VLLM_SKIP_P2P_CHECK")
+    return _shared.all_reach_each_other(rank, devices, "VLLM_SKIP_P2P_CHECK")
 
 
 def is_fully_connected(physical_device_ids: list[int]) -> bool:

@@ -1,0 +1,50 @@
+"""Reads what an argument says about a device. Nothing here asks a driver."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import InvalidDeviceError
+
+
+def parse_device(device: Any) -> tuple[str | None, int | None]:
+    """The type and index that an argument names. Either may be left open."""
+    if device is None:
+        return None, None
+    if isinstance(device, str):
+        return _parse_text(device)
+    # By name, as torch must not be imported here: torch.device, and each torch.<type>.device.
+    for base in type(device).__mro__:
+        package, _, device_type = base.__module__.partition(".")
+        if (package, base.__name__) == ("torch", "device"):
+            return (device_type, device.idx) if device_type else (device.type, device.index)
+    if not isinstance(device, bool) and not str(getattr(device, "dtype", "")).endswith("bool"):
+        try:
+            return None, operator.index(device)
+        except TypeError:
+            pass
+    raise TypeError(
+        "a device must be an int, a string such as 'cuda:0', a torch.device or None, "
+        f"not {type(device).__name__} {device!r:.120}"
+    )
+
+
+def _parse_text(device: str) -> tuple[str, int | None]:
+    # Not through torch.device, which wraps index 256 round to 0.
+    device_type, colon, index = device.partition(":")
+    well_formed = index.isascii() and index.isdigit() and (index == "0" or index[0] != "0")
+    if not device_type.isidentifier() or (colon and not (well_formed and len(index) < 100)):
+        raise InvalidDeviceError(
+            f"{device[:120]!r} is not a device: write a type and an index, as in 'cuda:0'"
+        )
+    return device_type, int(index) if colon else None
+
+
+def index_among(device: object, device_type: str | None, indices: Sequence[int]) -> int:
+    """The index that an argument names in a finished result, which has no current device."""
+    name, index = parse_device(device)
+    if name not in (None, device_type) or index is None or index not in indices:
+        raise InvalidDeviceError(
+            f"{device!r:.120} is not one of this result's devices: {device_type} {list(indices)}"
+        )
+    return index

@@ -1,0 +1,63 @@
+"""Chooses whose devices to show, and loads torch only where its answer could differ."""
+
+import importlib
+import importlib.util
+import os
+from types import ModuleType
+
+from .. import plugins, vendors
+from ..backend import Backend
+from ..errors import NoDevicesError
+from ..log import logger
+from ..native import first_with_devices
+
+
+def torch_version() -> dict[str, object] | None:
+    """The names in torch.version, without importing torch. None if it is not installed."""
+    found = importlib.util.find_spec("torch")
+    if found is None or found.origin is None:
+        return None
+    names: dict[str, object] = {}
+    try:
+        with open(os.path.join(os.path.dirname(found.origin), "version.py")) as file:
+            exec(file.read(), names)
+    except OSError as error:
+        logger.debug("Cannot tell which build of torch is installed: %s", error)
+    return names
+
+
+def torch_side(why: str) -> ModuleType:
+    """The one place where this package calls up into torch_peer."""
+    logger.debug("Loading torch, as %s", why)
+    return importlib.import_module("torch_peer._cli")
+
+
+def open_backend() -> Backend:
+    """That of torch's accelerator, or else of the first type that has devices."""
+    version = torch_version()
+    if version is None:
+        return first_with_devices(vendors.ALL)
+    why = _why_torch_decides(version)
+    if why is None:
+        try:
+            built_for = sorted(vendors.ALL, key=lambda v: not version.get(v.torch_build or ""))
+            backend = first_with_devices(built_for)
+            why = (
+                version.get(backend.vendor.torch_build or "")
+                and backend.vendor.selection_by_torch()
+            )
+            if not why:
+                return backend
+        except NoDevicesError:
+            why = "it may know of other devices"
+    opened: Backend = torch_side(str(why)).open_backend()
+    return opened
+
+
+def _why_torch_decides(version: dict[str, object]) -> object:
+    if os.environ.get("TORCH_PEER_BACKEND"):
+        return "TORCH_PEER_BACKEND is set"
+    for device_type in {vendor.device_type for vendor in vendors.ALL}:
+        if not any(vendor.serves(version) for vendor in vendors.of_type(device_type)):
+            return f"it is built for {device_type} devices that only it can ask"
+    return "a package announces a back end" if plugins.announced() else None

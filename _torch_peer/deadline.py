@@ -1,0 +1,98 @@
+"""Time limits. A call that may stick runs on a daemon thread, which is abandoned if it does."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from .errors import DeadlineError, PeerError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def check_timeout(timeout: float, name: str = "timeout") -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, (int, float)):
+        raise TypeError(f"{name} must be a number of seconds, not {timeout!r}")
+    if not 0 < timeout <= 1e6:
+        raise PeerError(f"{name} must be above 0 and at most 1e6 seconds, not {timeout!r}")
+    return float(timeout)
+
+
+class Deadline:
+    def __init__(self, timeout: float, at: float | None = None) -> None:
+        #: What the caller allowed in all. Earlier deadlines keep it, for messages and patience.
+        self.timeout = timeout
+        self.at = time.monotonic() + timeout if at is None else at
+
+    def left(self) -> float:
+        return max(0.0, self.at - time.monotonic())
+
+    def at_most(self, seconds: float) -> "Deadline":
+        return Deadline(self.timeout, min(self.at, time.monotonic() + seconds))
+
+    def with_reserve(self, most: float) -> "Deadline":
+        """A little earlier, to leave time for finishing."""
+        return Deadline(self.timeout, self.at - min(most, self.left() / 10))
+
+
+class Background(Generic[Result]):
+    """A function that has started on its own thread."""
+
+    def __init__(self, function: Callable[[], Result]) -> None:
+        self._results: list[Result] = []
+        self._errors: list[BaseException] = []
+        self._thread = threading.Thread(target=self._run, args=(function,), daemon=True)
+        self._thread.start()
+
+    def _run(self, function: Callable[[], Result]) -> None:
+        try:
+            self._results.append(function())
+        except BaseException as error:
+            self._errors.append(error)
+
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def ends_by(self, deadline: Deadline) -> bool:
+        self._thread.join(deadline.left())
+        return bool(self._results or self._errors)
+
+    def result(self, deadline: Deadline, late: str = "the GPU driver did not answer") -> Result:
+        if not self.ends_by(deadline):
+            raise DeadlineError(f"{late} within {deadline.timeout:g} s")
+        if self._errors:
+            raise self._errors[0]
+        return self._results[0]
+
+
+def map_within(
+    function: Callable[[Item], Result], items: Sequence[Item], patience: float, deadline: Deadline
+) -> tuple[dict[Item, Result], list[Item]]:
+    """The results so far, and the items that stuck for `patience` seconds. Errors are raised."""
+    remaining = list(reversed(items))
+    results: dict[Item, Result] = {}
+    stuck: list[Item] = []
+    current: list[tuple[Item, float]] = []
+
+    def work() -> None:
+        while remaining and deadline.left():
+            item = remaining.pop()
+            current[:] = [(item, time.monotonic())]
+            results[item] = function(item)
+            if item in stuck:  # another thread has taken over
+                return
+
+    while remaining and deadline.left():
+        current.clear()
+        worker = Background(work)
+        while deadline.left():
+            if worker.ends_by(deadline.at_most(0.1)):
+                worker.result(deadline)
+                break
+            overdue = [item for item, began in current if time.monotonic() - began >= patience]
+            if overdue:
+                stuck += overdue
+                break
+    answered = results.copy()
+    return answered, [item for item in stuck if item not in answered]

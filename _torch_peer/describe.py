@@ -1,0 +1,96 @@
+"""Builds a Topology from the driver's answers and the wiring."""
+
+import itertools
+from collections.abc import Sequence
+
+from . import vendors
+from .backend import Backend
+from .deadline import Deadline
+from .helper import process
+from .model import LOST, Device, Link, Topology
+from .native import NativeBackend, first_with_devices, handles_by_key
+from .vendor import Route, Vendor, Wiring
+
+_LOST = "has stopped responding or fallen off the bus: read the kernel log, and reset it"
+
+
+def note_on(vendor: Vendor | None, traits: Sequence[str]) -> str | None:
+    """What is wrong with a device of these traits, as the rest of a sentence about it."""
+    notes = {LOST: _LOST, **(vendor.traits if vendor else {})}
+    return next((notes[trait] for trait in traits if notes.get(trait)), None)
+
+
+def describe(backend: Backend, indices: Sequence[int]) -> Topology:
+    """Asks only about the given devices: asking some drivers about a pair runs a copy."""
+    identities = {index: backend.identity(index) for index in indices}
+    with backend.wiring(identities) as wiring:
+        devices = tuple(
+            Device(i, found.name, wiring.printed_uuid(i), found.pci_address, wiring.fabric(i))
+            for i, found in identities.items()
+        )
+        routes = {(a, a): Route("same_card") for a in indices}
+        for a, b in itertools.combinations(indices, 2):
+            routes[a, b] = routes[b, a] = wiring.route(a, b)
+        rows = tuple(
+            tuple(_link(backend, wiring, a, b, routes[a, b]) for b in indices) for a in indices
+        )
+        return Topology(backend.device_type, devices, rows, tuple(map(wiring.traits, indices)))
+
+
+def links_from(backend: Backend, device: int, peers: Sequence[int]) -> list[Link]:
+    """One row of a topology, without asking about any other pair."""
+    identities = {index: backend.identity(index) for index in (device, *peers)}
+    with backend.wiring(identities) as wiring:
+        return [_link(backend, wiring, device, b, wiring.route(device, b)) for b in peers]
+
+
+def _link(backend: Backend, wiring: Wiring, device: int, peer: int, route: Route) -> Link:
+    if backend.can_access(device, peer):
+        return Link(True, backend.has_atomics(device, peer), *route, None)
+    if device == peer:
+        return Link(False, False, *route, "a device is not its own peer")
+    refusal = wiring.refusal(device, peer)
+    reason = "the driver gives no access"
+    notes = [
+        note for end in (device, peer) if (note := note_on(backend.vendor, wiring.traits(end)))
+    ]
+    if refusal and backend.vendor:
+        reason = backend.vendor.refusals[refusal]
+    elif not notes:
+        reason += ", and does not say why"
+    if notes:
+        reason += f"; one of the GPUs {notes[0]}"
+    elif route.kind == "pcie":
+        across = ", across CPU sockets" if route.pcie_path == "SYS" else ""
+        reason += f"; only PCIe joins them{across}"
+    return Link(False, False, *route, reason, refusal)
+
+
+def describe_in_helper(candidates: Sequence[Vendor]) -> Topology:
+    """Of the first vendor that has devices."""
+    call = _describe_first, ([vendor.name for vendor in candidates],)
+    machine: Topology = process.call_once(call, {}, Deadline(process.DEFAULT_TIMEOUT))
+    return machine
+
+
+def _describe_first(vendor_names: Sequence[str]) -> Topology:
+    backend = first_with_devices(vendors.BY_NAME[name] for name in vendor_names)
+    return describe(backend, range(backend.device_count()))
+
+
+def links_past_mask(
+    vendor: Vendor, key: str, peer_keys: Sequence[str], deadline: Deadline
+) -> dict[str, Link]:
+    """A GPU's links to those of the peers that a process without a mask can see."""
+    call = _links_by_key, (vendor.name, key, peer_keys)
+    return dict(process.call_once(call, vendor.unmask(), deadline))
+
+
+def _links_by_key(vendor_name: str, key: str, peer_keys: Sequence[str]) -> dict[str, Link]:
+    vendor = vendors.BY_NAME[vendor_name]
+    handles = handles_by_key(vendor)
+    if key not in handles:
+        return {}
+    seen = [peer for peer in peer_keys if peer in handles]
+    backend = NativeBackend(vendor, [handles[found] for found in (key, *seen)])
+    return dict(zip(seen, links_from(backend, 0, range(1, len(seen) + 1)), strict=True))

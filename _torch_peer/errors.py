@@ -1,0 +1,74 @@
+"""The exceptions, and the warning."""
+
+import enum
+
+
+class PeerError(RuntimeError):
+    """Every error of torch_peer, except a ``TypeError`` for an argument of the wrong type."""
+
+
+class InvalidDeviceError(PeerError, ValueError, AssertionError):
+    """An argument names no usable device.
+
+    It has the bases that ``except`` clauses written for torch.cuda or torch.xpu catch.
+    """
+
+
+class PeerWarning(UserWarning):
+    """An answer is less certain than it looks."""
+
+
+class NoDevicesError(InvalidDeviceError):
+    """A device type has no devices here."""
+
+
+class MachineFileError(PeerError):
+    """A machine file cannot be read."""
+
+
+class ErrorKind(enum.IntEnum):
+    """What a driver's failure means, whatever the vendor calls it. As in csrc/error.h."""
+
+    OTHER = 0
+    ABSENT = 1
+    UNSUPPORTED = 2
+    BUSY = 3
+    FULL = 4
+    LOST = 5
+
+
+class DriverError(PeerError):
+    """A vendor call failed. ``name`` is the vendor's name for the error, if it has one."""
+
+    def __init__(self, message: str, name: str = "", kind: int = ErrorKind.OTHER) -> None:
+        super().__init__(message)
+        self.name = name
+        self.kind = ErrorKind(kind)
+
+    @property
+    def is_not_offered(self) -> bool:
+        return self.kind in (ErrorKind.ABSENT, ErrorKind.UNSUPPORTED)
+
+
+class DeadlineError(PeerError):
+    """The caller's time ran out."""
+
+
+class StalledError(PeerError):
+    """One step took far longer than it should, though the caller had time left."""
+
+
+class WrongBytesError(PeerError):
+    """A buffer does not hold what was sent to it."""
+
+
+class NoHelperError(PeerError):
+    """This program cannot start helper processes."""
+
+
+class HelperDiedError(PeerError):
+    """A helper process crashed or exited."""
+
+
+class HelperKilledError(PeerError):
+    """Something else ended a helper process, as the kernel does when memory is short."""

@@ -1,0 +1,84 @@
+"""Whether a device can use its fabric, which spans hosts."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from . import _C, vendors
+from .backend import Backend
+from .deadline import Deadline
+from .describe import note_on
+from .errors import DriverError, PeerError
+from .helper import process
+from .log import logger
+from .model import Fabric, Topology
+from .native import handles_by_key
+from .vendor import Vendor
+
+# The trial starts a process, so its outcome is kept. The fabric's state is read afresh.
+_handles_work: dict[str, bool] = {}
+
+
+def working_fabric(
+    backend: Backend, device: int, deadline: Deadline
+) -> tuple[Fabric | None, str | None]:
+    """The device's fabric if handles work on it, and otherwise what is known to be wrong.
+
+    A plausible cluster UUID alone proves nothing.
+    """
+    vendor = backend.vendor
+    if vendor is None or vendor.fabric is None:
+        return None, None
+    identity = backend.identity(device)
+    with backend.wiring({device: identity}) as wiring:
+        fabric, traits = wiring.fabric(device), wiring.traits(device)
+        printed = wiring.printed_uuid(device)
+    if fabric is None or identity.key is None or printed is None:
+        return None, note_on(vendor, traits)
+    no_handles = note_on(vendor, [vendor.fabric.no_handles])
+    if identity.key not in _handles_work:
+        (outcome,) = _try_in_helper(vendor, {identity.key: printed}, deadline)
+        if isinstance(outcome, DriverError):
+            raise DriverError(f"{outcome}. The GPU {no_handles}", outcome.name, outcome.kind)
+        _handles_work[identity.key] = outcome
+    return (fabric, None) if _handles_work[identity.key] else (None, no_handles)
+
+
+def with_handles_tried(backend: Backend, machine: Topology, deadline: Deadline) -> Topology:
+    """The machine, with a trait on each device whose fabric cannot be used."""
+    vendor = backend.vendor
+    joined = [device for device in machine.devices if device.fabric]
+    if vendor is None or vendor.fabric is None or not joined:
+        return machine
+    gpus = {backend.key(device.index) or "": device.uuid or "" for device in joined}
+    try:
+        outcomes = _try_in_helper(vendor, gpus, deadline)
+    except PeerError as error:
+        logger.warning("Fabric handles were not tried: %s", error)
+        return machine
+    traits = list(machine._traits)
+    for device, outcome in zip(joined, outcomes, strict=True):
+        if outcome is not True:
+            traits[device.index] += (vendor.fabric.no_handles,)
+    return dataclasses.replace(machine, _traits=tuple(traits))
+
+
+def _try_in_helper(
+    vendor: Vendor, printed_by_key: dict[str, str], deadline: Deadline
+) -> list[bool | DriverError]:
+    changes = vendor.expose(list(printed_by_key.values()), True)
+    call = _try_handles, (vendor.name, list(printed_by_key))
+    return list(process.call_once(call, changes, deadline))
+
+
+def _try_handles(vendor_name: str, keys: Sequence[str]) -> list[bool | DriverError]:
+    handles = handles_by_key(vendors.BY_NAME[vendor_name])
+    outcomes: list[bool | DriverError] = []
+    for key in keys:
+        if key not in handles:
+            raise PeerError(f"the helper process cannot see GPU {key}")
+        try:
+            outcomes.append(_C.exchange_fabric_handle(vendor_name, handles[key]))
+        except DriverError as error:
+            logger.debug("A fabric handle does not work on GPU %s: %s", key, error)
+            outcomes.append(False if error.is_not_offered else error)
+    return outcomes

@@ -1,0 +1,85 @@
+"""What one rank finds out about its own GPU and the others on its host."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+
+from .. import host
+from ..backend import Backend
+from ..deadline import Deadline
+from ..describe import links_from, links_past_mask
+from ..errors import PeerError
+from ..fabric import working_fabric
+from ..model import Link
+from .merge import Member, Row
+
+
+def _indices_by_key(backend: Backend) -> dict[str | None, int]:
+    keys = [backend.key(index) for index in range(backend.device_count())]
+    known = [key for key in keys if key is not None]
+    if len(set(known)) < len(known):
+        raise PeerError(
+            f"{backend.source} gives several devices one UUID, so the ranks cannot tell GPUs apart"
+        )
+    return {key: index for index, key in enumerate(keys)}
+
+
+def own_member(
+    backend: Backend, index: int, is_default: bool, verify: bool, deadline: Deadline
+) -> Member:
+    """`is_default` is whether the caller left the choice of GPU to the current device."""
+    identity = backend.identity(index)
+    if identity.key is None:
+        raise PeerError(f"{backend.source} gives no UUID, so the ranks cannot tell GPUs apart")
+    fabric, fabric_problem = working_fabric(backend, index, deadline)
+    return Member(
+        host.host_id(),
+        backend.device_type,
+        identity.key,
+        None if fabric is None else "{}/{}".format(*astuple(fabric)),
+        bool(verify),
+        backend.vendor.name if backend.vendor else None,
+        identity.pci_address,
+        fabric_problem,
+        is_default and len(_indices_by_key(backend)) > 1,
+    )
+
+
+def own_row(backend: Backend, members: Sequence[Member], rank: int, deadline: Deadline) -> Row:
+    """This rank's link to each other GPU of the group on this host."""
+    me = members[rank]
+    peers = {m.key for m in members if (m.host, m.device_type) == (me.host, me.device_type)}
+    visible = _indices_by_key(backend)
+    seen = sorted(key for key in peers - {me.key} if key in visible)
+    links = links_from(backend, visible[me.key], [visible[key] for key in seen])
+    row = {key: _cell(link, "") for key, link in zip(seen, links, strict=True)}
+    masked = sorted(key for key in peers if key not in visible)
+    return row | _past_mask(backend, visible[me.key], masked, deadline) if masked else row
+
+
+def _past_mask(backend: Backend, own: int, masked: Sequence[str], deadline: Deadline) -> Row:
+    """A mask hides a GPU from this process but not from IPC, so ask a helper that has none."""
+    vendor = backend.vendor
+    if vendor is None:
+        reason = (
+            f"the peer's GPU is hidden from this rank, and {backend.source} cannot look further"
+        )
+        return dict.fromkeys(masked, (False, None, reason))
+    identity = backend.identity(own)
+    with backend.wiring({own: identity}) as wiring:
+        isolation = vendor.isolation(wiring.printed_uuid(own) or "")
+    if isolation:
+        return dict.fromkeys(masked, (False, None, f"this rank's GPU has no peers: {isolation}"))
+    mask = " or ".join(vendor.unmask())
+    reason = (
+        f"the peer's GPU is on this host, but stays hidden from this rank even without {mask}: "
+        "a cgroup or container withholds it (as with Slurm's --gpus-per-task), or it is a "
+        "partition of a GPU"
+    )
+    links = links_past_mask(vendor, identity.key or "", masked, deadline)
+    note = f"; {mask} hides the peer's GPU from this rank"
+    return {k: _cell(links[k], note) if k in links else (False, None, reason) for k in masked}
+
+
+def _cell(link: Link, note: str) -> tuple[bool, str | None, str]:
+    reason = link.reason or f"the driver gives access over a link of kind {link.kind}"
+    return link.access, link.kind, reason + note

@@ -1,0 +1,70 @@
+"""A helper process. It runs as a script, and imports neither torch nor the caller's code.
+
+Standard input is a socket. Each message on it is a list of calls. Each call gets a reply of its
+own, so that the caller knows which one is stuck, and the first that fails ends the list.
+"""
+
+import ctypes
+import logging
+import os
+import pickle
+import sys
+from typing import Any
+
+PR_SET_PDEATHSIG, SIGKILL = 1, 9
+
+
+class _Notes(logging.Handler):
+    """Log records, which travel with the next reply."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[tuple[int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append((record.levelno, record.getMessage()))
+
+
+def _stand_alone(parent: int, dependencies: list[str]) -> None:
+    # A helper stuck in the driver would never notice that its socket has closed.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    here = os.path.dirname(os.path.abspath(__file__))
+    path = [entry for entry in sys.path if entry != here]
+    # This very copy of the package, and nothing else from its folder ahead of Python's own.
+    sys.path[:] = [os.path.dirname(os.path.dirname(here))]
+    __import__("_torch_peer")
+    sys.path[:] = path + dependencies
+
+
+def _serve(log_level: int) -> None:
+    from _torch_peer.errors import PeerError
+    from _torch_peer.log import logger
+
+    notes = _Notes()
+    logger.addHandler(notes)
+    logger.setLevel(log_level)
+    with open(0, "rb", closefd=False) as requests, open(0, "wb", closefd=False) as replies:
+        while requests.peek(1):
+            for function, arguments in pickle.load(requests):
+                result: Any
+                try:
+                    result = function(*arguments)
+                except PeerError as error:
+                    result = error
+                except Exception as error:
+                    result = PeerError(f"the helper process failed: {error!r}")
+                reply = pickle.dumps((result, notes.lines))
+                notes.lines.clear()
+                replies.write(len(reply).to_bytes(4, "little") + reply)
+                replies.flush()
+                if isinstance(result, PeerError):
+                    break
+
+
+if __name__ == "__main__":
+    _stand_alone(int(sys.argv[1]), sys.argv[3:])
+    _serve(int(sys.argv[2]))
+    os._exit(0)

@@ -1,0 +1,338 @@
+"""Reads and writes machine files. docs/simulator.md describes the format."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import vendors
+from .errors import MachineFileError
+from .fields import anything, flag, integer, list_of, one_of, or_null, record, text
+from .model import (
+    COMMON_KINDS,
+    LOST,
+    PCIE_PATHS,
+    Device,
+    Fabric,
+    Link,
+    Pair,
+    Topology,
+    Verdict,
+    dashed,
+    normal_pci_address,
+)
+from .vendor import Vendor
+
+FORMAT, VERSION = "torch_peer.machine", 2
+MAX_BYTES, MAX_DEVICES, MAX_PAIR_SETTINGS = 32 << 20, 128, 200_000
+# Memory goes by values, not bytes. A verified dump of 128 faulty devices has under half as many.
+MAX_VALUES = 1_000_000
+
+TRAITS = sorted(
+    {"acs", "busy", "full", "hidden", "iommu", LOST, *(t for v in vendors.ALL for t in v.traits)}
+)
+FAULTS = (
+    "copy_refused",
+    "corrupt",
+    "crash",
+    "dropped_kernel_stores",
+    "dropped_writes",
+    "hang",
+    "ipc_refused",
+    "staged",
+    "unkillable",
+    "zeros",
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that a file holds."""
+
+    topology: Topology
+    #: None where torch or a registered back end answered.
+    vendor: Vendor | None
+    is_simulated: bool = False
+    #: What the transfer test found, for readers.
+    verdicts: Mapping[Pair, Verdict] = field(default_factory=dict)
+    #: What the simulator should do wrong.
+    faults: Mapping[Pair, str] = field(default_factory=dict)
+    simulation: Mapping[str, Any] = field(default_factory=dict)
+
+
+def fault_that_replays(vendor: Vendor | None, verdict: Verdict) -> str | None:
+    """A simulator fault that gives the same status."""
+    if verdict.status == "failed" and verdict.checks and vendor:
+        return "ipc_refused" if verdict.checks[-1] == vendor.transfer.map_check else "crash"
+    return {"corrupt": "corrupt", "timeout": "hang"}.get(verdict.status)
+
+
+def dump(machine: Machine) -> str:
+    topology = machine.topology
+    devices = map(_device_fields, topology.devices, topology._traits)
+    links = (_link_fields(machine, pair, link) for pair, link in topology._peer_links().items())
+    fields = {
+        "format": json.dumps(FORMAT),
+        "version": json.dumps(VERSION),
+        "simulated": json.dumps(machine.is_simulated),
+        "vendor": json.dumps(machine.vendor and machine.vendor.name),
+        "device_type": json.dumps(topology.device_type),
+        "devices": _one_per_line(list(devices)),
+        "links": _one_per_line(list(links)),
+    }
+    if machine.simulation:
+        fields["simulation"] = json.dumps(machine.simulation)
+    return "{\n" + ",\n".join(f'  "{name}": {value}' for name, value in fields.items()) + "\n}"
+
+
+def _device_fields(device: Device, traits: tuple[str, ...]) -> dict[str, Any]:
+    fabric = device.fabric
+    return {
+        "name": device.name,
+        "uuid": device.uuid,
+        "pci_address": device.pci_address,
+        "fabric": fabric and {"cluster_uuid": fabric.cluster_uuid, "clique_id": fabric.clique_id},
+        **({"traits": traits} if traits else {}),
+    }
+
+
+def _link_fields(machine: Machine, pair: Pair, link: Link) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "from": pair[0],
+        "to": pair[1],
+        "access": link.access,
+        "atomics": link.atomics,
+        "kind": link.kind,
+        "count": link.count,
+        "pcie_path": link.pcie_path,
+        "reason": link.reason,
+        "refusal": link._refusal,
+    }
+    if verdict := machine.verdicts.get(pair):
+        fields["verdict"] = {
+            "status": verdict.status,
+            "reason": verdict.reason,
+            "checks": verdict.checks,
+        }
+    if verdict or pair in machine.faults:
+        fields["fault"] = machine.faults.get(pair)
+    return fields
+
+
+def _one_per_line(items: list[dict[str, Any]]) -> str:
+    return "[" + ",".join(f"\n    {json.dumps(item)}" for item in items) + "\n  ]"
+
+
+_UUID = r"(?i:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})"
+_any_text = or_null(text(r"(?s).*", "text"))
+_index = integer(0, MAX_DEVICES - 1)
+_fabric = record(
+    {"cluster_uuid": text(_UUID, "a UUID"), "clique_id": integer(0, 2**32 - 1)},
+    required=("cluster_uuid", "clique_id"),
+)
+_device = record(
+    {
+        "name": _any_text,
+        "uuid": _any_text,
+        "pci_address": or_null(
+            text(r"(?i)[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]", "like 0000:1b:00.0")
+        ),
+        "fabric": or_null(_fabric),
+        "traits": list_of(one_of(*TRAITS), len(TRAITS)),
+    },
+    required=("name",),
+)
+# What a vendor's library could return. A registered back end may return any text.
+_drivers_name = text(r"[^\0\ud800-\udfff]{0,255}", "text of at most 255 characters")
+_link = record(
+    {
+        "from": _index,
+        "to": _index,
+        "between": list_of(_index, MAX_DEVICES),
+        "access": flag,
+        "atomics": or_null(flag),
+        "kind": one_of(*vendors.FAST_LINKS, *COMMON_KINDS),
+        "count": or_null(integer(1, 36)),
+        "pcie_path": or_null(one_of(*PCIE_PATHS)),
+        "refusal": or_null(one_of(*(code for v in vendors.ALL for code in v.refusals))),
+        "fault": or_null(one_of(*FAULTS)),
+        "reason": anything,
+        "verdict": anything,
+    }
+)
+_call = record(
+    {
+        "function": text(r"[A-Za-z0-9_]{1,80}\*?", "a function's name, or a prefix and *"),
+        "error": integer(0, 2**31 - 1),
+        "device": _index,
+        "skip": integer(0, 10**9),
+        "times": integer(0, 10**9),
+        "delay_ms": integer(0, 600_000),
+    },
+    required=("function",),
+)
+_machine = record(
+    {
+        "format": anything,
+        "version": anything,
+        "description": anything,
+        "simulated": flag,
+        "vendor": or_null(one_of(*vendors.BY_NAME)),
+        "device_type": text(r"[^\W\d]\w{0,79}", "the name of a device type"),
+        "devices": list_of(_device, MAX_DEVICES),
+        "links": list_of(_link, MAX_PAIR_SETTINGS),
+        "simulation": record(
+            {
+                "context_ms": integer(0, 60_000),
+                "driver_version": integer(1000, 65_000),
+                "imex_domain": integer(0, 10**9),
+                "no_libnl": flag,
+                "trace": flag,
+                "calls": list_of(_call, 1000),
+            }
+        ),
+    },
+    required=("devices",),
+)
+
+
+def parse(data: bytes) -> Machine:
+    """The result has a link for every ordered pair, and an identity for each vendor's device."""
+    fields = _machine(_decode(data), "")
+    vendor, device_type = _vendor_and_type(fields)
+    devices = tuple(_read_device(vendor, *given) for given in enumerate(fields["devices"]))
+    traits = tuple(tuple(device.get("traits", ())) for device in fields["devices"])
+    entries = _expand_links(fields.get("links", []), len(devices))
+    indices = range(len(devices))
+    rows = tuple(tuple(_read_link(entries.get((a, b), {})) for b in indices) for a in indices)
+    topology = Topology(device_type, devices, rows, traits)
+    _check(topology, vendor)
+    simulation = fields.get("simulation", {})
+    for position, call in enumerate(simulation.get("calls", [])):
+        if "device" in call:
+            _check_indices(f"simulation.calls[{position}]", [call["device"]], len(devices))
+    faults = {pair: entry["fault"] for pair, entry in entries.items() if entry.get("fault")}
+    return Machine(topology, vendor, fields.get("simulated", False), {}, faults, simulation)
+
+
+def _decode(data: bytes) -> Any:
+    if len(data) > MAX_BYTES:
+        raise MachineFileError(f"the file is larger than the limit of {MAX_BYTES >> 20} MiB")
+    if sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_VALUES:
+        raise MachineFileError(f"the file has more than the limit of {MAX_VALUES} values")
+    try:
+        # Given bytes, json reads UTF-8, UTF-16 and UTF-32, with or without a byte order mark.
+        document = json.loads(data, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise MachineFileError(f"byte {error.start} is not text: save it as UTF-8") from None
+    except RecursionError:
+        raise MachineFileError("the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise MachineFileError(f"it is not valid JSON: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise MachineFileError(
+            f'format must be "{FORMAT}", as in the output of torch-peer --format json'
+        )
+    # Before the other fields, which a newer version may have changed.
+    version = integer(1, 10**9)(document.get("version"), "version")
+    if version > VERSION:
+        raise MachineFileError(
+            f"version is {version}, and this release reads up to {VERSION}: upgrade torch_peer"
+        )
+    return document
+
+
+def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in items:
+        if name in fields:
+            raise MachineFileError(f"the field {name[:80]!r} appears twice in one object")
+        fields[name] = value
+    return fields
+
+
+def _vendor_and_type(fields: Mapping[str, Any]) -> tuple[Vendor | None, str]:
+    vendor = vendors.BY_NAME.get(fields.get("vendor") or "")
+    device_type = fields.get("device_type", vendor and vendor.device_type)
+    if device_type is None:
+        raise MachineFileError("vendor is missing, and so is device_type")
+    if "vendor" not in fields:  # as in version 1
+        vendor = next(iter(vendors.of_type(device_type)), None)
+    if vendor and vendor.device_type != device_type:
+        raise MachineFileError(f"device_type must be {vendor.device_type} for {vendor.name}")
+    return vendor, device_type
+
+
+def _read_device(vendor: Vendor | None, index: int, given: Mapping[str, Any]) -> Device:
+    name, uuid, address = given["name"], given.get("uuid"), given.get("pci_address")
+    if vendor:
+        _drivers_name(name or "", f"devices[{index}].name")
+        if uuid is None:
+            uuid = dashed(hashlib.sha256(f"{index} {name}".encode()).digest()[:16])
+        spelling = text(vendor.uuid_prefix + _UUID, "a UUID as the vendor's own tool prints it")
+        spelling(uuid, f"devices[{index}].uuid")
+        address = address or vendor.default_pci_address(index)
+    fabric = given.get("fabric")
+    fabric = fabric and Fabric(fabric["cluster_uuid"], fabric["clique_id"])
+    return Device(index, name, uuid, address and normal_pci_address(address), fabric)
+
+
+def _read_link(entry: Mapping[str, Any]) -> Link:
+    return Link(
+        access=entry.get("access", False),
+        atomics=entry.get("atomics"),
+        kind=entry.get("kind", "pcie" if entry.get("pcie_path") else "unknown"),
+        count=entry.get("count"),
+        pcie_path=entry.get("pcie_path"),
+        reason=None,
+        _refusal=entry.get("refusal"),
+    )
+
+
+def _check_indices(where: str, indices: list[int], count: int) -> None:
+    if len(set(indices)) < len(indices):
+        raise MachineFileError(f"{where} names one device twice")
+    if indices and max(indices) >= count:
+        raise MachineFileError(f"{where} names device {max(indices)}, and there are only {count}")
+
+
+def _expand_links(entries: list[dict[str, Any]], count: int) -> dict[Pair, dict[str, Any]]:
+    """Later entries override the fields that they give."""
+    links: dict[Any, dict[str, Any]] = {p: {} for p in itertools.permutations(range(count), 2)}
+    settings = 0
+    for position, entry in enumerate(entries):
+        where = f"links[{position}]"
+        selector = [name for name in ("from", "to", "between") if name in entry]
+        if selector not in (["from", "to"], ["between"]):
+            raise MachineFileError(f"{where} needs either 'from' and 'to', or 'between'")
+        ends = entry["between"] if "between" in entry else [entry["from"], entry["to"]]
+        _check_indices(where, ends, count)
+        for pair in itertools.permutations(ends, 2) if "between" in entry else [tuple(ends)]:
+            links[pair].update(entry)
+            settings += 1
+        if settings > MAX_PAIR_SETTINGS:
+            raise MachineFileError(
+                f"links sets pairs more than the limit of {MAX_PAIR_SETTINGS} times"
+            )
+    return links
+
+
+def _check(topology: Topology, vendor: Vendor | None) -> None:
+    links = topology._peer_links()
+    kinds = (*COMMON_KINDS, *(vendor.fast_links if vendor else ()))
+    for (a, b), link in links.items():
+        where = f"the link from {a} to {b}"
+        for name in ("kind", "count", "pcie_path"):
+            if getattr(link, name) != getattr(links[b, a], name):
+                raise MachineFileError(f"{where} must have the same {name} as the link back")
+        if link.kind not in kinds:
+            lacking = vendor.name if vendor else topology.device_type
+            raise MachineFileError(f"{where} has the kind {link.kind}, which {lacking} lacks")
+    if vendor:
+        uuids = [vendor.uuid_bytes(device.uuid or "") for device in topology.devices]
+        for index, uuid in enumerate(uuids):
+            if (first := uuids.index(uuid)) < index:
+                raise MachineFileError(f"devices[{index}].uuid repeats that of devices[{first}]")
+        vendor.check_machine(topology)

@@ -1,0 +1,195 @@
+"""The one model of a machine: its devices, their links, and the verdicts on those links."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .arguments import index_among
+from .errors import InvalidDeviceError
+
+Pair = tuple[int, int]
+Status = Literal["verified", "unsupported", "corrupt", "failed", "timeout", "inconclusive"]
+
+#: The kinds of link that any vendor may have. Each vendor adds its fast ones.
+COMMON_KINDS = ("same_card", "pcie", "unknown")
+#: Nearest first.
+PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS")
+#: The trait of a GPU that has stopped responding.
+LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Fabric:
+    """A multi-node NVLink domain. Clique ids repeat across clusters, so both fields count."""
+
+    cluster_uuid: str
+    clique_id: int
+
+
+@dataclass(frozen=True)
+class Device:
+    """One visible device. Whatever is not known is None."""
+
+    index: int
+    name: str | None
+    #: As the vendor's own tool prints it.
+    uuid: str | None
+    pci_address: str | None
+    fabric: Fabric | None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    """One direction of a pair. Whatever is not known is None."""
+
+    access: bool
+    atomics: bool | None
+    #: The physical path, whether or not it gives access.
+    kind: str
+    #: Bonded links: the n of nvidia-smi's NVn.
+    count: int | None
+    pcie_path: str | None
+    #: Why there is no access.
+    reason: str | None
+    # The driver's code behind `reason`. Machine files hold it, so that reasons can be reworded.
+    _refusal: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Topology:
+    """The devices of one type, and the directed links between them."""
+
+    device_type: str
+    devices: tuple[Device, ...]
+    _rows: tuple[tuple[Link, ...], ...]
+    # For each device, what is unusual about it, in the words of machine files.
+    _traits: tuple[tuple[str, ...], ...] = ()
+
+    def link(self, device: object, peer_device: object) -> Link:
+        """The link over which code on ``device`` would reach memory on ``peer_device``."""
+        indices = [known.index for known in self.devices]
+        a, b = (index_among(given, self.device_type, indices) for given in (device, peer_device))
+        return self._rows[indices.index(a)][indices.index(b)]
+
+    def _peer_links(self) -> dict[Pair, Link]:
+        return {
+            (device.index, peer.index): link
+            for device, row in zip(self.devices, self._rows, strict=True)
+            for peer, link in zip(self.devices, row, strict=True)
+            if device is not peer
+        }
+
+    def __repr__(self) -> str:
+        indices = [device.index for device in self.devices]
+        cells = {pair: _short_name(link) for pair, link in self._peer_links().items()}
+        rows = [["", *map(str, indices)]]
+        rows += [[str(a), *(cells.get((a, b), "X") for b in indices)] for a in indices]
+        width = 2 + max(len(cell) for row in rows for cell in row)
+        lines = [f"<Topology of {len(indices)} {self.device_type} devices"]
+        lines += [f"  {device!r}" for device in self.devices]
+        lines += ["  Links from row to column, with ! where there is no access:"]
+        lines += [f"{row[0]:>4}" + "".join(c.rjust(width) for c in row[1:]) for row in rows]
+        return "\n".join(lines) + ">"
+
+
+def _short_name(link: Link) -> str:
+    name = (link.kind == "pcie" and link.pcie_path) or link.kind
+    return "!" * (not link.access) + name + (f"*{link.count}" if link.count else "")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of the transfer test for one ordered pair."""
+
+    status: Status
+    #: The failing step and what to try. None when verified.
+    reason: str | None = None
+    #: The checks that ran, in order. After a fault, the last is the one that found it.
+    checks: tuple[str, ...] = ()
+
+
+class Verification:
+    """A verdict for each ordered pair: ``result[a, b]``. Iterating gives the pairs."""
+
+    def __init__(
+        self,
+        device_type: str | None,
+        indices: tuple[int, ...],
+        verdicts: Mapping[Pair, Verdict],
+        vetoed: Iterable[Pair] = (),
+    ) -> None:
+        self._device_type = device_type
+        self._indices = indices
+        self._verdicts = dict(sorted(verdicts.items()))
+        self._vetoed = frozenset(vetoed)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every ordered pair is verified."""
+        return all(verdict.status == "verified" for verdict in self._verdicts.values())
+
+    def __bool__(self) -> bool:
+        # Otherwise `if verify_peer_access():` would pass on a faulty machine.
+        return self.ok
+
+    def __getitem__(self, pair: tuple[object, object]) -> Verdict:
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise TypeError(f"index a Verification by two devices, as in [0, 1], not {pair!r:.120}")
+        a, b = (index_among(device, self._device_type, self._indices) for device in pair)
+        if a == b:
+            raise InvalidDeviceError(f"a device is not tested against itself, as [{a}, {b}] asks")
+        return self._verdicts[a, b]
+
+    def __iter__(self) -> Iterator[Pair]:
+        return iter(self._verdicts)
+
+    def __len__(self) -> int:
+        return len(self._verdicts)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Verification):
+            return NotImplemented
+        return (self._device_type, self._verdicts) == (other._device_type, other._verdicts)
+
+    def __hash__(self) -> int:
+        return hash((self._device_type, *self._verdicts.items()))
+
+    def __repr__(self) -> str:
+        statuses = [verdict.status for verdict in self._verdicts.values()]
+        counts = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
+        return f"<Verification: {counts or 'no pairs'}>"
+
+
+def all_fast(links: Iterable[tuple[bool, str]]) -> bool | None:
+    """Whether all (access, kind) links give access without PCIe. None if that is unknown."""
+    result: bool | None = True
+    for access, kind in links:
+        if not access or kind == "pcie":
+            return False
+        if kind == "unknown":
+            result = None
+    return result
+
+
+def islands(members: Iterable[int], reaches: Callable[[int, int], bool]) -> list[list[int]]:
+    """The members, split greedily and in order into groups that all reach each other."""
+    groups: list[list[int]] = []
+    for member in members:
+        for group in groups:
+            if all(reaches(member, other) and reaches(other, member) for other in group):
+                group.append(member)
+                break
+        else:
+            groups.append([member])
+    return groups
+
+
+def dashed(uuid: bytes) -> str:
+    digits = uuid.hex()
+    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+
+
+def normal_pci_address(text: str) -> str:
+    """As sysfs spells it. Vendors' libraries pad the domain differently."""
+    domain, _, rest = text.partition(":")
+    return f"{int(domain, 16):04x}:{rest.lower()}"

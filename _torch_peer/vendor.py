@@ -1,0 +1,192 @@
+"""What a vendor's file fills in. Only `name` and `device_type` are required."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from . import _C
+from .errors import DriverError
+from .log import logger
+from .model import Fabric, Link, Topology, dashed
+
+Fact = TypeVar("Fact")
+#: Variables to set or, by None, to remove.
+Changes = dict[str, str | None]
+
+
+def if_offered(read: Callable[[], Fact]) -> Fact | None:
+    """None where the driver does not have the call. Any other failure is raised."""
+    try:
+        return read()
+    except DriverError as error:
+        if error.is_not_offered:
+            return None
+        raise
+
+
+class Identity(NamedTuple):
+    #: What tells this GPU from all others of the host, in any process and under any mask.
+    key: str | None = None
+    name: str | None = None
+    uuid: str | None = None
+    pci_address: str | None = None
+
+
+class Route(NamedTuple):
+    """The physical side of a link. It is the same both ways."""
+
+    kind: str = "unknown"
+    links: int | None = None
+    pcie_path: str | None = None
+
+
+class Wiring:
+    """How some devices are wired. This base knows only their identities, and nothing fails."""
+
+    def __init__(self, identities: Mapping[int, Identity]) -> None:
+        self.identities = identities
+
+    def printed_uuid(self, device: int) -> str | None:
+        return self.identities[device].uuid
+
+    def fabric(self, device: int) -> Fabric | None:
+        return None
+
+    def traits(self, device: int) -> tuple[str, ...]:
+        """Keys of `Vendor.traits`, or `model.LOST`."""
+        return ()
+
+    def route(self, device: int, peer: int) -> Route:
+        address = self.identities[device].pci_address
+        shared = address is not None and address == self.identities[peer].pci_address
+        return Route("same_card") if shared else self.route_between_cards(device, peer)
+
+    def route_between_cards(self, device: int, peer: int) -> Route:
+        return self.unknown(device, peer, "this back end does not describe links")
+
+    def refusal(self, device: int, peer: int) -> str | None:
+        """A key of `Vendor.refusals`, if the driver says why it gives no access."""
+        return None
+
+    def unknown(self, device: int, peer: int, why: object, pcie_path: str | None = None) -> Route:
+        logger.debug("The link between devices %d and %d is unknown: %s", device, peer, why)
+        return Route("unknown", None, pcie_path)
+
+
+class FastLink(NamedTuple):
+    """A vendor's own kind of link."""
+
+    #: Its cell in the link matrix, and the legend's label and meaning for that cell.
+    label: Callable[[Link], tuple[str, str, str]]
+    #: What to try when transfers over it fail.
+    advice: str
+    #: The name of the switch that it passes through, if it does.
+    hub: str | None = None
+
+
+class FabricTerms(NamedTuple):
+    """A vendor's words for a fabric that spans hosts."""
+
+    name: str
+    link_kind: str
+    #: The trait of a GPU that has joined, and on which handles do not work.
+    no_handles: str
+
+
+class TransferSetUp(NamedTuple):
+    #: The name of the check that maps the owner's memory, and what it does.
+    map_check: str = "map"
+    map_action: str = "mapping the owner's memory"
+    engines: tuple[str, ...] = ("copy",)
+    #: Whether memory is shared within one process, and not between two.
+    in_one_process: bool = False
+    #: Whether the driver answers the plain query by trying a transfer.
+    query_crosses_link: bool = False
+
+
+class Vendor:
+    #: As given to `Registration` in C++.
+    name: str
+    #: Torch's name for its devices.
+    device_type: str
+    #: The entry of torch.version that is set in a build for this vendor.
+    torch_build: str | None = None
+    #: The variables that decide which devices a process sees.
+    masks: tuple[str, ...] = ()
+    #: Cached verdicts end when one of these changes.
+    kernel_modules: tuple[str, ...] = ()
+    fast_links: Mapping[str, FastLink] = {}
+    #: Codes for "no access", and what they mean.
+    refusals: Mapping[str, str] = {}
+    #: Traits that its devices may have in a machine file, with what a report says of each.
+    traits: Mapping[str, str | None] = {}
+    #: A pattern for what may come before a UUID in a machine file.
+    uuid_prefix = ""
+    fabric: FabricTerms | None = None
+    transfer = TransferSetUp()
+
+    # Listing devices.
+
+    def serves(self, torch_version: Mapping[str, object]) -> bool:
+        """Whether a torch of this `torch.version` could mean this vendor by the device type."""
+        return True
+
+    def torch_order(self, handles: Sequence[int]) -> Sequence[int]:
+        """Which of the driver's devices torch would list, in its order."""
+        return handles
+
+    def selection_by_torch(self) -> str | None:
+        """Why only torch's own runtime can tell which devices it lists, if that is so."""
+        return None
+
+    # Identity.
+
+    def uuid_text(self, uuid: bytes) -> str:
+        return dashed(uuid)
+
+    def uuid_bytes(self, text: str) -> bytes:
+        return bytes.fromhex(text[-36:].replace("-", ""))
+
+    def uuid(self, handle: int) -> str | None:
+        return if_offered(lambda: self.uuid_text(_C.uuid(self.name, handle)))
+
+    def key(self, handle: int) -> str | None:
+        return self.uuid(handle)
+
+    def printed_name(self, key: str) -> str:
+        """How the vendor's tools and masks name a GPU, as far as its key tells."""
+        return key
+
+    @contextmanager
+    def wiring(self, identities: Mapping[int, Identity]) -> Iterator[Wiring]:
+        yield Wiring(identities)
+
+    # Helper processes.
+
+    def unmask(self) -> Changes:
+        """Lets a process see all the GPUs that it may open."""
+        return dict.fromkeys(self.masks)
+
+    def expose(self, printed_names: Sequence[str], all_visible: bool) -> Changes:
+        """Lets a process see these GPUs. `all_visible` is whether this process sees them."""
+        return {} if all_visible else self.unmask()
+
+    def isolation(self, printed_name: str) -> str | None:
+        """Why this device cannot share memory with another process's, if it cannot."""
+        return None
+
+    def check_safe_to_test(self, handle: int) -> None:
+        """Raises PeerError if a test that goes wrong here could harm other jobs."""
+
+    def advice_for(self, error_name: str, pci_addresses: Sequence[str]) -> str | None:
+        """What to try about one particular error."""
+        return None
+
+    # Machine files.
+
+    def default_pci_address(self, index: int) -> str | None:
+        """For a simulated device that has none, if the vendor's devices all do."""
+        return None
+
+    def check_machine(self, machine: Topology) -> None:
+        """Raises MachineFileError for a machine that this vendor's driver could not report."""

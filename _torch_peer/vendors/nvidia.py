@@ -1,0 +1,210 @@
+"""NVIDIA: the CUDA driver, and NVML for the wiring."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from .. import _C, sysfs
+from ..errors import DriverError, ErrorKind, MachineFileError, PeerError
+from ..fork import unforkable
+from ..log import logger
+from ..model import LOST, Fabric, Link, Topology
+from ..vendor import (
+    Changes,
+    FabricTerms,
+    FastLink,
+    Identity,
+    Route,
+    TransferSetUp,
+    Vendor,
+    Wiring,
+    if_offered,
+)
+
+if TYPE_CHECKING:
+    from . import nvml
+
+MASK = "CUDA_VISIBLE_DEVICES"
+ALLOW_MPS = "TORCH_PEER_ALLOW_MPS"
+MAX_LINKS = 36
+
+_LINK_ERRORS = "look for Xid errors in the kernel log, and at 'nvidia-smi nvlink -e'"
+_REFUSALS = {
+    "chipset": "the driver does not support peer access on this chipset",
+    "gpu": "the driver does not support peer access on this GPU model",
+    "topology": "the GPUs are under different I/O hubs, and this chipset cannot route between them",
+    "disabled": "peer access is switched off by a driver setting (NVreg_RegistryDwords)",
+    "unsupported": "the driver does not support peer access between these two GPUs",
+    "mig": "a MIG instance has peers only on its own GPU, and only from driver R570",
+}
+_MANAGER = "look at nvidia-fabricmanager, which on a rack runs in the switch trays"
+_TRAITS = {
+    "exclusive": None,
+    "links_asleep": None,
+    "mps": None,
+    "fabric_failed": f"failed to join the NVLink fabric: {_MANAGER}",
+    "fabric_pending": f"is still waiting to join the NVLink fabric: {_MANAGER}",
+    "no_imex": (
+        "cannot use fabric handles: look at the nvidia-imex daemon, and at access to "
+        "/dev/nvidia-caps-imex-channels"
+    ),
+}
+
+
+def _label(link: Link) -> tuple[str, str, str]:
+    return f"NV{link.count or ''}", "NVn", "n bonded NVLinks, direct or through NVSwitch"
+
+
+_FAST_LINKS = {
+    "nvlink": FastLink(_label, f"{_LINK_ERRORS}; reseat the NVLink bridge, if there is one"),
+    "nvswitch": FastLink(
+        _label, f"{_LINK_ERRORS}; read the log of nvidia-fabricmanager", hub="NVSwitch"
+    ),
+}
+
+
+def _is_mig(printed_name: str | None) -> bool:
+    return (printed_name or "").startswith("MIG-")
+
+
+class Nvidia(Vendor):
+    name = "nvidia"
+    device_type = "cuda"
+    torch_build = "cuda"
+    masks = (MASK,)
+    kernel_modules = ("nvidia",)
+    fast_links = _FAST_LINKS
+    refusals = _REFUSALS
+    traits = _TRAITS
+    uuid_prefix = "(GPU-|MIG-)?"
+    fabric = FabricTerms("NVLink fabric", "nvswitch", "no_imex")
+    transfer = TransferSetUp("ipc_open", "opening the owner's memory by IPC", ("copy", "kernel"))
+
+    def serves(self, torch_version: Mapping[str, object]) -> bool:
+        return not torch_version.get("hip")
+
+    def printed_name(self, key: str) -> str:
+        # Without NVML, only the mask tells a MIG instance from a GPU.
+        return f"MIG-{key}" if f"MIG-{key[:8]}" in os.environ.get(MASK, "") else f"GPU-{key}"
+
+    @contextmanager
+    def wiring(self, identities: Mapping[int, Identity]) -> Iterator[Wiring]:
+        with ExitStack() as stack:
+            yield _NvmlWiring(self, identities, stack)
+
+    def expose(self, printed_names: Sequence[str], all_visible: bool) -> Changes:
+        return {MASK: ",".join(dict.fromkeys(printed_names))}
+
+    def isolation(self, printed_name: str) -> str | None:
+        if _is_mig(printed_name):
+            return "it is a MIG instance, and IPC cannot cross MIG instances"
+        return None
+
+    def check_safe_to_test(self, handle: int) -> None:
+        under_mps = if_offered(lambda: _C.shares_server(self.name, handle))
+        if under_mps is None:  # an older driver: look for the daemon's pipe
+            pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+            under_mps = os.path.exists(os.path.join(pipes, "control"))
+        if under_mps and os.environ.get(ALLOW_MPS) != "1":
+            raise PeerError(
+                "it is shared through MPS, where a test that goes wrong can end other jobs; "
+                f"set {ALLOW_MPS}=1 to test it anyway"
+            )
+
+    def advice_for(self, error_name: str, pci_addresses: Sequence[str]) -> str | None:
+        if error_name != "CUDA_ERROR_MAP_FAILED":
+            return None
+        sizes = {address: sysfs.bar_bytes(address, 1) for address in pci_addresses}
+        known = [f"{size >> 20} MiB on {address}" for address, size in sizes.items() if size]
+        now = f"BAR1 is {' and '.join(known)}" if known else "'nvidia-smi -q' shows BAR1's size"
+        return (
+            "turn on Resizable BAR in the firmware, as a patched consumer driver needs BAR1 to "
+            f"cover the GPU's memory ({now})"
+        )
+
+    def default_pci_address(self, index: int) -> str | None:
+        return f"ffff:{index:02x}:00.0"
+
+    def check_machine(self, machine: Topology) -> None:
+        devices = machine.devices
+        for first, second in itertools.combinations(devices, 2):
+            both_mig = _is_mig(first.uuid) and _is_mig(second.uuid)
+            if first.pci_address == second.pci_address and not both_mig:
+                raise MachineFileError(
+                    f"devices[{second.index}].pci_address repeats that of devices[{first.index}], "
+                    "which only MIG instances may do"
+                )
+        counts = [0] * len(devices)
+        for (a, b), link in machine._peer_links().items():
+            where = f"the link from {a} to {b} has the kind {link.kind}"
+            if link.kind == "nvswitch" and not link.count:
+                raise MachineFileError(f"{where}, so it needs a count")
+            if link.kind == "pcie" and not link.pcie_path:
+                raise MachineFileError(f"{where}, so it needs a pcie_path")
+            if link.kind == "same_card" and devices[a].pci_address != devices[b].pci_address:
+                raise MachineFileError(f"{where}, but two PCI addresses")
+            counts[a] += (link.count or 0) if link.kind == "nvlink" else 0
+            if counts[a] > MAX_LINKS:
+                raise MachineFileError(f"device {a} has a count of NVLinks above {MAX_LINKS}")
+
+
+class _NvmlWiring(Wiring):
+    """What NVML cannot give for a GPU is unknown for that GPU alone."""
+
+    def __init__(
+        self, vendor: Nvidia, identities: Mapping[int, Identity], session: ExitStack
+    ) -> None:
+        super().__init__(identities)
+        self._vendor = vendor
+        self._gpus: dict[int, nvml.Gpu] = {}
+        self._failures: dict[int, DriverError] = {}
+        try:
+            with unforkable("an import"):
+                from .nvml import Gpu
+                from .nvml import session as nvml_session
+            session.enter_context(nvml_session())
+        except (DriverError, ImportError) as error:
+            failure = DriverError(f"NVML cannot be used: {error}")
+            self._failures = dict.fromkeys(identities, failure)
+            return
+        for device, identity in identities.items():
+            try:
+                self._gpus[device] = Gpu.find(identity.key or "", identity.pci_address)
+            except DriverError as error:
+                self._failures[device] = error
+
+    def printed_uuid(self, device: int) -> str | None:
+        if device in self._gpus:
+            return self._gpus[device].uuid
+        key = self.identities[device].key
+        return key and self._vendor.printed_name(key)
+
+    def fabric(self, device: int) -> Fabric | None:
+        return self._fabric_state(device)[0]
+
+    def traits(self, device: int) -> tuple[str, ...]:
+        if device in self._failures and self._failures[device].kind == ErrorKind.LOST:
+            return (LOST,)
+        trait = self._fabric_state(device)[1]
+        return (trait,) if trait else ()
+
+    def _fabric_state(self, device: int) -> tuple[Fabric | None, str | None]:
+        try:
+            return self._gpus[device].fabric_state if device in self._gpus else (None, None)
+        except DriverError as error:
+            logger.debug("The fabric of device %d is unknown: %s", device, error)
+            return None, LOST if error.kind == ErrorKind.LOST else None
+
+    def route_between_cards(self, device: int, peer: int) -> Route:
+        for end in (device, peer):
+            if end in self._failures:
+                return self.unknown(device, peer, self._failures[end])
+        route, doubt = self._gpus[device].route_to(self._gpus[peer])
+        return self.unknown(device, peer, doubt, route.pcie_path) if doubt else route
+
+    def refusal(self, device: int, peer: int) -> str | None:
+        with suppress(KeyError, DriverError):
+            return self._gpus[device].refusal(self._gpus[peer])
+        return None

@@ -1,0 +1,268 @@
+"""NVIDIA's wiring, read through nvidia-ml-py. NVML numbers GPUs its own way: join by UUID."""
+
+import ctypes
+import functools
+import itertools
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import pynvml
+
+from ..errors import DriverError, ErrorKind, InvalidDeviceError
+from ..fork import unforkable
+from ..log import logger
+from ..model import Fabric, dashed, normal_pci_address
+from ..vendor import Route
+
+# Spelled out, because nvidia-ml-py lacks some of these or, for READ, misdefines them.
+MAX_LINKS = 36
+FIELD_LINK_STATE, ACTIVE, ASLEEP = 165, 1, 2
+READ, WRITE, NVLINK = 0, 1, 2
+STATUS_OK, STATUS_NOT_SUPPORTED = 0, 5
+REMOTE_GPU, REMOTE_SWITCH, REMOTE_UNKNOWN = 0, 2, 255
+FABRIC_NOT_SUPPORTED, FABRIC_COMPLETED, FABRIC_INFO_V2 = 0, 3, 0x02000024
+
+PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+REFUSAL_CODES = {1: "chipset", 2: "gpu", 3: "topology", 4: "disabled", 5: "unsupported"}
+
+# The address of a far end that a virtual machine or container hides.
+_UNPLACED = "ffffffff:ff:ff.0"
+
+_KINDS = {
+    "NVML_ERROR_DRIVER_NOT_LOADED": ErrorKind.ABSENT,
+    "NVML_ERROR_FUNCTION_NOT_FOUND": ErrorKind.ABSENT,
+    "NVML_ERROR_LIBRARY_NOT_FOUND": ErrorKind.ABSENT,
+    "NVML_ERROR_NOT_FOUND": ErrorKind.ABSENT,
+    "NVML_ERROR_ARGUMENT_VERSION_MISMATCH": ErrorKind.UNSUPPORTED,
+    "NVML_ERROR_INVALID_ARGUMENT": ErrorKind.UNSUPPORTED,
+    "NVML_ERROR_NOT_SUPPORTED": ErrorKind.UNSUPPORTED,
+    "NVML_ERROR_GPU_IS_LOST": ErrorKind.LOST,
+}
+_ERROR_NAMES = {v: name for name, v in vars(pynvml).items() if name.startswith("NVML_ERROR_")}
+
+
+class FabricInfo(ctypes.Structure):
+    """nvmlGpuFabricInfo_v2_t. Each 12.x release of nvidia-ml-py misdeclares the UUID."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint),
+        ("clusterUuid", ctypes.c_ubyte * 16),
+        ("status", ctypes.c_int),
+        ("cliqueId", ctypes.c_uint),
+        ("state", ctypes.c_ubyte),
+        ("healthMask", ctypes.c_uint),
+    )
+
+
+def required(function: Callable[..., Any], *arguments: object) -> Any:
+    """A failure is raised with NVML's name for it."""
+    try:
+        result = function(*arguments)
+    except pynvml.NVMLError as error:
+        name = _ERROR_NAMES.get(error.value, "NVML error")
+        message = f"{function.__name__} failed with {name} ({error.value})"
+        raise DriverError(message, name, _KINDS.get(name, ErrorKind.OTHER)) from None
+    return True if result is None else result
+
+
+def optional(function: Callable[..., Any], *arguments: object) -> Any:
+    """None where NVML has no such thing here."""
+    try:
+        return required(function, *arguments)
+    except DriverError as error:
+        if error.is_not_offered:
+            return None
+        raise
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """NVML counts its users, and does not survive a fork."""
+    if not hasattr(pynvml, "nvmlDeviceGetGpuFabricInfoV"):
+        problem = (
+            f"{pynvml.__file__} is too old, so links are unknown: run 'pip uninstall pynvml', "
+            "then 'pip install --force-reinstall nvidia-ml-py'"
+        )
+        warnings.warn(problem, stacklevel=1)
+        raise DriverError(problem)
+    with unforkable("NVML"):
+        required(pynvml.nvmlInit)
+        logger.debug("Started NVML through %s", pynvml.__file__)
+        try:
+            yield
+        finally:
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+
+def _address_in(pci: Any) -> str:
+    """Empty if there is none, or it is unprintable, as a switch's can be."""
+    try:
+        return "" if pci is None else normal_pci_address(pci.busId)
+    except ValueError:
+        return ""
+
+
+class Ends(NamedTuple):
+    """Where a GPU's live NVLinks go."""
+
+    gpus: Counter[str]
+    switches: int
+
+
+class Gpu:
+    """A GPU or MIG instance. Its methods need a session, and raise DriverError if NVML fails."""
+
+    def __init__(self, handle: Any, uuid: str) -> None:
+        self._handle = handle
+        self.uuid = uuid
+        # An instance does not inherit its parent's links, so it is asked nothing more.
+        self.is_mig = uuid.startswith("MIG-")
+
+    @staticmethod
+    def find(key: str, pci_address: str | None) -> "Gpu":
+        """By address first: the look-up by UUID fails for every GPU once any is lost."""
+        card = pci_address and optional(pynvml.nvmlDeviceGetHandleByPciBusId, pci_address)
+        if card and optional(pynvml.nvmlDeviceGetUUID, card) == f"GPU-{key}":
+            return Gpu(card, f"GPU-{key}")
+        for printed in (f"GPU-{key}", f"MIG-{key}"):
+            try:
+                handle = optional(pynvml.nvmlDeviceGetHandleByUUID, printed)
+            except DriverError as error:  # it does not say which GPU it means
+                raise DriverError(str(error), error.name) from None
+            if handle is not None:
+                return Gpu(handle, printed)
+        raise DriverError(f"NVML does not list GPU {key}", kind=ErrorKind.ABSENT)
+
+    @staticmethod
+    def with_nvml_index(index: int) -> "Gpu":
+        in_range = 0 <= operator.index(index) < 2**31
+        handle = optional(pynvml.nvmlDeviceGetHandleByIndex, int(index)) if in_range else None
+        uuid = None if handle is None else optional(pynvml.nvmlDeviceGetUUID, handle)
+        if uuid is None:
+            raise InvalidDeviceError(f"NVML has no GPU {index}: use the ids of 'nvidia-smi -L'")
+        return Gpu(handle, uuid)
+
+    @functools.cached_property
+    def fabric_state(self) -> tuple[Fabric | None, str | None]:
+        """The multi-node fabric that it has joined, or the trait that says why it has not."""
+        info = FabricInfo(version=FABRIC_INFO_V2)
+        read = pynvml.nvmlDeviceGetGpuFabricInfoV
+        if self.is_mig or optional(read, self._handle, ctypes.byref(info)) is None:
+            return None, None
+        if info.state == FABRIC_NOT_SUPPORTED:
+            return None, None
+        if info.state != FABRIC_COMPLETED:
+            return None, "fabric_pending"
+        if info.status != 0:
+            return None, "fabric_failed"
+        # Hosts without multi-node NVLink report a completed fabric with a UUID of zeros.
+        cluster = bytes(info.clusterUuid)
+        return Fabric(dashed(cluster), info.cliqueId) if any(cluster) else None, None
+
+    def route_to(self, peer: "Gpu") -> tuple[Route, str | None]:
+        """The route, and if its kind is unknown, why."""
+        if self.is_mig or peer.is_mig:
+            return Route(), "NVML does not describe the links of a MIG instance"
+        pcie_path = None
+        with suppress(DriverError):
+            level = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, self._handle, peer._handle)
+            pcie_path = PCIE_PATHS.get(level)
+        try:
+            return Route(*self._kind_and_count(peer, pcie_path), pcie_path), None
+        except DriverError as error:
+            return Route("unknown", None, pcie_path), str(error)
+
+    def _kind_and_count(self, peer: "Gpu", pcie_path: str | None) -> tuple[str, int | None]:
+        ours, theirs = self._ends, peer._ends
+        if isinstance(ours, DriverError) or isinstance(theirs, DriverError):
+            raise DriverError(str(ours if isinstance(ours, DriverError) else theirs))
+        if ours.gpus and theirs.gpus:
+            direct = min(ours.gpus[peer._address], theirs.gpus[self._address])
+            if direct:
+                return "nvlink", direct
+        # Live links say nothing about this pair: they may go to another GPU, or another switch.
+        status = self._status(peer, NVLINK)
+        if ours.switches and theirs.switches and status != STATUS_NOT_SUPPORTED:
+            return "nvswitch", min(ours.switches, theirs.switches)
+        if STATUS_OK in (status, peer._status(self, NVLINK)):
+            return "nvlink", None
+        if ours.gpus[_UNPLACED] and theirs.gpus[_UNPLACED] and status != STATUS_NOT_SUPPORTED:
+            raise DriverError("both have NVLinks whose far ends are hidden")
+        if not pcie_path:
+            raise DriverError("NVML withholds even the PCIe path, as it does under WSL")
+        return "pcie", None
+
+    def grants(self, peer: "Gpu") -> bool:
+        return all(self._status(peer, capability) == STATUS_OK for capability in (READ, WRITE))
+
+    def refusal(self, peer: "Gpu") -> str | None:
+        if self.is_mig or peer.is_mig:
+            return "mig"
+        return REFUSAL_CODES.get(self._status(peer, READ)) or REFUSAL_CODES.get(
+            self._status(peer, WRITE)
+        )
+
+    def _status(self, peer: "Gpu", capability: int) -> Any:
+        return optional(pynvml.nvmlDeviceGetP2PStatus, self._handle, peer._handle, capability)
+
+    @functools.cached_property
+    def _address(self) -> str:
+        return _address_in(optional(pynvml.nvmlDeviceGetPciInfo, self._handle))
+
+    @functools.cached_property
+    def _ends(self) -> Ends | DriverError:
+        """Read once for each GPU, not for each pair."""
+        gpus: Counter[str] = Counter()
+        switches = 0
+        try:
+            for link in self._live_links():
+                address = self._gpu_behind(link)
+                if address is None:
+                    switches += 1
+                elif address:
+                    gpus[address] += 1
+        except DriverError as error:
+            return error
+        return Ends(gpus, switches)
+
+    def _live_links(self) -> list[int]:
+        links = range(MAX_LINKS)
+        wanted = [(FIELD_LINK_STATE, link) for link in links]
+        fields = optional(pynvml.nvmlDeviceGetFieldValues, self._handle, wanted) or ()
+        states = {link: f.value.uiVal for link, f in enumerate(fields) if f.nvmlReturn == 0}
+        if states:
+            return [link for link, state in states.items() if state in (ACTIVE, ASLEEP)]
+        return [n for n in links if optional(pynvml.nvmlDeviceGetNvLinkState, self._handle, n)]
+
+    def _gpu_behind(self, link: int) -> str | None:
+        """The PCI address of the GPU at the far end, None for a switch, "" for anything else."""
+        remote = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, self._handle, link)
+        if remote == REMOTE_SWITCH:
+            return None
+        pci = optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, self._handle, link)
+        address = _address_in(pci)
+        if remote in (None, REMOTE_UNKNOWN):
+            # As NCCL does, take an end that is no known GPU for a switch.
+            known = address and optional(pynvml.nvmlDeviceGetHandleByPciBusId, pci.busId)
+            return address if known else None
+        return address if remote == REMOTE_GPU else ""
+
+
+def keys_of(nvml_indices: Sequence[int]) -> list[str]:
+    with session():
+        return [Gpu.with_nvml_index(index).uuid.removeprefix("GPU-") for index in nvml_indices]
+
+
+def all_on_nvlink(nvml_indices: Sequence[int]) -> bool:
+    """Whether every pair has access both ways over NVLink. This does not start CUDA."""
+    with session():
+        gpus = [Gpu.with_nvml_index(index) for index in nvml_indices]
+        return all(
+            a.route_to(b)[0].kind in ("nvlink", "nvswitch") and a.grants(b) and b.grants(a)
+            for a, b in itertools.combinations(gpus, 2)
+        )

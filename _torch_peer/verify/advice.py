@@ -1,0 +1,48 @@
+"""What to try about a faulty pair."""
+
+from collections.abc import Sequence
+
+from .. import sysfs
+from ..vendor import Vendor
+from .rules import Cause, Finding
+
+
+def advice(vendor: Vendor, finding: Finding, kind: str, addresses: Sequence[str]) -> str:
+    """`kind` is that of the pair's link, and `addresses` are its GPUs' on PCI, where known."""
+    if finding.cause is Cause.LOST_GPU:
+        return "To try: read the kernel log; reset the GPU, or reboot"
+    tips = [vendor.advice_for(finding.error_name, addresses)]
+    if finding.cause is Cause.LINK_ERROR:
+        tips.append("check that the driver supports peer access on these GPUs, and is stock")
+    if kind in vendor.fast_links:
+        tips.append(vendor.fast_links[kind].advice)
+    elif kind != "same_card":
+        # The IOMMU usually corrupts, and ACS usually hangs.
+        on_pcie = [_iommu(addresses), _acs(addresses)]
+        tips += reversed(on_pcie) if finding.cause is Cause.HUNG else on_pcie
+    tips.append("another driver release")
+    return "To try: " + "; ".join(tip for tip in tips if tip)
+
+
+def _iommu(addresses: Sequence[str]) -> str | None:
+    modes = {address: sysfs.iommu_mode(address) for address in addresses}
+    for address, mode in modes.items():
+        if mode and mode.startswith("DMA"):
+            return (
+                f"the IOMMU translates for {address} (mode {mode}), so boot with iommu=pt or turn "
+                "the IOMMU off"
+            )
+    if modes and None not in modes.values():
+        return None
+    return "check whether the IOMMU is on, and if so boot with iommu=pt or turn it off"
+
+
+def _acs(addresses: Sequence[str]) -> str | None:
+    bridges = sorted({bridge for address in addresses for bridge in sysfs.bridges_above(address)})
+    states = {bridge: sysfs.acs_redirects(bridge) for bridge in bridges}
+    redirecting = [bridge for bridge, state in states.items() if state]
+    if redirecting:
+        return f"ACS redirects peer traffic at {', '.join(redirecting)}, so turn ACS off there"
+    if states and None not in states.values():
+        return None
+    return "check for ACS on the PCIe bridges (ACSCtl in 'sudo lspci -vvv'), and turn it off"

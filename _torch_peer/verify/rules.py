@@ -1,0 +1,283 @@
+"""The rules for verdicts. Every entry point that tests or vetoes goes through this module.
+
+1. Only evidence vetoes: `cause_of`, `RULES`, `patience` and `after_test`.
+2. Evidence is never lost: `live_fault` and `standing`.
+3. Untested is never silent: `permits` and `warn_untested`.
+4. A timeout is the whole call's: a `Request` has one deadline, which bounds every wait.
+5. Touch only the GPUs that were asked about: a test gets pairs, and starts helpers for no others.
+"""
+
+import enum
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from ..deadline import Deadline, check_timeout
+from ..errors import (
+    DeadlineError,
+    DriverError,
+    ErrorKind,
+    HelperKilledError,
+    NoHelperError,
+    PeerError,
+    PeerWarning,
+    StalledError,
+    WrongBytesError,
+)
+from ..model import Status, Verdict
+
+AnyPair = TypeVar("AnyPair")
+
+TIMEOUT_VARIABLE = "TORCH_PEER_TIMEOUT"
+DEFAULT_TIMEOUT = 30.0
+TEN_MINUTES = 600.0
+
+
+class Cause(str, enum.Enum):
+    PASSED = "passed"
+    NO_ACCESS = "no access"
+    WRONG_BYTES = "wrong bytes"
+    LINK_ERROR = "link error"
+    LOST_GPU = "lost GPU"
+    HUNG = "hung"
+    #: The time ran out while other pairs of the same test hung.
+    CROWDED_OUT = "crowded out"
+    OUT_OF_TIME = "out of time"
+    #: The time ran out before the driver even said whether it gives access.
+    UNANSWERED = "unanswered"
+    #: Something about the GPUs kept some check from running.
+    OBSTRUCTED = "obstructed"
+    #: Something about this program did.
+    NO_TESTER = "no tester"
+
+
+class Rule(NamedTuple):
+    status: Status
+    vetoes: bool = False
+    #: For how many seconds it is evidence. The cache itself ends at the next boot.
+    lasts: float = 0.0
+    #: Whether other processes are told. They may have more time, or helpers that start.
+    is_shared: bool = True
+    needs_more_time: bool = False
+
+
+RULES = {
+    Cause.PASSED: Rule("verified", lasts=math.inf),
+    Cause.NO_ACCESS: Rule("unsupported", is_shared=False),
+    Cause.WRONG_BYTES: Rule("corrupt", vetoes=True, lasts=math.inf),
+    Cause.LINK_ERROR: Rule("failed", vetoes=True, lasts=TEN_MINUTES),
+    Cause.LOST_GPU: Rule("failed", vetoes=True, lasts=TEN_MINUTES),
+    Cause.HUNG: Rule("timeout", vetoes=True, lasts=TEN_MINUTES),
+    Cause.CROWDED_OUT: Rule("inconclusive", vetoes=True, needs_more_time=True),
+    Cause.OUT_OF_TIME: Rule("inconclusive", is_shared=False, needs_more_time=True),
+    Cause.UNANSWERED: Rule("inconclusive", is_shared=False, needs_more_time=True),
+    Cause.OBSTRUCTED: Rule("inconclusive"),
+    Cause.NO_TESTER: Rule("inconclusive", is_shared=False),
+}
+
+
+class Finding(NamedTuple):
+    """What one attempt to test one pair came to."""
+
+    cause: Cause
+    reason: str | None = None
+    checks: tuple[str, ...] = ()
+    #: The vendor's name for the error behind it, if any.
+    error_name: str = ""
+    #: On the wall clock, which other processes share.
+    found_at: float = 0.0
+
+    @property
+    def rule(self) -> Rule:
+        return RULES[self.cause]
+
+    @property
+    def is_fault(self) -> bool:
+        return self.rule.vetoes and self.rule.lasts > 0
+
+    @property
+    def is_untested(self) -> bool:
+        return self.rule.status == "inconclusive"
+
+    @staticmethod
+    def from_json(fields: Iterable[object]) -> "Finding":
+        cause, reason, checks, error_name, found_at = fields
+        if not (isinstance(checks, list) and isinstance(found_at, float)):
+            raise TypeError("not a finding")
+        text = None if reason is None else str(reason)
+        return Finding(Cause(cause), text, tuple(checks), str(error_name), found_at)
+
+
+#: The newest finding of each cause, for one pair.
+History = Mapping[Cause, Finding]
+
+NO_ACCESS = Finding(Cause.NO_ACCESS, "the driver gives no access, so there is nothing to test")
+OUT_OF_TIME = Finding(Cause.OUT_OF_TIME, "the time ran out before this pair was tested")
+UNANSWERED = Finding(
+    Cause.UNANSWERED, "the time ran out before the driver answered about this pair"
+)
+
+
+class Remedies(NamedTuple):
+    """How a caller's user gets more time, and has a mended link tested again."""
+
+    more_time: str
+    after_a_fix: str | None
+
+
+BY_ARGUMENT = Remedies("raise the timeout", "pass refresh=True")
+BY_VARIABLE = Remedies(f"raise {TIMEOUT_VARIABLE}", "run 'torch-peer --verify'")
+BY_FLAG = Remedies("raise --timeout", None)
+
+
+class Request(NamedTuple):
+    """One call's terms."""
+
+    deadline: Deadline
+    began: float
+    #: Whether to test again what has been tested.
+    refresh: bool = False
+    #: Whether the caller asks again and again, and so must not repeat a test that could not run.
+    is_repeated: bool = False
+    #: Whether no job is about to start, so that a context may take an exclusive GPU.
+    may_take_exclusive: bool = False
+    progress: Callable[[int, int], None] | None = None
+
+    @staticmethod
+    def within(deadline: Deadline) -> "Request":
+        return Request(deadline, time.time())
+
+    @staticmethod
+    def by_variable() -> "Request":
+        """For callers that have no argument for a timeout."""
+        text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
+        try:
+            seconds = float(text) if text else DEFAULT_TIMEOUT
+        except ValueError:
+            raise PeerError(
+                f"{TIMEOUT_VARIABLE} must be a number of seconds, not {text!r}"
+            ) from None
+        return Request.within(Deadline(check_timeout(seconds, TIMEOUT_VARIABLE)))
+
+
+class Pace(enum.Enum):
+    """How long a step may fairly take."""
+
+    #: Starting a process, the driver or a context: any time at all.
+    START = enum.auto()
+    #: It may queue behind any process's start, or behind a neighbour's work.
+    SLOW = enum.auto()
+    #: Moving a few bytes with an engine that has just been seen to work.
+    QUICK = enum.auto()
+
+
+def patience(pace: Pace, timeout: float, own_transfer: float = 0.0) -> float:
+    """Seconds until a step counts as stuck. `own_transfer` is what one took within the GPU."""
+    if pace is Pace.START:
+        return math.inf
+    if pace is Pace.SLOW:
+        return max(20.0, timeout / 4)
+    # Long enough to be evidence under any timeout, and short enough to leave time for the rest.
+    return min(max(timeout / 6, 1.5), 20.0) + 2 * own_transfer
+
+
+def cause_of(error: PeerError, crosses_link: bool) -> Cause:
+    """What the failure of a step shows."""
+    kind = error.kind if isinstance(error, DriverError) else ErrorKind.OTHER
+    if isinstance(error, DeadlineError):
+        return Cause.OUT_OF_TIME
+    if isinstance(error, NoHelperError):
+        return Cause.NO_TESTER
+    if isinstance(error, WrongBytesError):
+        return Cause.WRONG_BYTES
+    if kind == ErrorKind.LOST:
+        return Cause.LOST_GPU
+    # FULL is evidence here: all memory was allocated beforehand, so the driver means a refusal.
+    is_elsewhere = kind in (ErrorKind.BUSY, ErrorKind.ABSENT) or isinstance(
+        error, HelperKilledError
+    )
+    if is_elsewhere or not crosses_link:
+        return Cause.OBSTRUCTED
+    return Cause.HUNG if isinstance(error, StalledError) else Cause.LINK_ERROR
+
+
+def after_test(findings: Mapping[AnyPair, Finding], began: float) -> dict[AnyPair, Finding]:
+    """The findings that change because other pairs hung in the same test."""
+    if not any(f.cause is Cause.HUNG and f.found_at >= began for f in findings.values()):
+        return {}
+    crowded = Finding(Cause.CROWDED_OUT, "other pairs hung, which left no time to test this one")
+    return {pair: crowded for pair, f in findings.items() if f.rule.needs_more_time}
+
+
+def live_fault(history: History, now: float) -> Finding | None:
+    """Only a later pass, or time, ends a fault. Corruption outranks the others."""
+    passed_at = history[Cause.PASSED].found_at if Cause.PASSED in history else -math.inf
+    faults = [
+        finding
+        for finding in history.values()
+        if finding.is_fault and passed_at <= finding.found_at > now - finding.rule.lasts
+    ]
+    return max(faults, key=lambda fault: (fault.rule.lasts, fault.found_at), default=None)
+
+
+def may_veto(history: History, now: float) -> bool:
+    """Whether some request could now be answered no."""
+    newest = max(history.values(), key=lambda finding: finding.found_at, default=OUT_OF_TIME)
+    return newest.cause is Cause.CROWDED_OUT or live_fault(history, now) is not None
+
+
+def standing(history: History, request: Request, now: float, others_hang: bool) -> Finding | None:
+    """What answers the request without a further test, if anything does."""
+    if not history:
+        return None
+    fault = live_fault(history, now)
+    newest = max(history.values(), key=lambda finding: finding.found_at)
+    if request.began <= newest.found_at <= now + 1 and not newest.rule.needs_more_time:
+        return fault or newest
+    if request.refresh:
+        return None
+    evidence = [finding for finding in history.values() if finding.rule.lasts]
+    latest = max(evidence, key=lambda finding: finding.found_at, default=None)
+    if fault or (latest and latest.cause is Cause.PASSED):
+        return fault or latest
+    crowded = history.get(Cause.CROWDED_OUT)
+    return crowded if crowded and others_hang and crowded.found_at > now - TEN_MINUTES else None
+
+
+def verdict_of(finding: Finding, remedies: Remedies) -> Verdict:
+    reason = finding.reason
+    if finding.rule.needs_more_time:
+        reason = f"{reason}: {remedies.more_time}"
+    elif finding.is_fault and remedies.after_a_fix:
+        reason = f"{reason}. This verdict is cached: after a fix, {remedies.after_a_fix}"
+    return Verdict(finding.rule.status, reason, finding.checks)
+
+
+def permits(findings: Iterable[Finding], remedies: Remedies) -> bool:
+    """Whether to answer yes for all of these pairs together."""
+    findings = list(findings)
+    if any(finding.rule.vetoes or finding.cause is Cause.NO_ACCESS for finding in findings):
+        return False
+    for finding in findings:
+        if finding.cause is Cause.UNANSWERED:  # there is no word of the driver's to rest on
+            raise DeadlineError(verdict_of(finding, remedies).reason)
+    warn_untested(findings, remedies, "peer access rests on the driver's word")
+    return True
+
+
+_warned: set[str] = set()
+
+
+def warn_untested(findings: Iterable[Finding], remedies: Remedies, consequence: str) -> None:
+    """One warning for a call, and none that the process has had already."""
+    untested = [finding for finding in findings if finding.is_untested and not finding.rule.vetoes]
+    reasons = dict.fromkeys(str(verdict_of(finding, remedies).reason) for finding in untested)
+    new = [f"{consequence}, as it could not be tested: {reason}" for reason in reasons]
+    new = [message for message in new if message not in _warned]
+    if new:
+        others = f" (and {len(new) - 1} more reasons)" if len(new) > 1 else ""
+        warnings.warn(f"torch_peer: {new[0]}{others}", PeerWarning, stacklevel=3)
+        _warned.update(new)

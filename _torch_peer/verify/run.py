@@ -1,0 +1,163 @@
+"""Judges pairs: from the evidence where it can, by a test where it must."""
+
+import itertools
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
+
+from ..backend import Backend
+from ..deadline import Background, map_within
+from ..fork import unforkable
+from ..model import Pair, Verification
+from ..native import NativeBackend
+from . import rules
+from .cache import Cache, KeyPair
+from .evidence import Evidence, evidence_for
+from .rules import Cause, Finding, Pace, Request
+
+_QUERY_HUNG = Finding(Cause.HUNG, "asking the driver about this pair, which it tries: no answer")
+
+
+def verification(
+    backend: Backend, indices: Sequence[int], request: Request, remedies: rules.Remedies
+) -> Verification:
+    findings = judge(backend, list(itertools.permutations(indices, 2)), request)
+    verdicts = {pair: rules.verdict_of(finding, remedies) for pair, finding in findings.items()}
+    vetoed = [pair for pair, finding in findings.items() if finding.rule.vetoes]
+    return Verification(backend.device_type, tuple(indices), verdicts, vetoed)
+
+
+def judge(
+    backend: Backend, pairs: Sequence[Pair], request: Request, all_needed: Sequence[Pair] = ()
+) -> dict[Pair, Finding]:
+    """Asks the driver about pairs of torch's indices, and judges those that it claims.
+
+    If it refuses one of `all_needed`, nothing is tested, and the other pairs are left out.
+    """
+    deadline = request.deadline
+    keys, evidence = Background(lambda: _identify(backend, pairs)).result(deadline)
+    found: dict[Pair, Finding] = {}
+    patience = math.inf
+    if evidence and backend.vendor and backend.vendor.transfer.query_crosses_link:
+        # Even asking can hang, so spare the pairs that are known to be faulty.
+        patience = rules.patience(Pace.QUICK, deadline.timeout)
+        evidence.load(deadline)
+        known = evidence.standing(list(keys.values()), request)
+        found = {p: known[k] for p, k in keys.items() if k in known and known[k].is_fault}
+    asked = [pair for pair in pairs if pair not in found]
+    claims, stuck = map_within(
+        lambda pair: backend.can_access(*pair), asked, patience, deadline.with_reserve(0.2)
+    )
+    found |= {pair: rules.NO_ACCESS for pair, claim in claims.items() if not claim}
+    if not found.keys().isdisjoint(all_needed):
+        return found
+    rest = [pair for pair in pairs if pair not in found]
+    if not evidence:
+        untestable = no_test_for(backend)
+        return found | {pair: untestable if pair in claims else rules.UNANSWERED for pair in rest}
+    if stuck:
+        evidence.record({keys[pair]: _QUERY_HUNG for pair in stuck})
+        evidence.save(deadline)
+    assert isinstance(backend, NativeBackend)
+    unanswered = [keys[pair] for pair in rest if pair not in claims]
+    claimed = [keys[pair] for pair in rest if pair in claims]
+    judged = _judge_keys(backend, evidence, claimed, unanswered, {}, request)
+    return found | {pair: judged[keys[pair]] for pair in rest}
+
+
+def judge_claimed(
+    backend: Backend, pairs: Sequence[KeyPair], addresses: Mapping[str, str], request: Request
+) -> dict[KeyPair, Finding]:
+    """Judges pairs that the driver is known to claim, even if a mask hides them here."""
+    if not isinstance(backend, NativeBackend):
+        return dict.fromkeys(pairs, no_test_for(backend))
+    evidence = Background(lambda: evidence_for(backend)).result(request.deadline)
+    return _judge_keys(backend, evidence, pairs, [], addresses, request)
+
+
+def no_test_for(backend: Backend) -> Finding:
+    reason = f"there is no transfer test for devices that {backend.source} answers for"
+    return Finding(Cause.NO_TESTER, reason)
+
+
+def _identify(
+    backend: Backend, pairs: Sequence[Pair]
+) -> tuple[dict[Pair, KeyPair], Evidence | None]:
+    """No evidence can be kept of devices that have no key each."""
+    if not isinstance(backend, NativeBackend) or not pairs:
+        return {}, None
+    keys = {index: backend.key(index) or "" for pair in pairs for index in pair}
+    if not all(keys.values()) or len(set(keys.values())) < len(keys):
+        return {}, None
+    return {(a, b): (keys[a], keys[b]) for a, b in pairs}, evidence_for(backend)
+
+
+def _judge_keys(
+    backend: NativeBackend,
+    evidence: Evidence,
+    claimed: Sequence[KeyPair],
+    unanswered: Sequence[KeyPair],
+    addresses: Mapping[str, str],
+    request: Request,
+) -> dict[KeyPair, Finding]:
+    deadline = request.deadline
+    testing = request._replace(deadline=deadline.with_reserve(0.2))
+    settle_at = deadline.at_most(deadline.left() / 4)
+    found: dict[KeyPair, Finding] = {}
+
+    def untested() -> tuple[list[KeyPair], bool]:
+        has_disk = evidence.load(testing.deadline)
+        found.update(evidence.standing(claimed, request))
+        return [pair for pair in claimed if pair not in found], has_disk
+
+    missing, has_disk = untested()
+    while missing and testing.deadline.left():
+        # Whoever holds a GPU is probably testing these very pairs, so wait a while for them.
+        gpus = {key for pair in missing for key in pair}
+        locks = Cache(evidence.scope).holding(list(gpus), not settle_at.left())
+        with locks if has_disk else nullcontext(gpus) as held:
+            ours = [pair for pair in untested()[0] if held.issuperset(pair)] if held else []
+            if ours:
+                _test(backend, evidence, ours, addresses, testing, found, len(claimed))
+                found |= {pair: rules.OUT_OF_TIME for pair in ours if pair not in found}
+                evidence.save(deadline)
+        if not ours:
+            time.sleep(min(0.02, testing.deadline.left()))
+        missing, has_disk = untested()
+
+    found |= dict.fromkeys(missing, rules.OUT_OF_TIME) | dict.fromkeys(unanswered, rules.UNANSWERED)
+    found = evidence.settle(found)
+    crowded_out = evidence.record(rules.after_test(found, request.began))
+    if crowded_out:
+        evidence.save(deadline)
+    found |= crowded_out
+    if request.is_repeated:
+        evidence.spare_repeats({pair: found[pair] for pair in claimed})
+    return found
+
+
+def _test(
+    backend: NativeBackend,
+    evidence: Evidence,
+    pairs: Sequence[KeyPair],
+    addresses: Mapping[str, str],
+    request: Request,
+    found: dict[KeyPair, Finding],
+    total: int,
+) -> None:
+    """Adds to `found` as it goes, and saves often, as other processes may be waiting."""
+    with unforkable("an import"):  # a cached answer needs none of this
+        from .session import run_test
+
+    next_save, is_unsaved = 0.0, False
+    with closing(run_test(backend, pairs, addresses, request)) as news:
+        for findings in news:
+            found |= evidence.record(findings)
+            is_unsaved = is_unsaved or bool(findings)
+            if request.progress:
+                request.progress(len(found), total)
+            if is_unsaved and (began := time.monotonic()) >= next_save:
+                evidence.save(request.deadline)
+                # A large cache takes a while to write, which must not slow the test itself.
+                next_save, is_unsaved = began + 20 * (time.monotonic() - began), False

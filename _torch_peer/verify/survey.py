@@ -1,0 +1,51 @@
+"""What a test should know about its GPUs, and can do without if the driver is slow to say."""
+
+from collections.abc import Mapping, Sequence
+
+from ..deadline import Background, Deadline
+from ..errors import PeerError
+from ..log import logger
+from ..model import LOST
+from ..native import NativeBackend
+from ..vendor import Identity
+from .cache import KeyPair
+
+
+class Survey:
+    def __init__(
+        self, backend: NativeBackend, pairs: Sequence[KeyPair], addresses: Mapping[str, str]
+    ) -> None:
+        """`addresses` has the PCI addresses of GPUs that a mask hides from this process."""
+        self.keys = list(dict.fromkeys(key for pair in pairs for key in pair))
+        self.addresses = dict(addresses)
+        self.printed_names = {key: backend.vendor.printed_name(key) for key in self.keys}
+        self.all_visible = False
+        self.lost: set[str] = set()
+        self.kinds: dict[frozenset[str], str] = {}
+        self._backend = backend
+        self._pairs = pairs
+
+    def take(self, deadline: Deadline) -> None:
+        """Fills in what it can. It may be taken again, to see whether a GPU has been lost."""
+        try:
+            Background(self._read).result(deadline.at_most(min(deadline.left() / 5, 10.0)))
+        except PeerError as error:
+            logger.debug("Testing without a full description of the GPUs: %s", error)
+
+    def _read(self) -> None:
+        backend = self._backend
+        visible = {backend.key(index): index for index in range(backend.device_count())}
+        self.all_visible = visible.keys() >= set(self.keys)
+        for key in self.keys:
+            if key in visible and (address := backend.pci_address(visible[key])):
+                self.addresses[key] = address
+        slots = {key: slot for slot, key in enumerate(self.keys)}
+        identities = {slots[k]: Identity(k, None, k, self.addresses.get(k)) for k in self.keys}
+        with backend.wiring(identities) as wiring:
+            for key, slot in slots.items():
+                self.printed_names[key] = wiring.printed_uuid(slot) or key
+                if LOST in wiring.traits(slot):
+                    self.lost.add(key)
+            for a, b in self._pairs:
+                if frozenset((a, b)) not in self.kinds:
+                    self.kinds[frozenset((a, b))] = wiring.route(slots[a], slots[b]).kind

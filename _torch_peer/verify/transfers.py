@@ -1,0 +1,141 @@
+"""The transfer test of one ordered pair, as a job for the probe."""
+
+import itertools
+import os
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..errors import DriverError, ErrorKind, StalledError, WrongBytesError
+from ..vendor import TransferSetUp
+from . import worker
+from .probe import Batch, Gpu, Step, StepError
+from .rules import Cause, Finding, Pace, cause_of
+
+CHECK_BYTES = 64 * 1024
+
+
+class Check(NamedTuple):
+    name: str
+    engine: str
+    writes: bool
+    action: str
+
+
+# The driver may stage a copy through the host. It cannot do that for a kernel.
+CHECKS = (
+    Check("copy_read", "copy", False, "reading the owner's memory by copy"),
+    Check("copy_write", "copy", True, "writing the owner's memory by copy"),
+    Check("kernel_read", "kernel", False, "reading the owner's memory by kernel loads"),
+    Check("kernel_write", "kernel", True, "writing the owner's memory by kernel stores"),
+)
+#: Each check has a part of its own, so that one upload fills them all.
+BUFFER_BYTES = CHECK_BYTES * len(CHECKS)
+
+
+class _Planned(NamedTuple):
+    """A step, the GPU whose helper runs it, and the checks that have begun once it has."""
+
+    gpu: Gpu
+    step: Step
+    checks: tuple[str, ...] = ()
+
+
+def finding_of(failure: StepError, checks: tuple[str, ...] = ()) -> Finding:
+    error, crosses_link = failure.error, failure.step.crosses_link
+    reason, name = str(failure), ""
+    if isinstance(error, DriverError):
+        name = error.name
+        if error.kind == ErrorKind.FULL and crosses_link:
+            reason += ", though both buffers were already allocated"
+    return Finding(cause_of(error, crosses_link), reason, checks, name)
+
+
+class TransferTest:
+    def __init__(self, set_up: TransferSetUp) -> None:
+        self._set_up = set_up
+        self._seed = int.from_bytes(os.urandom(8), "little")
+        # Each check gets a pattern that no buffer has held, so stale bytes cannot pass.
+        self._starts = itertools.cycle(range(worker.PATTERNS))
+
+    def __call__(self, accessor: Gpu, owner: Gpu) -> Generator[Batch | Finding, Any, bool]:
+        checks = [check for check in CHECKS if check.engine in self._set_up.engines]
+        checks = [check for check in checks if check.engine not in accessor.broken_engines]
+        patterns = [worker.Pattern(self._seed, next(self._starts), CHECK_BYTES) for _ in checks]
+        owners_host = accessor if self._set_up.in_one_process else owner
+        plan: list[_Planned] = []
+        try:
+            steps = [owner.preparation] if owners_host is accessor else []
+            steps.append(_filling(owner, patterns, [check.writes for check in checks]))
+            steps.append(Step("sharing the owner's memory", (worker.share, (owner.slot,))))
+            *_, shared = yield Batch(owners_host, steps)
+            plan = list(self._plan(accessor, owner, owners_host, shared, checks, patterns))
+            for _, run in itertools.groupby(plan, key=lambda planned: planned.gpu.slot):
+                batch = list(run)
+                yield Batch(batch[0].gpu, [planned.step for planned in batch])
+        except StepError as failure:
+            begun = next((planned.checks for planned in plan if planned.step is failure.step), ())
+            finding = finding_of(failure, begun)
+            if finding.cause is Cause.LINK_ERROR and owners_host is owner:
+                finding = (yield from _owners_death(owner)) or finding
+            yield finding
+            if not isinstance(failure.error, WrongBytesError):
+                return _is_refusal(failure, begun)
+        else:
+            missing = "; ".join(accessor.broken_engines.values())
+            reason = f"the checks that could run passed, but not all could: {missing}"
+            passed = Finding(Cause.PASSED, None, plan[-1].checks)
+            yield passed._replace(cause=Cause.OBSTRUCTED, reason=reason) if missing else passed
+        # The finding stands, whatever becomes of our own clean-up.
+        release = Step(
+            "releasing the owner's memory", (worker.unmap_peer, (accessor.slot,)), Pace.QUICK
+        )
+        try:
+            yield Batch(accessor, [release])
+        except StepError:
+            return False
+        return True
+
+    def _plan(
+        self,
+        accessor: Gpu,
+        owner: Gpu,
+        owners_host: Gpu,
+        shared: bytes,
+        checks: Sequence[Check],
+        patterns: Sequence[worker.Pattern],
+    ) -> Iterator[_Planned]:
+        yield _Planned(accessor, _filling(accessor, patterns, [not c.writes for c in checks]))
+        begun: tuple[str, ...] = (self._set_up.map_check,)
+        mapping = worker.map_peer, (accessor.slot, shared)
+        yield _Planned(accessor, Step(self._set_up.map_action, mapping, Pace.SLOW, True), begun)
+        for part, (check, pattern) in enumerate(zip(checks, patterns, strict=True)):
+            begun += (check.name,)
+            offset = part * CHECK_BYTES
+            move = worker.transfer, (accessor.slot, check.engine, check.writes, offset, CHECK_BYTES)
+            yield _Planned(accessor, Step(check.action, move, Pace.QUICK, True), begun)
+            host, target = (owners_host, owner) if check.writes else (accessor, accessor)
+            judge = worker.compare, (target.slot, offset, pattern)
+            yield _Planned(host, Step(check.action, judge), begun)
+
+
+def _filling(gpu: Gpu, patterns: Sequence[worker.Pattern], is_target: Sequence[bool]) -> Step:
+    """A target starts as the inverse of what it should receive."""
+    parts = list(zip(patterns, is_target, strict=True))
+    return Step(f"filling the buffer of GPU {gpu.key}", (worker.fill, (gpu.slot, parts)))
+
+
+def _owners_death(owner: Gpu) -> Generator[Batch, Any, Finding | None]:
+    """Memory whose process has ended cannot be reached over the best of links."""
+    try:
+        yield Batch(owner, [Step("asking the owner's helper", (worker.ping, ()), Pace.QUICK)])
+    except StepError as failure:
+        finding = finding_of(failure)
+        is_late = finding.cause is Cause.OUT_OF_TIME or isinstance(failure.error, StalledError)
+        return None if is_late else finding
+    return None
+
+
+def _is_refusal(failure: StepError, begun: Sequence[str]) -> bool:
+    """Whether the driver turned a call down before any byte moved, which spoils no context."""
+    moved_bytes = any(check.name in begun for check in CHECKS)
+    return isinstance(failure.error, DriverError) and not moved_bytes

@@ -1,0 +1,147 @@
+"""What a helper process does to GPUs for a probe. A slot is one buffer on one GPU."""
+
+import functools
+import random
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .. import _C, vendors
+from ..errors import DriverError, ErrorKind, PeerError, WrongBytesError
+from ..native import handles_by_key
+
+#: How many different patterns one seed gives.
+PATTERNS = 1 << 17
+
+# Patterns hold neither 0x00 nor 0xff, so they and their inverses have no zero byte.
+_NON_ZERO = bytes([0x5A, *range(1, 255), 0xA5])
+_INVERTED = bytes(reversed(range(256)))
+_TRIAL_BYTES = 4096
+
+
+class Pattern(NamedTuple):
+    """Random bytes: a window on the seed's stream, which is far cheaper than a stream each."""
+
+    seed: int
+    start: int
+    size: int
+
+    def bytes(self, inverted: bool = False) -> bytes:
+        return _stream(self.seed, self.size, inverted)[self.start : self.start + self.size]
+
+
+@functools.lru_cache(maxsize=4)
+def _stream(seed: int, size: int, inverted: bool) -> bytes:
+    if inverted:
+        return _stream(seed, size, False).translate(_INVERTED)
+    return random.Random(seed).randbytes(PATTERNS + size).translate(_NON_ZERO)
+
+
+class _Buffer(NamedTuple):
+    vendor: str
+    handle: int
+    address: int
+    size: int
+
+
+_buffers: dict[int, _Buffer] = {}
+_kernels: dict[int, int] = {}
+#: The peer's buffer that each slot has mapped.
+_mapped: dict[int, int] = {}
+
+
+def ping() -> None:
+    """Shows that the process runs, and has this package."""
+
+
+def prepare(slot: int, vendor_name: str, key: str, size: int, may_take_exclusive: bool) -> None:
+    """Gives a GPU its context and buffer, unless it has them."""
+    if slot in _buffers:
+        return
+    vendor = vendors.BY_NAME[vendor_name]
+    handle = _handles(vendor_name).get(key)
+    if handle is None:
+        raise PeerError("the helper process cannot see it")
+    vendor.check_safe_to_test(handle)
+    if not may_take_exclusive and _C.is_exclusive(vendor_name, handle):
+        raise PeerError("it is in an exclusive compute mode, and a test would lock the job out")
+    try:
+        _C.hold_context(vendor_name, handle)
+        _buffers[slot] = _Buffer(vendor_name, handle, _C.allocate(vendor_name, handle, size), size)
+    except DriverError as error:
+        if error.kind != ErrorKind.FULL:
+            raise
+        raise DriverError(f"{error}: the GPU's memory is full", error.name, error.kind) from None
+
+
+@functools.cache
+def _handles(vendor_name: str) -> dict[str | None, int]:
+    return handles_by_key(vendors.BY_NAME[vendor_name])
+
+
+def try_engine(slot: int, engine: str) -> float:
+    """Moves bytes within the GPU, and returns the seconds that took.
+
+    What fails or is slow even here says nothing about a link.
+    """
+    vendor, handle, address, _ = _buffers[slot]
+    if engine == "kernel":
+        _kernels[slot] = _C.load_kernel(vendor, handle)
+    sent = random.randbytes(_TRIAL_BYTES).translate(_NON_ZERO)
+    _C.upload(vendor, handle, address, sent + sent.translate(_INVERTED))
+    began = time.monotonic()
+    _move(slot, engine, address + _TRIAL_BYTES, address, _TRIAL_BYTES)
+    seconds = time.monotonic() - began
+    if _C.download(vendor, handle, address + _TRIAL_BYTES, _TRIAL_BYTES) != sent:
+        raise PeerError("the bytes arrived wrong even within the GPU")
+    return seconds
+
+
+def fill(slot: int, parts: Sequence[tuple[Pattern, bool]]) -> None:
+    """Fills the buffer with patterns, or with what differs from them in every bit."""
+    vendor, handle, address, _ = _buffers[slot]
+    _C.upload(vendor, handle, address, b"".join(p.bytes(inverted) for p, inverted in parts))
+
+
+def share(slot: int) -> bytes:
+    vendor, handle, address, _ = _buffers[slot]
+    return _C.share(vendor, handle, address)
+
+
+def map_peer(slot: int, shared: bytes) -> None:
+    vendor, handle, _, size = _buffers[slot]
+    _mapped[slot] = _C.map(vendor, handle, shared, size)
+
+
+def unmap_peer(slot: int) -> None:
+    vendor, handle, _, size = _buffers[slot]
+    _C.unmap(vendor, handle, _mapped.pop(slot), size)
+
+
+def transfer(slot: int, engine: str, writing: bool, offset: int, size: int) -> None:
+    """Moves bytes between the same places in the buffer and the peer's."""
+    own, peers = _buffers[slot].address + offset, _mapped[slot] + offset
+    target, source = (peers, own) if writing else (own, peers)
+    _move(slot, engine, target, source, size)
+
+
+def _move(slot: int, engine: str, target: int, source: int, size: int) -> None:
+    vendor, handle, _, _ = _buffers[slot]
+    if engine == "kernel":
+        _C.kernel_copy(vendor, handle, _kernels[slot], target, source, size)
+    else:
+        _C.copy(vendor, handle, target, source, size)
+
+
+def compare(slot: int, offset: int, pattern: Pattern) -> None:
+    """Judges the GPU's own buffer, as its own copy to the host shows it."""
+    vendor, handle, address, _ = _buffers[slot]
+    found, expected = _C.download(vendor, handle, address + offset, pattern.size), pattern.bytes()
+    if found == expected:
+        return
+    if not any(found):
+        raise WrongBytesError("the bytes arrived as zeros")
+    if found == pattern.bytes(inverted=True):
+        raise WrongBytesError("the bytes never arrived")
+    wrong = sum(a != b for a, b in zip(found, expected, strict=True))
+    raise WrongBytesError(f"{wrong} of {pattern.size} bytes arrived wrong")

@@ -1,0 +1,97 @@
+#include <cstdio>
+#include <cstring>
+#include <iterator>
+
+#include "../registry.h"
+#include "driver.h"
+
+namespace torch_peer::intel {
+namespace {
+
+template <std::size_t N>
+std::string text(const char (&field)[N]) {
+  return {field, strnlen(field, N)};
+}
+
+class IntelBackend final : public Backend {
+  int device_count() override { return static_cast<int>(driver().gpus.size()); }
+
+  // SYCL, and so torch, wants a yes from both calls.
+  bool can_access(int device, int peer) override {
+    ze_bool_t answer = 0;
+    driver().zeDeviceCanAccessPeer(gpu(device).handle, gpu(peer).handle, &answer);
+    return answer && (p2p_flags(device, peer) & ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS);
+  }
+
+  std::string library_path() override { return SharedLibrary(Driver::kLibrary, nullptr).path(); }
+
+  bool has_atomics(int device, int peer) override {
+    return p2p_flags(device, peer) & ZE_DEVICE_P2P_PROPERTY_FLAG_ATOMICS;
+  }
+
+  Bytes uuid(int device) override {
+    const auto& uuid = gpu(device).properties.uuid;
+    return {std::begin(uuid), std::end(uuid)};
+  }
+
+  std::string name(int device) override { return text(gpu(device).properties.name); }
+
+  std::string pci_address(int device) override {
+    auto pci = zeroed<ze_pci_ext_properties_t>(ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES);
+    driver().zeDevicePciGetPropertiesExt(gpu(device).handle, &pci);
+    char address[48];
+    std::snprintf(address, sizeof address, "%04x:%02x:%02x.%x", pci.address.domain, pci.address.bus,
+                  pci.address.device, pci.address.function);
+    return address;
+  }
+
+  std::string driver_identity() override {
+    std::string identity = driver().library.path();
+    for (ze_driver_handle_t handle : handles(driver().zeDriverGet)) {
+      auto properties = zeroed<ze_driver_properties_t>(ZE_STRUCTURE_TYPE_DRIVER_PROPERTIES);
+      driver().zeDriverGetProperties(handle, &properties);
+      identity += " " + std::to_string(properties.driverVersion);
+    }
+    return identity;
+  }
+
+  int platform(int device) override { return gpu(device).platform; }
+
+  bool is_integrated(int device) override {
+    return gpu(device).properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED;
+  }
+
+  std::vector<std::string> fabric_edges(int device, int peer) override {
+    const Driver& ze = driver();
+    std::vector<std::string> models;
+    for (auto edge : handles(ze.zeFabricEdgeGetExp, vertex(device), vertex(peer))) {
+      auto properties =
+          zeroed<ze_fabric_edge_exp_properties_t>(ZE_STRUCTURE_TYPE_FABRIC_EDGE_EXP_PROPERTIES);
+      ze.zeFabricEdgeGetPropertiesExp(edge, &properties);
+      models.push_back(text(properties.model));
+    }
+    return models;
+  }
+
+  void hold_context(int device) override { open_queue(device); }
+
+  Memory& memory() override { return intel::memory(); }
+
+  static std::uint32_t p2p_flags(int device, int peer) {
+    auto properties = zeroed<ze_device_p2p_properties_t>(ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES);
+    driver().zeDeviceGetP2PProperties(gpu(device).handle, gpu(peer).handle, &properties);
+    return properties.flags;
+  }
+
+  static ze_fabric_vertex_handle_t vertex(int device) {
+    ze_fabric_vertex_handle_t vertex = nullptr;
+    driver().zeDeviceGetFabricVertexExp(gpu(device).handle, &vertex);
+    return vertex;
+  }
+};
+
+IntelBackend backend;
+const Registration registration("intel", backend);
+
+}  // namespace
+}  // namespace torch_peer::intel

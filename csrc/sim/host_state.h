@@ -1,0 +1,25 @@
+// What the kernel driver keeps for all processes of the simulated host.
+#pragma once
+
+#include <set>
+
+namespace torch_peer::sim {
+
+// Contexts cost time, and are created one at a time across the machine.
+void pay_for_context(int device);
+// Enabling a peer takes the lock that a process holds while it creates a context.
+void wait_for_other_starts();
+
+// A GPU in exclusive mode takes one process's context at a time. False if another has it.
+bool claim_exclusive(int device);
+void release_exclusive(int device);
+
+// The peers that this process has connected a GPU to, and those that other processes have.
+void publish_peers(int device, const std::set<int>& peers);
+std::set<int> peers_of_other_processes(int device);
+
+// Under MPS, one client's fatal fault spoils every context that the GPU has at that time.
+void note_fatal_fault(int device);
+long fatal_faults(int device);
+
+}  // namespace torch_peer::sim

@@ -1,0 +1,74 @@
+// Shows the simulated GPUs' folders under /sys, by redirecting libc's calls that take a path.
+// It is preloaded with runtime.cpp, and so uses nothing from libstdc++.
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <initializer_list>
+
+#include "export.h"
+
+namespace torch_peer::sim {
+namespace {
+
+// An entry of one of these folders is simulated, with all below it, if the simulation has it.
+const char* redirected(const char* path, char (&buffer)[PATH_MAX]) {
+  if (!path || std::strncmp(path, "/sys/", 5) != 0) return path;
+  const char* folder = std::getenv("TORCH_PEER_SIMULATION");
+  for (const char* parent : {"/sys/bus/pci/devices/", "/sys/devices/", "/sys/module/"}) {
+    const std::size_t start = std::strlen(parent);
+    if (!folder || std::strncmp(path, parent, start) != 0) continue;
+    const std::size_t length = std::strcspn(path + start, "/");
+    if (length == 0 || path[start] == '.') return path;
+    std::snprintf(buffer, PATH_MAX, "%s%.*s", folder, static_cast<int>(start + length), path);
+    const int error = errno;
+    const bool is_simulated = syscall(SYS_faccessat, AT_FDCWD, buffer, F_OK) == 0;
+    errno = error;
+    if (is_simulated && std::snprintf(buffer, PATH_MAX, "%s%s", folder, path) < PATH_MAX) {
+      return buffer;
+    }
+  }
+  return path;
+}
+
+}  // namespace
+
+// The assembler name keeps these apart from libc's own declarations.
+#define SIM_REDIRECT(result, name, parameters, arguments)                       \
+  SIM_API result redirect_##name parameters __asm__(#name);                     \
+  result redirect_##name parameters {                                           \
+    static std::atomic<void*> next{nullptr};                                    \
+    if (!next) next = dlsym(RTLD_NEXT, #name);                                  \
+    char buffer[PATH_MAX];                                                      \
+    path = redirected(path, buffer);                                            \
+    return reinterpret_cast<decltype(&redirect_##name)>(next.load()) arguments; \
+  }
+#define SIM_REDIRECT_BOTH(result, name, parameters, arguments) \
+  SIM_REDIRECT(result, name, parameters, arguments)            \
+  SIM_REDIRECT(result, name##64, parameters, arguments)
+
+using Text = const char*;
+
+SIM_REDIRECT_BOTH(int, open, (Text path, int flags, int mode), (path, flags, mode))
+SIM_REDIRECT_BOTH(int, openat, (int at, Text path, int flags, int mode), (at, path, flags, mode))
+SIM_REDIRECT_BOTH(void*, fopen, (Text path, Text mode), (path, mode))
+SIM_REDIRECT_BOTH(int, stat, (Text path, void* out), (path, out))
+SIM_REDIRECT_BOTH(int, lstat, (Text path, void* out), (path, out))
+SIM_REDIRECT_BOTH(int, fstatat, (int at, Text path, void* out, int flags), (at, path, out, flags))
+// What stat and lstat call in a program built for glibc before 2.33.
+SIM_REDIRECT_BOTH(int, __xstat, (int version, Text path, void* out), (version, path, out))
+SIM_REDIRECT_BOTH(int, __lxstat, (int version, Text path, void* out), (version, path, out))
+SIM_REDIRECT(int, statx, (int at, Text path, int flags, int mask, void* out),
+             (at, path, flags, mask, out))
+SIM_REDIRECT(int, access, (Text path, int mode), (path, mode))
+SIM_REDIRECT(void*, opendir, (Text path), (path))
+SIM_REDIRECT(long, readlink, (Text path, char* out, std::size_t size), (path, out, size))
+
+}  // namespace torch_peer::sim

@@ -1,0 +1,78 @@
+"""The parts of the command line that need torch."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from _torch_peer import cli
+from _torch_peer.backend import Backend
+
+from ._access import can_device_access_peer, peer_access_matrix
+from ._backends import registry
+from ._describe import topology
+from ._torch_private import is_built_for
+
+Comparison = tuple[str, Callable[[], object], Callable[[], object]]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.main(argv, open_backend)
+
+
+def open_backend() -> Backend:
+    return registry.backend_for(registry.first_type_with_devices())
+
+
+def version() -> str:
+    return f"torch {torch.__version__}"
+
+
+def compare(backend: Backend) -> tuple[list[str], bool | None]:
+    """Lines for selfcheck, and whether our answers equal torch's. None if it has none here."""
+    device_type = backend.device_type
+    module = getattr(torch, device_type, None)
+    if not hasattr(module, "can_device_access_peer") or not is_built_for(device_type):
+        return [f"NOT COMPARED: this build of torch has no {device_type} support"], None
+    outcomes = [(what, _try(ours), _try(theirs)) for what, ours, theirs in _comparisons(backend)]
+    lines = [
+        f"DIFFERENT: {what}: ours {ours!r}, torch's {theirs!r}"
+        for what, ours, theirs in outcomes
+        if ours != theirs
+    ]
+    total = f"{len(outcomes)} answers compared with torch's, {len(lines)} different"
+    return [*lines, total], not lines
+
+
+def _try(answer: Callable[[], object]) -> object:
+    try:
+        return answer()
+    except Exception as error:  # equal to nothing, so it is reported as a difference
+        return error
+
+
+def _comparisons(backend: Backend) -> Iterator[Comparison]:
+    device_type, vendor = backend.device_type, backend.vendor
+    module = getattr(torch, device_type)
+    machine = topology(device_type)
+    matrix = peer_access_matrix(device_type)
+    yield "device count", partial(len, matrix), module.device_count
+
+    def torch_uuid(index: int) -> object:
+        return vendor and vendor.uuid_text(bytes(module.get_device_properties(index).uuid.bytes))
+
+    for index in range(len(matrix)) if vendor else ():
+        ours = partial(getattr, backend.identity(index), "uuid")
+        yield f"UUID of {index}", ours, partial(torch_uuid, index)
+
+    forms: dict[str, Callable[[int, int], object]] = {
+        "can_device_access_peer": lambda a, b: can_device_access_peer(f"{device_type}:{a}", b),
+        "peer_access_matrix": lambda a, b: matrix[a][b],
+        "topology": lambda a, b: machine.link(a, b).access,
+        "torch.ops": partial(torch.ops.torch_peer.can_device_access_peer, device_type),
+    }
+    for name, form in forms.items():
+        for a, b in itertools.product(range(len(matrix)), repeat=2):
+            theirs = partial(module.can_device_access_peer, a, b)
+            yield f"{name} {a}->{b}", partial(form, a, b), theirs

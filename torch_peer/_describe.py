@@ -1,0 +1,83 @@
+"""Describe: over which link, and why not? The work is in the core, loaded on first use."""
+
+from collections.abc import Iterable, Sequence
+
+from _torch_peer.deadline import Deadline
+from _torch_peer.errors import PeerError
+from _torch_peer.fork import unforkable
+from _torch_peer.model import Topology, all_fast
+
+from ._backends import registry
+from ._compile import fold, untraced
+from ._device import DeviceLike, DeviceType, as_tuple, parse_type, resolve, resolve_set
+
+
+@untraced
+def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> Topology:
+    """A frozen snapshot of the visible devices and the directed links between them.
+
+    Args:
+        device_type: ``"cuda"``, ``"xpu"`` or another type; by default, torch's accelerator.
+        fork_safe: ask from a short-lived helper process, so that this one may still fork.
+
+    Example::
+
+        >>> link = torch_peer.topology().link(0, 1)
+        >>> link.access, link.kind, link.count
+        (True, 'nvlink', 1)
+    """
+    with unforkable("an import"):
+        from _torch_peer.describe import describe, describe_in_helper
+    name = parse_type(device_type)
+    # Once the driver runs here, fork is already lost, and only this process knows its mask.
+    if fork_safe and not registry.is_started(name):
+        return describe_in_helper(registry.vendors_for_helper(name))
+    return describe(*resolve_set(None, name))
+
+
+def is_fully_connected(devices: Iterable[DeviceLike] | None = None) -> bool:
+    """Whether every pair has access both ways over NVLink, NVSwitch, Xe Link or the same card.
+
+    Args:
+        devices: distinct devices; by default, all that are visible. None or one gives True.
+
+    Raises:
+        PeerError: if the answer rests on a link that is unknown.
+    """
+    return fold(_fully_connected, as_tuple(devices))
+
+
+def _fully_connected(devices: Sequence[object] | None, device_type: object) -> bool:
+    if devices == ():
+        return True
+    with unforkable("an import"):
+        from _torch_peer.describe import describe
+    backend, indices = resolve_set(devices, device_type)
+    links = describe(backend, indices)._peer_links()
+    result = all_fast((link.access, link.kind) for link in links.values())
+    if result is None:
+        a, b = next(pair for pair, link in links.items() if link.kind == "unknown")
+        name = backend.device_type
+        raise PeerError(
+            f"cannot tell whether the devices are fully connected: the link from {name}:{a} to "
+            f"{name}:{b} is unknown. The driver does not describe it, and the "
+            "'torch_peer' logger says why at the level DEBUG"
+        )
+    return result
+
+
+def supports_fabric(device: DeviceLike = None) -> bool:
+    """Whether ``device`` can share memory with other hosts over multi-node NVLink.
+
+    That needs a completed fabric with a non-zero cluster UUID, and a fabric handle that can be
+    allocated, exported and imported on this device. A helper process tries the handle.
+    """
+    return fold(_fabric, (device,))
+
+
+def _fabric(devices: Sequence[object], device_type: object) -> bool:
+    with unforkable("an import"):
+        from _torch_peer.fabric import working_fabric
+        from _torch_peer.helper.process import DEFAULT_TIMEOUT
+    backend, (index,) = resolve(devices, device_type)
+    return working_fabric(backend, index, Deadline(DEFAULT_TIMEOUT))[0] is not None
