@@ -19,11 +19,12 @@ _handles_work: dict[str, bool] = {}
 
 
 def working_fabric(
-    backend: Backend, device: int, deadline: Deadline
+    backend: Backend, device: int, deadline: Deadline, may_be_unknown: bool = False
 ) -> tuple[Fabric | None, str | None]:
     """The device's fabric if handles work on it, and otherwise what is known to be wrong.
 
-    A plausible cluster UUID alone proves nothing.
+    A plausible cluster UUID alone proves nothing. A failure to read the fabric is raised, unless
+    it `may_be_unknown`.
     """
     vendor = backend.vendor
     if vendor is None or vendor.fabric is None:
@@ -31,7 +32,9 @@ def working_fabric(
     identity = backend.identity(device)
     with backend.wiring({device: identity}) as wiring:
         fabric, traits = wiring.fabric(device), wiring.traits(device)
-        printed = wiring.printed_uuid(device)
+        printed, failure = wiring.printed_uuid(device), wiring.failure(device)
+    if failure and not failure.is_not_offered and not may_be_unknown:
+        raise failure
     if fabric is None or identity.key is None or printed is None:
         return None, note_on(vendor, traits)
     no_handles = note_on(vendor, [vendor.fabric.no_handles])

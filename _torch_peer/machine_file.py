@@ -27,7 +27,7 @@ from .vendor import Vendor
 
 FORMAT, VERSION = "torch_peer.machine", 2
 MAX_BYTES, MAX_DEVICES, MAX_PAIR_SETTINGS = 32 << 20, 128, 200_000
-# Memory goes by values, not bytes. A verified dump of 128 faulty devices has under half as many.
+# Memory goes by values, not bytes. A verified dump of 128 faulty devices has fewer.
 MAX_VALUES = 1_000_000
 
 TRAITS = sorted(

@@ -52,6 +52,10 @@ class Wiring:
     def fabric(self, device: int) -> Fabric | None:
         return None
 
+    def failure(self, device: int) -> DriverError | None:
+        """What kept the device's fabric from being read, if anything did."""
+        return None
+
     def traits(self, device: int) -> tuple[str, ...]:
         """Keys of `Vendor.traits`, or `model.LOST`."""
         return ()

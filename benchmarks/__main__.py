@@ -1,14 +1,23 @@
 """python -m benchmarks [NAME ...]. It exits with 1 if a target is missed."""
 
+import compileall
 import os
 import platform
 import sys
 
 import torch
 
-from benchmarks import merge, query, topology, verify
+from benchmarks import command, install, merge, query, topology, verify
+from benchmarks.harness import ROOT
 
-BENCHMARKS = {"query": query, "topology": topology, "verify": verify, "merge": merge}
+BENCHMARKS = {
+    "query": query,
+    "command": command,
+    "topology": topology,
+    "verify": verify,
+    "merge": merge,
+    "install": install,
+}
 
 if __name__ == "__main__":
     names = sys.argv[1:] or list(BENCHMARKS)
@@ -16,5 +25,7 @@ if __name__ == "__main__":
         sys.exit(f"usage: python -m benchmarks [{' | '.join(BENCHMARKS)} ...]")
     versions = f"torch {torch.__version__}, Python {platform.python_version()}"
     print(f"SIMULATED GPUs; {versions}, {os.cpu_count()} {platform.machine()} cores")
+    for package in ("torch_peer", "_torch_peer"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # as installing does
     met = [BENCHMARKS[name].main() for name in names]
     sys.exit(0 if all(met) else 1)

@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,16 @@ from _torch_peer import machine_file
 from _torch_peer.sim import machines, stand_ins
 
 ROOT = Path(__file__).parents[1]
+#: The release against which the cost of installing, and of testing a pair, is held.
+BASELINE = "5a1eadc"
 
 
 def nvswitch_machine(gpus: int, **simulation: Any) -> machine_file.Machine:
     link = {"kind": "nvswitch", "count": 18, "pcie_path": "SYS", "access": True, "atomics": True}
     document = {
         "format": machine_file.FORMAT,
-        "version": 1,
-        "device_type": "cuda",
+        "version": 2,
+        "vendor": "nvidia",
         "devices": [{"name": "Simulated GPU"}] * gpus,
         "links": [{"between": list(range(gpus)), **link}],
         "simulation": simulation,
@@ -28,19 +32,41 @@ def nvswitch_machine(gpus: int, **simulation: Any) -> machine_file.Machine:
     return machines.parse(json.dumps(document).encode())
 
 
-def run_on(machine: machine_file.Machine, code: str, *python_path: Path) -> Any:
-    """Runs code in a new interpreter, and returns the JSON on its last line of output."""
+@contextmanager
+def simulation(machine: machine_file.Machine, *python_path: Path) -> Iterator[dict[str, str]]:
+    """The environment of a process on that machine."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        environment = {
+        yield {
             **{key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"},
             **stand_ins.link_libraries(folder, os.environ),
             **stand_ins.write_machine(folder, machine),
             "TORCH_PEER_CACHE_DIR": name,
             "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *python_path])),
         }
+
+
+def run_on(machine: machine_file.Machine, code: str, *python_path: Path) -> Any:
+    """Runs code in a new interpreter, and returns the JSON on its last line of output."""
+    with simulation(machine, *python_path) as environment:
         output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     return json.loads(output.splitlines()[-1])
+
+
+def checkout_of(revision: str, folder: Path) -> Path:
+    """A copy of this repository's files as they were at a revision."""
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
+
+
+def install(checkout: Path, target: Path) -> float:
+    """Builds and installs beside the torch of this environment, and returns the seconds."""
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
+    start = time.perf_counter()
+    subprocess.run([*command, str(target), str(checkout)], check=True, capture_output=True)
+    return time.perf_counter() - start
 
 
 def call_on(machine: machine_file.Machine, function: Callable[[], Any], *python_path: Path) -> Any:

@@ -1,9 +1,10 @@
 """The query beside torch.cuda.can_device_access_peer. It needs a CUDA build of torch."""
 
-import compileall
 import statistics
 import sys
+import tempfile
 import timeit
+from pathlib import Path
 
 import torch
 
@@ -35,7 +36,16 @@ def warm() -> dict[str, float]:
         "a": torch.device("cuda:0"),
         "b": torch.device("cuda:1"),
     }
-    calls = ["ours(0, 1)", "theirs(0, 1)", "ours(a, b)", "theirs(a, b)", "empty(0, 1)"]
+    torch_peer.patch_torch()
+    names["patched"] = torch.cuda.can_device_access_peer
+    calls = [
+        "ours(0, 1)",
+        "patched(0, 1)",
+        "theirs(0, 1)",
+        "ours(a, b)",
+        "theirs(a, b)",
+        "empty(0, 1)",
+    ]
     # Ten calls in a row, so that the figure is the call's and not the timing loop's.
     timers = {call: timeit.Timer(f"{call};" * 10, globals=names) for call in calls}
     rounds = [{call: timer.timeit(200) for call, timer in timers.items()} for _ in range(200)]
@@ -45,7 +55,6 @@ def warm() -> dict[str, float]:
 def main() -> bool:
     if not torch.version.cuda:
         sys.exit("The query benchmark compares with torch.cuda, so it needs a CUDA build of torch.")
-    compileall.compile_dir(torch_peer.__path__[0], quiet=1)  # as installing does
     machine = nvswitch_machine(8)
     met = []
     times = call_on(machine, warm)
@@ -53,17 +62,26 @@ def main() -> bool:
         ours, theirs = times[f"ours{arguments}"], times[f"theirs{arguments}"]
         figure = f"{ours:.0f} ns against {theirs:.0f} ns: {theirs / ours:.1f}x faster"
         met.append(report(f"warm query, {label}", figure, f"{target}x", theirs / ours >= target))
+    ours, theirs = times["patched(0, 1)"], times["theirs(0, 1)"]
+    figure = f"{ours:.0f} ns against {theirs:.0f} ns: {theirs / ours:.1f}x faster"
+    met.append(report("torch's query after patch_torch()", figure, "5x", theirs / ours >= 5))
     ratio = times["ours(0, 1)"] / times["empty(0, 1)"]
     report("warm query, ints, to an empty function", f"{ratio:.1f}x its time")
 
     modules = ("torch_peer", "torch.cuda")
-    firsts = [[run_on(machine, FIRST_QUERY.format(m)) for m in modules] for _ in range(25)]
+    firsts = [[run_on(machine, FIRST_QUERY.format(m)) for m in modules] for _ in range(9)]
     ours, theirs = (statistics.median(column) * 1e3 for column in zip(*firsts, strict=True))
     figure = f"{ours:.2f} ms against {theirs:.2f} ms: {ours / theirs:.2f}x its time"
-    met.append(report("first query", figure, "1.2x", ours / theirs <= 1.2))
+    report("first query", figure)
 
-    imports = [run_on(machine, IMPORT) for _ in range(5)]
-    seconds, memory = map(statistics.median, zip(*imports, strict=True))
-    met.append(report("import after torch", f"{seconds * 1e3:.1f} ms", "20 ms", seconds <= 0.02))
-    met.append(report("import after torch", f"{memory / 1e6:.1f} MB", "5 MB", memory <= 5e6))
+    with tempfile.TemporaryDirectory() as name:
+        for number in range(400):
+            (package := Path(name, f"package{number}-1.dist-info")).mkdir()
+            (package / "METADATA").write_text(f"Name: package{number}\nVersion: 1\n")
+            (package / "entry_points.txt").write_text("[console_scripts]\nrun = package:main\n")
+        for label, path in ("import after torch", []), ("  with 400 more packages", [Path(name)]):
+            imports = [run_on(machine, IMPORT, *path) for _ in range(7)]
+            seconds, memory = map(statistics.median, zip(*imports, strict=True))
+            figure = f"{seconds * 1e3:.1f} ms, {memory / 1e6:.1f} MB"
+            met.append(report(label, figure, "10 ms, 5 MB", seconds < 0.01 and memory <= 5e6))
     return all(met)

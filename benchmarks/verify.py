@@ -76,7 +76,7 @@ def main() -> bool:
         met.append(report(f"cold, {gpus} GPUs", figure, "one per GPU", found["contexts"] == gpus))
         if gpus == 8:
             ratio = theirs["cold"] / found["cold"]
-            met.append(report("  against vLLM", f"{ratio:.1f}x faster", "12x", ratio >= 12))
+            met.append(report("  against vLLM", f"{ratio:.1f}x faster", "14x", ratio >= 14))
         figure = f"{found['cached'] * 1e3:.1f} ms, {found['started']} processes started"
         is_quick = found["cached"] < 0.02 and found["started"] == 0
         met.append(report("  cached, first call of a new process", figure, "20 ms", is_quick))

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pickle
+import re
 import select
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import tempfile
 import textwrap
 import time
 import traceback
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -118,6 +120,11 @@ def events(name, pid=None):
     return [e.devices for e in sim.events() if e.name == name and pid in (None, e.pid)]
 
 
+def vendor_calls():
+    """How often each was made, in a simulation with `trace`."""
+    return Counter(e.name for e in sim.events() if re.match("(cu|nvml|ze)[A-Z]", e.name))
+
+
 def processes():
     """The other processes that have used a vendor library."""
     return {event.pid for event in sim.events()} - {os.getpid()}
@@ -212,7 +219,9 @@ def cli(*arguments, status=0, module="_torch_peer.cli"):
             returned = main(arguments)
         except SystemExit as exit:
             returned = exit.code
-    assert returned == status, output.getvalue() + errors.getvalue()
+    assert returned in (status if isinstance(status, tuple) else [status]), (
+        output.getvalue() + errors.getvalue()
+    )
     return output.getvalue() + errors.getvalue()
 
 

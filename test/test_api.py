@@ -2,10 +2,15 @@
 
 import argparse
 import dataclasses
+import importlib.metadata
 import inspect
 import pickle
+import pydoc
+import typing
 
+import pytest
 from expecttest import assert_expected_inline
+from support import one_way, simulate
 
 import torch_peer
 from _torch_peer import cli, errors
@@ -129,3 +134,28 @@ def test_the_query_passes_for_a_function():
 def test_errors_survive_a_trip_between_processes():
     error = pickle.loads(pickle.dumps(errors.DriverError("text", "NAME")))
     assert isinstance(error, torch_peer.PeerError) and (str(error), error.name) == ("text", "NAME")
+
+
+def test_help_and_type_hints_cover_the_whole_api():
+    manual = pydoc.render_doc(torch_peer, renderer=pydoc.plaintext)
+    for name in torch_peer.__all__:
+        thing = getattr(torch_peer, name)
+        assert inspect.getdoc(thing).splitlines()[0] in manual
+        assert typing.get_type_hints(thing) or inspect.isclass(thing)
+    assert typing.get_type_hints(torch_peer.topology)["return"] is torch_peer.Topology
+    assert torch_peer.__version__ == importlib.metadata.version("torch_peer")
+
+
+@pytest.mark.simulated
+def test_results_behave_as_values():
+    simulate(one_way())
+    result, machine = torch_peer.verify_peer_access(), torch_peer.topology()
+    assert len(result) == 6 and (0, 1) in result and isinstance(result[0, 1], torch_peer.Verdict)
+    assert result == torch_peer.verify_peer_access() != torch_peer.verify_peer_access([0, 1])
+    for value in (result, machine):
+        assert {pickle.loads(pickle.dumps(value))} == {value}
+        assert b"_torch_peer" not in pickle.dumps(value)
+    assert [row.split() for row in repr(machine).splitlines()[-3:-1]] == [
+        ["0", "X", "PHB", "!PHB"],
+        ["1", "!PHB", "X", "PHB"],
+    ]

@@ -212,3 +212,14 @@ def test_an_xpu_build_without_uuids_is_left_to_torch():
 def test_torch_lists_the_discrete_gpus_of_the_first_platform_that_has_any():
     assert listed_by_torch([(0, True), (1, True), (1, False), (1, False), (2, False)]) == [2, 3]
     assert listed_by_torch([(0, True), (0, True), (1, True)]) == [0, 1]
+
+
+def test_importing_reads_no_other_packages_metadata():
+    code = """
+        import sys, torch
+        touched = []
+        sys.addaudithook(lambda event, given: event == "open" and touched.append(str(given[0])))
+        import torch_peer
+        print([path for path in touched if "-info" in path], len(touched) > 10)
+    """
+    assert python(code) == "[] True"

@@ -22,6 +22,7 @@ from support import (
     mixed_models,
     one_way,
     run,
+    shipped,
     simulate,
 )
 
@@ -372,3 +373,36 @@ def test_simulate_passes_on_a_termination():
         assert launcher.stdout.readline() == b"ready\n"
         launcher.terminate()
         assert launcher.wait(60) == 128 + signal.SIGTERM
+
+
+@simulated
+@pytest.mark.parametrize("trait", ["no_imex", "fabric_failed", "fabric_pending", "lost"])
+def test_a_dump_replays_what_is_wrong_with_a_gpu(trait):
+    first = dump(shipped("gb200", traits={1: trait}))
+    assert [device.get("traits") for device in first["devices"]] == [None, [trait], None, None]
+    assert dump(first) == first
+    simulate(first)
+    assert torch_peer.supports_fabric(0) and (trait == "lost" or not torch_peer.supports_fabric(1))
+
+
+@simulated
+@pytest.mark.parametrize("name", ["one", "rtx4090"])
+def test_selfcheck_with_no_pair_runs_two_processes_on_one_gpu(name):
+    simulate(healthy(1) if name == "one" else name)
+    report = cli("selfcheck", status=(0, 3))
+    assert "within device 0: verified: ipc_open, copy_read, copy_write, kernel_read" in report
+    assert events("context_created") == [(0,), (0,)] and events("ipc_opened") == [(0, 0)]
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("machine", "status", "words"),
+    [
+        (healthy(2, link(0, 1, fault="zeros")), 1, "0->1: corrupt"),
+        (healthy(1, calls=[{"function": "cuIpcOpen*", "error": 1}]), 1, "failed: opening"),
+        (healthy(1, calls=[{"function": "cuModuleLoadData", "error": 218}]), 3, "INVALID_PTX"),
+    ],
+)
+def test_selfcheck_does_not_pass_when_a_transfer_path_is_broken(machine, status, words):
+    simulate(machine)
+    assert words in cli("selfcheck", status=status)

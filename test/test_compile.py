@@ -1,9 +1,10 @@
 import operator
+import warnings
 
 import numpy
 import pytest
 import torch
-from support import Ring, one_way, simulate
+from support import Ring, one_way, scratch, simulate
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -205,3 +206,35 @@ def test_the_query_works_under_fake_tensors():
 def test_our_private_mark_is_the_one_that_torch_sets():
     marked = torch.compiler.assume_constant_result(lambda: None)
     assert vars(marked) == vars(torch_peer._compile._evaluate)
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_patching_again_and_again_does_not_recompile(verify):
+    simulate(one_way())
+    plain, plain_counter = compiled(lambda: query(0, 1))
+    routed, routed_counter = compiled(lambda: torch.cuda.can_device_access_peer(0, 1))
+    for _ in range(12):
+        with torch_peer.patch_torch(verify=verify):
+            assert plain() and routed()
+        assert plain()
+    assert plain_counter.frame_count == routed_counter.frame_count == 1
+
+
+def step(x):
+    return x + 1 if query(0, 1) else x - 1
+
+
+@pytest.mark.parametrize("saver", ["aot_compile", "precompile cache", None])
+def test_a_function_that_is_compiled_to_be_saved_warns(saver):
+    simulate(one_way(), TORCHINDUCTOR_CACHE_DIR=str(scratch()))
+    torch._dynamo.config.enable_aot_compile = saver == "aot_compile"
+    torch._dynamo.config.caching_precompile = saver == "precompile cache"
+    function = torch.compile(step, fullgraph=True, backend="inductor" if saver else "eager")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("error" if saver else "always", torch_peer.PeerWarning)
+        if saver is None:
+            assert function(X)[0] == 1
+            assert not [w for w in caught if w.category is torch_peer.PeerWarning]
+            return
+        with pytest.raises(Exception, match="compiled to be saved"):
+            function.aot_compile(((X,), {})) if saver == "aot_compile" else function(X)

@@ -1,13 +1,29 @@
 import os
 import pickle
 import re
+import signal
 import socket
+import types
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks, outcome
-from support import Ring, events, healthy, link, mig, one_way, scratch, shipped, simulate
+from support import (
+    Fork,
+    Ring,
+    case,
+    events,
+    eventually,
+    healthy,
+    link,
+    mig,
+    one_way,
+    scratch,
+    shipped,
+    simulate,
+)
 
 import torch_peer
 from torch_peer import PeerError
@@ -234,3 +250,100 @@ def test_what_another_rank_sends_is_data_and_never_unpickled(sent):
 def test_it_needs_a_group():
     with pytest.raises(PeerError, match="init_process_group"):
         torch_peer.distributed.group_topology()
+
+
+def warnings_of(function):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function()
+    return [str(w.message) for w in caught if w.category is torch_peer.PeerWarning]
+
+
+def test_ranks_that_never_set_their_device_are_warned():
+    simulate(case("two-good-pairs"))
+    (warning,) = agreed(3, lambda rank: warnings_of(lambda: group_topology(verify=True)))
+    assert "ranks 0, 1, 2 have the same" in warning and "torch.cuda.set_device" in warning
+    assert agreed(2, lambda rank: warnings_of(lambda: group_topology(device=0))) == []
+
+
+@pytest.mark.parametrize("uuids", [["1", "11"], ["same", "same"]])
+def test_uuids_are_compared_whole_and_must_differ(uuids):
+    class Unconnected(Ring):
+        def get_device_properties(self, index):
+            return types.SimpleNamespace(name="Ring", uuid=uuids[index])
+
+    torch_peer.register_backend("npu", Unconnected(2, step=0))
+    result = agreed(2, lambda rank: outcome(device=f"npu:{rank}"))
+    assert "one UUID" in result if uuids[0] == uuids[1] else not result["all_peers"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_rank_asks_only_for_its_own_row(masked):
+    simulate(healthy(4, device_type="xpu", trace=True))
+
+    def rank_main(rank):
+        if masked:
+            os.environ["ZE_AFFINITY_MASK"] = str(rank)
+        return outcome(device="xpu:0" if masked else f"xpu:{rank}")["all_peers"]
+
+    assert agreed(3, rank_main)
+    assert sorted(events("zeDeviceCanAccessPeer")) == [(0,), (0,), (1,), (1,), (2,), (2,)]
+
+
+@pytest.mark.parametrize("survivor", [0, 1, None])
+def test_a_rank_that_died_waiting_does_not_spoil_the_next_attempt(survivor):
+    """As under torchrun --max-restarts, where the store outlives the ranks."""
+    simulate(healthy(3))
+    store_file = str(scratch() / "store")
+
+    def attempt(rank):
+        store = dist.FileStore(store_file, -1)
+        group = dist.ProcessGroup(store, rank, 3)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return outcome(group, rank, timeout=60)
+
+    def has_reported(rank):
+        return dist.FileStore(store_file, -1).check([f"torch_peer/0/1/{rank}"])
+
+    ranks = {rank: Fork(attempt, rank) for rank in (0, 1)}
+    eventually(lambda: has_reported(0) and has_reported(1))
+    for rank in [rank for rank in ranks if rank != survivor]:
+        ranks.pop(rank).kill()
+    # The missing rank first, so that it meets the dead ranks' reports.
+    ranks[2] = Fork(attempt, 2)
+    eventually(lambda: has_reported(2))
+    ranks |= {rank: Fork(attempt, rank) for rank in (0, 1) if rank not in ranks}
+    assert [rank.result()["all_peers"] for rank in ranks.values()] == [True] * 3
+
+
+def test_a_rank_that_is_interrupted_while_waiting_can_try_again():
+    simulate(healthy(2))
+
+    def rank_main(rank):
+        if rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.alarm(1)
+            with pytest.raises(KeyboardInterrupt):
+                group_topology(device=0)
+        dist.barrier()
+        return [outcome(device=rank)["all_peers"] for _ in range(2)]
+
+    assert agreed(2, rank_main) == [True, True]
+
+
+def test_a_fake_process_group_is_named():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    simulate(healthy(2))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    assert "fake process group" in outcome(device=0)
+    assert outcome(dist.new_group([0]), 0)["all_peers"]
+
+
+def test_a_fabric_that_does_not_work_is_explained_across_hosts():
+    def rank_main(rank):
+        simulate(shipped("gb200", traits={0: "no_imex"} if rank else {}))
+        os.environ["TORCH_PEER_HOST_ID"] = f"tray-{rank}"
+        return outcome(device=0)["reason"][0][1]
+
+    assert re.search("rank 1 cannot use fabric handles.*nvidia-imex", agreed(2, rank_main))

@@ -3,7 +3,8 @@
 A fenced block is preceded by `<!-- machine: NAME -->` if it needs one. `pycon` blocks are
 doctests; `python` blocks are programs; in `console` blocks, each `$` command must print
 the lines that follow it, where "..." skips some. `sh` blocks install, test or measure the
-project, as CI and the packaging tests do.
+project, as CI and the packaging tests do. Those tests also build the blocks marked
+`<!-- file: PATH -->`.
 """
 
 import doctest
@@ -20,7 +21,7 @@ import torch_peer
 from _torch_peer.sim import machines
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"(?:<!-- machine: (\S+) -->\n)?^```(\w*)\n(.*?)^```", re.S | re.M)
+BLOCK = re.compile(r"(?:<!-- (?:machine|file): (\S+) -->\n)?^```(\w*)\n(.*?)^```", re.S | re.M)
 
 
 def examples(language):
@@ -28,13 +29,13 @@ def examples(language):
         pytest.param(found[1], found[3], id=f"{page.stem}-{number}")
         for page in PAGES
         for number, found in enumerate(BLOCK.finditer(page.read_text()))
-        if found[2] == language
+        if found[2] == language and "<!-- file" not in found[0]
     ]
 
 
 def test_every_block_is_of_a_kind_that_is_checked():
     kinds = {found[2] for page in PAGES for found in BLOCK.finditer(page.read_text())}
-    assert kinds <= {"pycon", "python", "console", "json", "toml", "sh"}
+    assert kinds <= {"pycon", "python", "console", "json", "toml", "sh", "cpp"}
 
 
 def test_links_lead_somewhere():

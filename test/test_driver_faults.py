@@ -2,18 +2,15 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
-from collections import Counter
-from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
 from support import (
     CUDA_BUILD,
     between,
+    change_machine,
     changed,
     events,
     forked,
@@ -25,11 +22,13 @@ from support import (
     python,
     shipped,
     simulate,
+    vendor_calls,
 )
 
 import torch_peer
-from _torch_peer.sim import machines, stand_ins
-from torch_peer import PeerError, sim
+from _torch_peer.vendors.nvidia import Nvidia
+from torch_peer import PeerError
+from torch_peer._backends.cuda import CudaBackend
 from torch_peer.compat import vllm
 
 pytestmark = pytest.mark.simulated
@@ -54,8 +53,26 @@ def facts(device_type, **options):
 
 
 def verdicts(device_type):
-    result = torch_peer.verify_peer_access([f"{device_type}:0", f"{device_type}:1"])
-    return [result[pair].reason or "verified" for pair in result]
+    result = torch_peer.verify_peer_access([f"{device_type}:0", f"{device_type}:1"], refresh=True)
+    return [result[pair] for pair in result]
+
+
+def statuses_after(function, skip):
+    """What one failure of a helper's call may make of the pairs that it touches."""
+    if (
+        function in (*CLEAN_UP, "cuIpcCloseMemHandle", "zeContextEvictMemory")
+        or function[:2] == "nv"
+    ):
+        return {"verified"}
+    if (
+        function[:2] == "ze"
+    ):  # the error says that the GPU is lost, unless only advice needs the call
+        return {"verified"} if re.search("Fabric|Pci", function) else {"failed"}
+    # Each engine is first tried within the GPU.
+    crosses = function in ("cuMemcpyDtoD_v2", "cuLaunchKernel") and skip > 0
+    if crosses or function == "cuIpcOpenMemHandle_v2":
+        return {"failed"}
+    return {"verified", "inconclusive"}
 
 
 def enable_and_disable():
@@ -89,15 +106,11 @@ CALLS = {
 }
 
 
-def vendor_calls():
-    return Counter(e.name for e in sim.events() if re.match("(cu|nvml|ze)[A-Z]", e.name))
-
-
 def healthy_run(machine, call):
     """The answer, the calls that torch makes to start, and all the calls."""
     simulate(changed(machine, trace=True))
     if CUDA_BUILD and machine["device_type"] == "cuda":
-        torch.cuda.init()
+        CudaBackend(Nvidia())
     torchs = vendor_calls()
     return call(), torchs, vendor_calls()
 
@@ -116,6 +129,9 @@ def faulty_run(machine, call, function, skip, expected):
         for found, right in zip(answer, expected, strict=True):
             unknown = re.match("nvml|ze.*Fabric", function) and found in (None, "unknown")
             assert found == right or unknown or name in str(found), (found, right)
+        statuses = {found.status for found in answer if isinstance(found, torch_peer.Verdict)}
+        allowed = statuses_after(function, skip) if events("fault") else {"verified"}
+        assert not statuses or (statuses & allowed and statuses <= allowed | {"verified"}), statuses
 
     assert not any(map(is_running, processes()))
     if function not in CLEAN_UP:
@@ -127,8 +143,7 @@ def faulty_run(machine, call, function, skip, expected):
             assert len(events("context_created", pid)) == len(events("context_destroyed", pid))
 
     # Mend the machine for new helpers, in place, so that the cache's key stays the same.
-    folder = Path(os.environ["TORCH_PEER_SIMULATION"])
-    stand_ins.write_machine(folder, machines.parse(json.dumps(machine).encode()))
+    change_machine(machine)
     if not events("fault", os.getpid()):
         with contextlib.suppress(PeerError):  # this process has yet to meet its own fault
             call()

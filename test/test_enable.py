@@ -142,3 +142,26 @@ def test_xpu_follows_sycl_and_does_nothing():
     simulate(shipped("intel-max"))
     enable("xpu:0", 1), disable("xpu:0", 1), disable("xpu:0", 1)
     assert [event.name for event in sim.events()] == ["level_zero_initialised"]
+
+
+@pytest.mark.parametrize("history", [False, True])
+@pytest.mark.parametrize("were_expandable", [False, True])
+def test_segments_of_an_earlier_setting_are_covered(cuda_torch, history, were_expandable):
+    simulate(healthy(2))
+    if history:
+        torch.cuda.memory._record_memory_history(stacks="python")
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{were_expandable}")
+    tensor = torch.empty(1, device=1)
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    enable(0, 1)
+    assert events("access_granted") == [(0, 1)] * were_expandable and tensor.numel()
+
+
+def test_enabling_names_no_frames_of_the_memory_history(cuda_torch):
+    simulate(healthy(2))
+    torch.cuda.memory._record_memory_history()
+    tensor = torch.empty(1, device=0)
+    snapshots, take = [], torch._C._cuda_memorySnapshot
+    torch._C._cuda_memorySnapshot = lambda pool: snapshots.append(take(pool)) or snapshots[-1]
+    enable(0, 1)
+    assert snapshots == [] and tensor.numel()

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -101,3 +102,32 @@ def test_a_wrong_file_names_the_field_or_the_limit(document, message):
 def test_an_endless_file_names_the_limit():
     with pytest.raises(PeerError, match="/dev/zero: .*limit of 32 MiB"):
         machines.load("/dev/zero")
+
+
+@pytest.mark.simulated
+def test_version_2_opens_whole():
+    data = VERSION_1.with_name("machine-v2.json").read_bytes()
+    simulate(json.loads(data))
+    assert machines.parse(data).simulation == {"imex_domain": 3, "no_libnl": True}
+    assert torch_peer.topology()._traits == ((), ("fabric_pending",), ("lost",), ())
+    result = torch_peer.verify_peer_access()
+    assert [result[0, peer].status for peer in (1, 2, 3)] == ["failed", "failed", "inconclusive"]
+    assert "IOMMU translates" in result[0, 1].reason and "ACS redirects" in result[0, 1].reason
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "xpu", "npu"])
+def test_version_1_names_its_vendor_by_the_device_type(device_type):
+    loaded = machines.parse(json.dumps(healthy(2, device_type=device_type)).encode())
+    assert (loaded.vendor and loaded.vendor.name) == {"cuda": "nvidia", "xpu": "intel"}.get(
+        device_type
+    )
+    assert machines.parse(machine_file.dump(loaded).encode()) == loaded
+
+
+def test_the_largest_real_dump_is_within_the_limits():
+    largest = machines.parse(json.dumps(healthy(128)).encode())
+    checks = ("ipc_open", "copy_read", "copy_write", "kernel_read", "kernel_write")
+    verdict = torch_peer.Verdict("corrupt", "a long reason, " * 25, checks)
+    verdicts = dict.fromkeys(largest.topology._peer_links(), verdict)
+    text = machine_file.dump(dataclasses.replace(largest, verdicts=verdicts))
+    assert machines.parse(text.encode("utf-16")) == largest

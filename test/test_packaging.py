@@ -1,11 +1,13 @@
 import importlib.util
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 from support import ROOT, run
@@ -24,10 +26,15 @@ def checkout(tmp_path):
         if (ROOT / name).exists():
             (tmp_path / "checkout" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, tmp_path / "checkout" / name)
+    run("git", "init", cwd=tmp_path / "checkout")
+    return commit(tmp_path / "checkout")
+
+
+def commit(folder):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Copy")):
-        run("git", *command, cwd=tmp_path / "checkout")
-    return tmp_path / "checkout"
+    for command in (("add", "."), (*identity, "commit", "-m", "Copy")):
+        run("git", *command, cwd=folder)
+    return folder
 
 
 @pytest.fixture
@@ -51,21 +58,51 @@ def check_installed(environment, tmp_path):
     assert str(environment.parent) in run(environment / "python", "-c", code, cwd=tmp_path).stdout
 
 
-def test_installing_from_git(checkout, environment, tmp_path):
+def test_a_third_vendor_added_as_the_manual_says(checkout, environment, tmp_path):
+    """It installs from git, so that way of installing is tested by the same build."""
+    manual = (checkout / "docs/backends.md").read_text()
+    for name, text in re.findall(r"<!-- file: (\S+) -->\n```\w+\n(.*?)```", manual, re.S):
+        (checkout / name).parent.mkdir(exist_ok=True)
+        (checkout / name).write_text(text)
+    listing = checkout / "_torch_peer/vendors/__init__.py"
+    text = listing.read_text().replace("from . import ", "from . import acme, ")
+    listing.write_text(text.replace("intel.Intel())", "intel.Intel(), acme.Acme())"))
+    commit(checkout)
     command = "install", "--no-deps", "--ignore-installed", f"git+file://{checkout}"
     run(environment / "pip", *command, env=without_a_second_torch(tmp_path))
     shutil.rmtree(checkout)
     check_installed(environment, tmp_path)
 
+    code = """if True:
+        import torch_peer as p
+        machine = p.topology("acme")
+        assert machine == p.topology("acme", fork_safe=True) and len(machine.devices) == 3
+        print(p.peer_access_matrix("acme")[0], machine.link(0, 1), p.supports_fabric("acme:0"))
+        print(p.verify_peer_access(["acme:0", "acme:1"]))
+    """
+    on_intel = environment / "torch-peer", "simulate", "intel-max", "--", environment / "python"
+    assert run(*on_intel, "-c", code, cwd=tmp_path).stdout == (
+        "(False, True, False) Link(access=True, atomics=None, kind='unknown', count=None, "
+        "pcie_path=None, reason=None) False\n<Verification: 1 inconclusive, 1 unsupported>\n"
+    )
 
-def test_a_wheel_built_from_the_sdist(checkout, environment, tmp_path):
+
+@pytest.fixture
+def dist(checkout, tmp_path):
+    """An sdist and the wheel that was built from it: CI's, if it has made them already."""
+    if "TORCH_PEER_DIST" in os.environ:
+        return Path(os.environ["TORCH_PEER_DIST"])
     variables = without_a_second_torch(tmp_path)
     variables["PATH"] = f"{os.path.dirname(sys.executable)}:{variables['PATH']}"
     variables.pop("VIRTUAL_ENV", None)
     run("python", "-m", "build", "--outdir", "dist", checkout, env=variables, cwd=tmp_path)
     shutil.rmtree(checkout)
-    (wheel,) = tmp_path.glob("dist/*-cp310-abi3-*.whl")
-    with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:
+    return tmp_path / "dist"
+
+
+def test_a_wheel_built_from_the_sdist(dist, environment, tmp_path):
+    (wheel,) = dist.glob("*-cp310-abi3-*.whl")
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         assert not [name for name in sdist.getnames() if name.endswith(".so")]
     with zipfile.ZipFile(wheel) as archive:
         assert "torch_peer/py.typed" in archive.namelist()
@@ -76,6 +113,14 @@ def test_a_wheel_built_from_the_sdist(checkout, environment, tmp_path):
     assert not [name for name in ("cuda", "nvidia", "libze", "sycl", "python") if name in needed]
     run(environment / "pip", "install", "--no-deps", "--ignore-installed", wheel)
     check_installed(environment, tmp_path)
+
+    # The install that docs/diagnosing.md gives for a host without torch.
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
+    pip = sys.executable, "-m", "pip", "--python", tmp_path / "bare/bin/python"
+    run(*pip, "install", "--no-deps", wheel, "nvidia-ml-py")
+    program = tmp_path / "bare/bin/torch-peer"
+    done = run(program, "simulate", "dgx1-v100", "--", program, "--verify", cwd=tmp_path)
+    assert "32 verified" in done.stdout and "NV2" in done.stdout and done.stderr == ""
 
 
 def test_with_no_torch_the_build_asks_for_one(tmp_path):

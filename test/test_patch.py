@@ -1,6 +1,8 @@
+import sys
+
 import pytest
 import torch
-from support import healthy, link, one_way, processes, python, simulate
+from support import Ring, healthy, link, one_way, processes, python, simulate
 
 import torch_peer
 from torch_peer import patch_torch
@@ -106,3 +108,19 @@ def test_verify_vetoes_only_faulty_pairs_and_only_while_asked_for():
         assert [torch.cuda.can_device_access_peer(*pair) for pair in pairs] == answers
         assert torch_peer.can_device_access_peer(0, 1) and processes() == started
     assert ask(torch.zeros(())) == 1
+
+
+def test_a_repeated_query_enters_no_python_frame_and_keeps_its_device_type():
+    simulate(one_way())
+    torch_peer.register_backend("xpu", Ring(step=2))
+    patch_torch()
+    asks = torch.cuda.can_device_access_peer, torch.xpu.can_device_access_peer
+    assert [ask(0, 1) for ask in asks] == [True, False]
+    assert torch_peer.can_device_access_peer("xpu:0", "xpu:1") is False
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
+    first, second = asks[0](0, 1), asks[1](0, 1)
+    sys.setprofile(None)
+    assert (first, second, frames) == (True, False, [])
+    with pytest.raises(ValueError, match="cuda and xpu"):
+        torch.cuda.can_device_access_peer("xpu:0", "xpu:1")

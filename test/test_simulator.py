@@ -1,12 +1,14 @@
 """The stand-ins, called directly, against what the vendors document."""
 
 import ctypes
+import os
+import time
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import pynvml
 import pytest
 import torch
-from support import forked, healthy, one_way, simulate, uuid
+from support import Fork, events, eventually, forked, healthy, one_way, run, shipped, simulate, uuid
 
 import torch_peer
 from _torch_peer import _C
@@ -88,3 +90,68 @@ def test_torchs_own_kernels_are_refused_and_not_faked(cuda_torch):
 def test_events_need_a_simulation():
     with pytest.raises(torch_peer.PeerError, match="not a simulation"):
         torch_peer.sim.events()
+
+
+def test_a_lost_gpu_fails_every_look_up_by_uuid_and_only_its_own_by_address():
+    document = simulate(healthy(2, traits={1: "lost"}))
+    pynvml.nvmlInit()
+    good, lost = document["devices"]
+    assert pynvml.nvmlDeviceGetHandleByPciBusId(good["pci_address"])
+    for look_up, name in [("PciBusId", lost["pci_address"]), ("UUID", good["uuid"])]:
+        with pytest.raises(pynvml.NVMLError_GpuIsLost):
+            getattr(pynvml, f"nvmlDeviceGetHandleBy{look_up}")(name)
+
+
+def test_enabling_a_peer_waits_for_another_processs_start():
+    simulate(healthy(3, context_ms=700, trace=True))
+    go, ready = os.pipe()
+    other = Fork(lambda: (os.read(go, 1), _C.hold_context("nvidia", 2))[1])
+    for device in (0, 1):
+        _C.hold_context("nvidia", device)
+    os.write(ready, b"x")
+    eventually(lambda: (2,) in events("cuDevicePrimaryCtxRetain"))
+    time.sleep(0.2)
+    _C.enable_peer("nvidia", 0, 1)
+    eventually(lambda: (2,) in events("context_created"), seconds=0.2)
+    other.result()
+
+
+def test_under_mps_one_clients_fault_reaches_the_others_and_exclusive_mode_binds_none():
+    document = healthy(2)
+    document["devices"][0]["traits"] = ["mps", "exclusive"]
+    simulate(document)
+    go, ready = os.pipe()
+
+    def faulting_client():
+        os.read(go, 1)
+        _C.hold_context("nvidia", 0)
+        with pytest.raises(torch_peer.PeerError, match="ILLEGAL_ADDRESS"):
+            _C.kernel_copy("nvidia", 0, _C.load_kernel("nvidia", 0), 8, 8, 4)
+
+    other = Fork(faulting_client)
+    _C.hold_context("nvidia", 0)
+    assert _C.allocate("nvidia", 0, 4)
+    os.write(ready, b"x")
+    other.result()
+    with pytest.raises(torch_peer.PeerError, match="807"):
+        _C.allocate("nvidia", 0, 4)
+
+
+@pytest.mark.parametrize(("domain", "code"), [(0, 0), (1, 800)])
+def test_a_fabric_handle_is_imported_only_within_its_imex_domain(domain, code):
+    def export():
+        simulate("gb200")
+        cu, handle, shared = driver(), c_uint64(), ctypes.create_string_buffer(64)
+        properties = (c_int * 8)(1, 8, 1, 0)
+        assert cu.cuMemCreate(byref(handle), c_size_t(2 << 20), properties, c_uint64()) == 0
+        assert cu.cuMemExportToShareableHandle(shared, handle, 8, c_uint64()) == 0
+        return shared.raw
+
+    shared = forked(export)
+    simulate(shipped("gb200", imex_domain=domain))
+    assert driver().cuMemImportFromShareableHandle(byref(c_uint64()), shared, 8) == code
+
+
+def test_other_programs_see_the_simulated_sysfs():
+    simulate("iommu-corrupt")
+    assert run("cat", "/sys/bus/pci/devices/0000:21:00.0/iommu_group/type").stdout == "DMA-FQ\n"

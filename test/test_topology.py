@@ -5,6 +5,7 @@ import pynvml
 import pytest
 import torch
 from support import (
+    ROOT,
     between,
     changed,
     cli,
@@ -300,3 +301,32 @@ def test_a_driver_that_wants_a_context_gets_one_in_the_helper():
 def test_a_driver_older_than_fabric_handles():
     simulate(shipped("gb200", driver_version=12020))
     assert not supports_fabric(0)
+
+
+def test_missing_edges_prove_pcie_only_where_there_can_be_no_xe_link():
+    bridges = [between(pair, kind="xelink", count=1) for pair in ((0, 1), (2, 3))]
+
+    def kinds(**options):
+        simulate(healthy(5, *bridges, device_type="xpu", **options))
+        return [topology("xpu").link(0, peer).kind for peer in (1, 2, 4)]
+
+    assert forked(kinds) == ["xelink", "pcie", "pcie"]
+    assert forked(lambda: kinds(no_libnl=True)) == ["unknown", "unknown", "pcie"]
+
+
+@pytest.mark.parametrize("name", ["hgx-h100", "gb200", "dgx1-v100"])
+def test_the_oldest_nvidia_ml_py_gives_the_same_machine(oldest_nvml, name):
+    document = shipped(name)
+    for fabric in (device["fabric"] for device in document["devices"] if name == "gb200"):
+        fabric["cluster_uuid"] = "ff00" + fabric["cluster_uuid"][4:]  # not text, and cut at zero
+    simulate(document)
+    code = """
+        import pynvml, torch_peer as p
+        print(p.topology(), p.topology(fork_safe=True), p.supports_fabric(0))
+        print(p.verify_peer_access([0, 1]), p.compat.vllm.is_fully_connected([0, 1]))
+        print(pynvml.__file__)
+    """
+    *old, used = python(code, PYTHONPATH=str(oldest_nvml)).splitlines()
+    assert used.startswith(str(oldest_nvml)) and old == python(code).splitlines()[:-1]
+    floor = next(oldest_nvml.glob("*.dist-info")).stem.split("-")[1]
+    assert f'"nvidia-ml-py>={floor}"' in (ROOT / "pyproject.toml").read_text()

@@ -1,8 +1,9 @@
 """Every private name of torch's that we use. When a new torch breaks us, look here first."""
 
-import inspect
+import os
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -42,6 +43,9 @@ def is_compiling_for_later() -> bool:
     """Whether the frame being traced will be saved, by aot_compile or the precompile cache."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    if "torch._dynamo.aot_compile" in callers:
+        return True
     try:
         return InstructionTranslator.current_tx().output.package is not None
     except AttributeError:  # no frame is being traced on this thread
@@ -50,12 +54,15 @@ def is_compiling_for_later() -> bool:
 
 def has_expandable_segments() -> bool:
     """Whether the CUDA allocator has such segments, or will make them."""
-    settings = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
-    if settings and "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters:
-        will = bool(re.search(r"expandable_segments\s*:\s*True", settings()))
-        segments = [] if will else torch.cuda.memory_snapshot(include_traces=False)
-    else:
-        # With memory history on, this takes seconds, as it names every recorded frame.
+    last_settings = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
+    if last_settings is None or not torch._C._cuda_isHistoryEnabled():
         snapshot = torch.cuda.memory._snapshot()
-        will, segments = snapshot["allocator_settings"]["expandable_segments"], snapshot["segments"]
-    return will or any(segment["is_expandable"] for segment in segments)
+        segments = (segment["is_expandable"] for segment in snapshot["segments"])
+        return snapshot["allocator_settings"]["expandable_segments"] or any(segments)
+    # With memory history on, a snapshot takes seconds, as it names every recorded frame.
+    texts = [os.environ.get(f"PYTORCH_{name}_CONF", "") for name in ("ALLOC", "CUDA_ALLOC")]
+    values = re.findall(r"expandable_segments\s*:\s*(\w+)", ",".join([*texts, last_settings()]))
+    # Mapping such memory counts as an allocation, and adds no segment.
+    counts = map(torch.cuda.memory_stats, range(torch.cuda.device_count()))
+    mapped = (count["num_device_alloc"] > count["segment.all.allocated"] for count in counts)
+    return values[-1:] == ["True"] or any(mapped)

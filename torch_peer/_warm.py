@@ -28,6 +28,9 @@ def with_warm_path(function: Query, device_type: str | None = None) -> Query:
                 return getattr(function, name)
             raise AttributeError(name)
 
+        def __get__(self, *owner: object) -> object:  # so that help() takes it for a function
+            return self
+
         def __reduce__(self) -> str:
             return function.__name__
 
@@ -35,5 +38,6 @@ def with_warm_path(function: Query, device_type: str | None = None) -> Query:
             return f"<function torch_peer.{function.__name__}>"
 
     query = _C.warm_call(Traceable, function, device_type)
-    type(query).__doc__ = function.__doc__
+    # A property, as help() leaves out text that an object shares with its class.
+    type(query).__doc__ = property(lambda _: function.__doc__)  # type: ignore[assignment]
     return query

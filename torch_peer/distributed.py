@@ -59,7 +59,7 @@ def group_topology(
 
 
 def _store_of(group: "dist.ProcessGroup") -> Any:
-    if dist.get_backend(group) != "fake":
+    if not _is_fake(group):
         return dist.PrefixStore("torch_peer", group.get_group_store())  # type: ignore[attr-defined]
     if group.size() > 1:
         raise PeerError(
@@ -67,6 +67,13 @@ def _store_of(group: "dist.ProcessGroup") -> Any:
             "other ranks do not exist"
         )
     return dist.HashStore()  # type: ignore[attr-defined]
+
+
+def _is_fake(group: "dist.ProcessGroup") -> bool:
+    try:
+        return str(dist.get_backend(group)) == "fake"
+    except ValueError:  # a group that was built by hand, and so has no registered back end
+        return False
 
 
 def _checked(group: Any) -> "dist.ProcessGroup":

@@ -30,7 +30,8 @@ def own_member(
     identity = backend.identity(index)
     if identity.key is None:
         raise PeerError(f"{backend.source} gives no UUID, so the ranks cannot tell GPUs apart")
-    fabric, fabric_problem = working_fabric(backend, index, deadline)
+    # As in topology(): what cannot be read is unknown, and access stands.
+    fabric, fabric_problem = working_fabric(backend, index, deadline, may_be_unknown=True)
     return Member(
         host.host_id(),
         backend.device_type,

@@ -160,13 +160,17 @@ class _NvmlWiring(Wiring):
         self._vendor = vendor
         self._gpus: dict[int, nvml.Gpu] = {}
         self._failures: dict[int, DriverError] = {}
+        self._fabric_states: dict[int, Fabric | str | DriverError | None] = {}
         try:
             with unforkable("an import"):
                 from .nvml import Gpu
                 from .nvml import session as nvml_session
             session.enter_context(nvml_session())
         except (DriverError, ImportError) as error:
-            failure = DriverError(f"NVML cannot be used: {error}")
+            kind = error.kind if isinstance(error, DriverError) else ErrorKind.ABSENT
+            # Whatever NVML says at its start, it does not say which GPU it means.
+            kind = ErrorKind.OTHER if kind == ErrorKind.LOST else kind
+            failure = DriverError(f"NVML cannot be used: {error}", getattr(error, "name", ""), kind)
             self._failures = dict.fromkeys(identities, failure)
             return
         for device, identity in identities.items():
@@ -182,20 +186,28 @@ class _NvmlWiring(Wiring):
         return key and self._vendor.printed_name(key)
 
     def fabric(self, device: int) -> Fabric | None:
-        return self._fabric_state(device)[0]
+        state = self._fabric_state(device)
+        return state if isinstance(state, Fabric) else None
+
+    def failure(self, device: int) -> DriverError | None:
+        state = self._fabric_state(device)
+        return state if isinstance(state, DriverError) else None
 
     def traits(self, device: int) -> tuple[str, ...]:
-        if device in self._failures and self._failures[device].kind == ErrorKind.LOST:
-            return (LOST,)
-        trait = self._fabric_state(device)[1]
-        return (trait,) if trait else ()
+        state = self._fabric_state(device)
+        if isinstance(state, DriverError):
+            return (LOST,) if state.kind == ErrorKind.LOST else ()
+        return (state,) if isinstance(state, str) else ()
 
-    def _fabric_state(self, device: int) -> tuple[Fabric | None, str | None]:
-        try:
-            return self._gpus[device].fabric_state if device in self._gpus else (None, None)
-        except DriverError as error:
-            logger.debug("The fabric of device %d is unknown: %s", device, error)
-            return None, LOST if error.kind == ErrorKind.LOST else None
+    def _fabric_state(self, device: int) -> Fabric | str | DriverError | None:
+        if device not in self._fabric_states:
+            try:
+                state = self._failures.get(device) or self._gpus[device].fabric_state()
+            except DriverError as error:
+                logger.debug("The fabric of device %d is unknown: %s", device, error)
+                state = error
+            self._fabric_states[device] = state
+        return self._fabric_states[device]
 
     def route_between_cards(self, device: int, peer: int) -> Route:
         for end in (device, peer):

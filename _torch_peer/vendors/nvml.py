@@ -147,22 +147,21 @@ class Gpu:
             raise InvalidDeviceError(f"NVML has no GPU {index}: use the ids of 'nvidia-smi -L'")
         return Gpu(handle, uuid)
 
-    @functools.cached_property
-    def fabric_state(self) -> tuple[Fabric | None, str | None]:
+    def fabric_state(self) -> Fabric | str | None:
         """The multi-node fabric that it has joined, or the trait that says why it has not."""
         info = FabricInfo(version=FABRIC_INFO_V2)
         read = pynvml.nvmlDeviceGetGpuFabricInfoV
         if self.is_mig or optional(read, self._handle, ctypes.byref(info)) is None:
-            return None, None
+            return None
         if info.state == FABRIC_NOT_SUPPORTED:
-            return None, None
+            return None
         if info.state != FABRIC_COMPLETED:
-            return None, "fabric_pending"
+            return "fabric_pending"
         if info.status != 0:
-            return None, "fabric_failed"
+            return "fabric_failed"
         # Hosts without multi-node NVLink report a completed fabric with a UUID of zeros.
         cluster = bytes(info.clusterUuid)
-        return Fabric(dashed(cluster), info.cliqueId) if any(cluster) else None, None
+        return Fabric(dashed(cluster), info.cliqueId) if any(cluster) else None
 
     def route_to(self, peer: "Gpu") -> tuple[Route, str | None]:
         """The route, and if its kind is unknown, why."""

@@ -1,8 +1,11 @@
 """Starting a device type through torch, where torch was built for it."""
 
+from contextlib import suppress
+
 import torch
 
-from _torch_peer.errors import PeerError
+from _torch_peer import _C
+from _torch_peer.errors import DriverError, PeerError
 from _torch_peer.fork import unforkable
 from _torch_peer.native import all_handles
 from _torch_peer.vendor import Vendor
@@ -19,8 +22,7 @@ def start_through_torch(vendor: Vendor) -> None:
             f"torch started {device_type} before this process was forked, and cannot use it after "
             "a fork: use the 'spawn' start method, or ask with topology(fork_safe=True)"
         )
-    # Ours first: its errors say more, and torch would wait for the driver with the GIL held.
-    all_handles(vendor)
+    _rehearse(vendor)
     try:
         with unforkable(f"torch.{device_type}.init"):
             getattr(torch, device_type).init()
@@ -28,3 +30,14 @@ def start_through_torch(vendor: Vendor) -> None:
         raise
     except Exception as error:
         raise PeerError(f"torch could not start {device_type}: {error}") from error
+
+
+def _rehearse(vendor: Vendor) -> None:
+    """Asks what torch is about to. It would wait with the GIL held, where no deadline can act."""
+    handles = all_handles(vendor)
+    with suppress(DriverError):
+        _C.driver_identity(vendor.name)
+        _C.current_device(vendor.name)
+        for handle in handles:
+            for read in (_C.name, _C.uuid, _C.is_exclusive, _C.has_context):
+                read(vendor.name, handle)
