@@ -53,7 +53,7 @@ def without_torch(name: str, units: list[str], soname: str, *flags: str) -> Exte
 
 def stand_in(name: str, pattern: str, soname: str) -> Extension:
     shared = unit("machine", "sim/machine.cpp", "sim/host_state.cpp", "sim/link_faults.cpp")
-    return without_torch(f"sim._{name}", [unit(name, f"sim/{pattern}"), shared], soname, "-O0")
+    return without_torch(f"sim._{name}", [unit(name, f"sim/{pattern}"), shared], soname, "-O1")
 
 
 class Build(BuildExtension):

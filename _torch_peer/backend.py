@@ -50,6 +50,9 @@ class Backend(ABC):
     def has_atomics(self, device: int, peer: int) -> bool | None:
         """Asked only of pairs with access. None if unknown."""
 
+    def visibility(self) -> str:
+        return visibility(self.device_type)
+
     def key(self, device: int) -> str | None:
         return self.identity(device).key
 

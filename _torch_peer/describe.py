@@ -7,9 +7,9 @@ from . import vendors
 from .backend import Backend
 from .deadline import Deadline
 from .helper import process
-from .model import LOST, Device, Link, Topology
+from .model import Device, Link, Topology
 from .native import NativeBackend, first_with_devices, handles_by_key
-from .vendor import Route, Vendor, Wiring
+from .vendor import LOST, Route, Vendor, Wiring
 
 _LOST = "has stopped responding or fallen off the bus: read the kernel log, and reset it"
 

@@ -12,7 +12,6 @@ from .errors import MachineFileError
 from .fields import anything, flag, integer, list_of, one_of, or_null, record, text
 from .model import (
     COMMON_KINDS,
-    LOST,
     PCIE_PATHS,
     Device,
     Fabric,
@@ -20,10 +19,8 @@ from .model import (
     Pair,
     Topology,
     Verdict,
-    dashed,
-    normal_pci_address,
 )
-from .vendor import Vendor
+from .vendor import LOST, Vendor, dashed, normal_pci_address
 
 FORMAT, VERSION = "torch_peer.machine", 2
 MAX_BYTES, MAX_DEVICES, MAX_PAIR_SETTINGS = 32 << 20, 128, 200_000

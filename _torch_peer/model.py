@@ -14,8 +14,6 @@ Status = Literal["verified", "unsupported", "corrupt", "failed", "timeout", "inc
 COMMON_KINDS = ("same_card", "pcie", "unknown")
 #: Nearest first.
 PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS")
-#: The trait of a GPU that has stopped responding.
-LOST = "lost"
 
 
 @dataclass(frozen=True)
@@ -182,14 +180,3 @@ def islands(members: Iterable[int], reaches: Callable[[int, int], bool]) -> list
         else:
             groups.append([member])
     return groups
-
-
-def dashed(uuid: bytes) -> str:
-    digits = uuid.hex()
-    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
-
-
-def normal_pci_address(text: str) -> str:
-    """As sysfs spells it. Vendors' libraries pad the domain differently."""
-    domain, _, rest = text.partition(":")
-    return f"{int(domain, 16):04x}:{rest.lower()}"

@@ -7,8 +7,7 @@ from . import _C
 from .backend import Backend, no_devices
 from .errors import DriverError, ErrorKind, NoDevicesError
 from .log import logger
-from .model import normal_pci_address
-from .vendor import Identity, Vendor, if_offered
+from .vendor import Identity, Vendor, if_offered, normal_pci_address
 
 
 def missing_library(vendor: Vendor) -> DriverError | None:

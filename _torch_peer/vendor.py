@@ -1,17 +1,35 @@
 """What a vendor's file fills in. Only `name` and `device_type` are required."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from . import _C
 from .errors import DriverError
 from .log import logger
-from .model import Fabric, Link, Topology, dashed
+
+if TYPE_CHECKING:  # helpers need none of these, and they are slow to make
+    from .model import Fabric, Link, Topology
 
 Fact = TypeVar("Fact")
 #: Variables to set or, by None, to remove.
 Changes = dict[str, str | None]
+
+#: The trait of a GPU that has stopped responding.
+LOST = "lost"
+
+
+def dashed(uuid: bytes) -> str:
+    digits = uuid.hex()
+    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+
+
+def normal_pci_address(text: str) -> str:
+    """As sysfs spells it. Vendors' libraries pad the domain differently."""
+    domain, _, rest = text.partition(":")
+    return f"{int(domain, 16):04x}:{rest.lower()}"
 
 
 def if_offered(read: Callable[[], Fact]) -> Fact | None:
@@ -57,7 +75,7 @@ class Wiring:
         return None
 
     def traits(self, device: int) -> tuple[str, ...]:
-        """Keys of `Vendor.traits`, or `model.LOST`."""
+        """Keys of `Vendor.traits`, or `LOST`."""
         return ()
 
     def route(self, device: int, peer: int) -> Route:

@@ -12,13 +12,19 @@ namespace torch_peer {
 using Address = std::uint64_t;
 using Bytes = std::vector<unsigned char>;
 
+// Bytes that the caller keeps alive.
+struct ByteView {
+  const void* data;
+  std::size_t size;
+};
+
 // Device memory, as the transfer probe uses it. Each call runs on `device`, which needs a held
 // context, and returns once the device has finished.
 class Memory {
  public:
   // It lasts as long as the helper process.
   virtual Address allocate(int device, std::uint64_t size) = 0;
-  virtual void upload(int device, Address target, Bytes data) = 0;
+  virtual void upload(int device, Address target, ByteView data) = 0;
   virtual Bytes download(int device, Address source, std::uint64_t size) = 0;
   virtual void copy(int device, Address target, Address source, std::uint64_t size) = 0;
 

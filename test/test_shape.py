@@ -23,7 +23,7 @@ CORE_LAYERS = [
     "cli",
 ]
 TORCH_LAYERS = [
-    "_extension _torch_private _warm sim",
+    "_extension _torch_private _warm _model sim",
     "_backends",
     "_device",
     "_compile",
@@ -108,7 +108,13 @@ def test_layers_point_one_way(package, layers):
             top, part = [*name.split("."), "__init__"][:2]
             part = part if part in depth else "__init__"
             is_entry = own in ("__init__", "__main__")
-            if top == package and part != own and depth[part] >= depth[own] and not is_entry:
+            if (
+                top == package
+                and part != own
+                and depth[part] >= depth[own]
+                and not is_entry
+                and name != package
+            ):
                 upward.append(f"{path}: {name}")
     assert upward == []
 

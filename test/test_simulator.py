@@ -57,7 +57,7 @@ def test_a_copy_is_staged_without_access_but_a_kernel_faults_for_good():
     for device in (0, 1):
         _C.hold_context("nvidia", device)
     near, far = (_C.allocate("nvidia", device, 4) for device in (0, 1))
-    _C.upload("nvidia", 1, far, b"peer")
+    _C.upload("nvidia", 1, far, (b"a peer", 2, 4))
     _C.copy("nvidia", 0, near, far, 4)
     assert _C.download("nvidia", 0, near, 4) == b"peer"
     with pytest.raises(torch_peer.PeerError, match="ILLEGAL_ADDRESS"):

@@ -9,7 +9,6 @@ from . import _extension  # noqa: F401  (first: it explains an unsupported torch
 from _torch_peer import __version__ as __version__
 from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
 from _torch_peer.fork import unforkable as _unforkable
-from _torch_peer.model import Device, Fabric, Link, Topology, Verdict, Verification
 
 from ._access import (
     can_device_access_peer,
@@ -47,17 +46,22 @@ __all__ = [
 ]
 
 # So that pickles and tracebacks hold the public names, which will not move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
+InvalidDeviceError.__module__ = PeerError.__module__ = PeerWarning.__module__ = __name__
 
 if _typing.TYPE_CHECKING:
     from . import compat as compat
     from . import distributed as distributed
+    from ._model import Device, Fabric, Link, Topology, Verdict, Verification
 else:  # hidden from type checkers, which would take it to allow any name
 
     def __getattr__(name: str) -> object:
-        if name not in ("compat", "distributed"):
+        if name not in ("compat", "distributed", *__all__):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _unforkable("an import"):
-            return _importlib.import_module(f".{name}", __name__)
+            module = _importlib.import_module(
+                "._model" if name in __all__ else f".{name}", __name__
+            )
+        return getattr(module, name) if name in __all__ else module
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

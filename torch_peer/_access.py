@@ -1,18 +1,20 @@
 """Ask: what does the driver claim?"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from _torch_peer import _C
 from _torch_peer.arguments import parse_device
-from _torch_peer.backend import Backend
 from _torch_peer.errors import InvalidDeviceError, PeerError
 
 from ._compile import fold, untraced
 from ._device import DeviceLike, DeviceType, resolve, resolve_set
 from ._warm import with_warm_path
+
+if TYPE_CHECKING:
+    from _torch_peer.backend import Backend
 
 _NOT_GIVEN: Any = ...
 
@@ -133,7 +135,7 @@ def disable_peer_access(device: DeviceLike, peer_device: DeviceLike) -> None:
 
 def _reachable_pair(
     verb: str, device: DeviceLike, peer_device: DeviceLike
-) -> tuple[Backend, int, int]:
+) -> tuple["Backend", int, int]:
     backend, (a, b) = resolve((device, peer_device))
     name = backend.device_type
     action = f"cannot {verb} peer access from {name}:{a} to {name}:{b}"

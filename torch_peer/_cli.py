@@ -10,7 +10,7 @@ from _torch_peer import cli
 from _torch_peer.backend import Backend
 
 from ._access import can_device_access_peer, peer_access_matrix
-from ._backends import registry
+from ._backends import choice
 from ._describe import topology
 from ._torch_private import is_built_for
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def open_backend() -> Backend:
-    return registry.backend_for(registry.first_type_with_devices())
+    return choice.backend_for(choice.first_type_with_devices())
 
 
 def version() -> str:

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 
+import torch_peer
 from _torch_peer.deadline import Deadline
 from _torch_peer.errors import PeerError
 from _torch_peer.fork import unforkable
-from _torch_peer.model import Topology, all_fast
 
-from ._backends import registry
 from ._compile import fold, untraced
 from ._device import DeviceLike, DeviceType, as_tuple, parse_type, resolve, resolve_set
 
 
 @untraced
-def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> Topology:
+def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> "torch_peer.Topology":
     """A frozen snapshot of the visible devices and the directed links between them.
 
     Args:
@@ -28,10 +27,13 @@ def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> Topo
     """
     with unforkable("an import"):
         from _torch_peer.describe import describe, describe_in_helper
+
+        from . import _model  # noqa: F401  (names the result's classes)
+        from ._backends import choice
     name = parse_type(device_type)
     # Once the driver runs here, fork is already lost, and only this process knows its mask.
-    if fork_safe and not registry.is_started(name):
-        return describe_in_helper(registry.vendors_for_helper(name))
+    if fork_safe and not choice.is_started(name):
+        return describe_in_helper(choice.vendors_for_helper(name))
     return describe(*resolve_set(None, name))
 
 
@@ -52,6 +54,7 @@ def _fully_connected(devices: Sequence[object] | None, device_type: object) -> b
         return True
     with unforkable("an import"):
         from _torch_peer.describe import describe
+        from _torch_peer.model import all_fast
     backend, indices = resolve_set(devices, device_type)
     links = describe(backend, indices)._peer_links()
     result = all_fast((link.access, link.kind) for link in links.values())

@@ -1,16 +1,18 @@
 """Turns device arguments into a back end and indices."""
 
 from collections.abc import Iterable, Sequence
-from typing import SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
 
 import torch
 
 from _torch_peer.arguments import parse_device
-from _torch_peer.backend import Backend, visibility
 from _torch_peer.deadline import Background, Deadline
 from _torch_peer.errors import InvalidDeviceError
 
 from ._backends import registry
+
+if TYPE_CHECKING:
+    from _torch_peer.backend import Backend
 
 DeviceLike: TypeAlias = (
     SupportsIndex | str | torch.device | torch.cuda.device | torch.xpu.device | None
@@ -59,11 +61,11 @@ def current_device_type(devices: Sequence[object], device_type: object) -> str |
     )
 
 
-def backend_of(devices: Sequence[object], device_type: object = None) -> Backend:
+def backend_of(devices: Sequence[object], device_type: object = None) -> "Backend":
     return registry.backend_for(_common_type(devices, device_type))
 
 
-def resolve(devices: Sequence[object], device_type: object = None) -> tuple[Backend, list[int]]:
+def resolve(devices: Sequence[object], device_type: object = None) -> tuple["Backend", list[int]]:
     """The back end that the devices share, and a valid index for each."""
     backend = backend_of(devices, device_type)
     name, count = backend.device_type, backend.device_count()
@@ -76,7 +78,7 @@ def resolve(devices: Sequence[object], device_type: object = None) -> tuple[Back
             given = index if index.bit_length() < 400 else f"of {index.bit_length()} bits"
             raise InvalidDeviceError(
                 f"{name} device index {given} is out of range: {count} visible, "
-                f"numbered 0 to {count - 1}{visibility(name)}"
+                f"numbered 0 to {count - 1}{backend.visibility()}"
             )
         indices.append(index)
     return backend, indices
@@ -84,7 +86,7 @@ def resolve(devices: Sequence[object], device_type: object = None) -> tuple[Back
 
 def resolve_set(
     devices: Sequence[object] | None, device_type: object = None
-) -> tuple[Backend, list[int]]:
+) -> tuple["Backend", list[int]]:
     """As `resolve`, for distinct devices. None means all that are visible."""
     backend, indices = resolve(devices or (), device_type)
     if devices is None:
@@ -93,7 +95,7 @@ def resolve_set(
     return backend, indices
 
 
-def check_distinct(backend: Backend, indices: list[int], given: Sequence[object] | None) -> None:
+def check_distinct(backend: "Backend", indices: list[int], given: Sequence[object] | None) -> None:
     for position, index in enumerate(indices):
         if index in indices[:position]:
             raise InvalidDeviceError(
@@ -103,10 +105,10 @@ def check_distinct(backend: Backend, indices: list[int], given: Sequence[object]
 
 def resolve_within(
     deadline: Deadline, devices: Sequence[object] | None, device_type: object = None
-) -> tuple[Backend, list[int]]:
+) -> tuple["Backend", list[int]]:
     """As `resolve`, by a deadline. None means all that are visible."""
 
-    def on_this_thread() -> tuple[Backend, list[int]]:
+    def on_this_thread() -> tuple["Backend", list[int]]:
         return resolve_set(None, device_type) if devices is None else resolve(devices, device_type)
 
     backend, indices = Background(on_this_thread).result(deadline, "the GPU driver did not start")

@@ -10,7 +10,7 @@ from _torch_peer import _C
 from _torch_peer.fork import unforkable
 
 from ._access import _NOT_GIVEN, driver_claim, given_peer
-from ._backends.adapter import calling_torch
+from ._backends.registry import calling_torch
 from ._compile import fold, is_tracing
 from ._verify import permits
 from ._warm import with_warm_path

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
+import torch_peer
 from _torch_peer.deadline import Deadline, check_timeout
 from _torch_peer.fork import unforkable
-from _torch_peer.model import Pair, Verification
 
 from ._access import driver_claim
 from ._compile import untraced
@@ -15,7 +15,7 @@ from ._device import DeviceLike, as_tuple, check_distinct, resolve_within
 @untraced
 def verify_peer_access(
     devices: Iterable[DeviceLike] | None = None, *, timeout: float = 30.0, refresh: bool = False
-) -> Verification:
+) -> "torch_peer.Verification":
     """Moves real bytes over each ordered pair that the driver claims, and checks what arrived.
 
     The transfers run in helper processes, so this one gets no context and cannot hang on them.
@@ -38,6 +38,8 @@ def verify_peer_access(
     deadline = Deadline(check_timeout(timeout))
     with unforkable("an import"):
         from _torch_peer.verify import rules, run
+
+        from ._model import Verification
     request = rules.Request.within(deadline)._replace(refresh=refresh)
     listed = as_tuple(devices)
     if listed == ():
@@ -71,7 +73,7 @@ def proves(pairs: Sequence[tuple[object, object]]) -> list[bool]:
         from _torch_peer.verify import rules, run
     request = rules.Request.by_variable()._replace(is_repeated=True)
     backend, ends = resolve_within(request.deadline, [end for pair in pairs for end in pair])
-    resolved: list[Pair] = list(zip(ends[::2], ends[1::2], strict=True))
+    resolved = list(zip(ends[::2], ends[1::2], strict=True))
     findings = run.judge(backend, [(a, b) for a, b in dict.fromkeys(resolved) if a != b], request)
     rules.warn_untested(findings.values(), rules.BY_VARIABLE, "a pair counts as not verified")
     return [a == b or findings[a, b].cause is rules.Cause.PASSED for a, b in resolved]

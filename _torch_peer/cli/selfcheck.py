@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from .. import __version__, host
-from ..backend import Backend, visibility
+from ..backend import Backend
 from ..describe import describe
 from ..native import NativeBackend
 from ..verify import rules, run
@@ -30,7 +30,7 @@ def check(open_backend: Callable[[], Backend]) -> tuple[str, Outcome]:
     lines += [
         f"torch_peer {__version__}, {torch}, Python {platform.python_version()}",
         f"system: {platform.system()} {platform.release()} {platform.machine()}",
-        f"answered by: {backend.source}{visibility(backend.device_type)}",
+        f"answered by: {backend.source}{backend.visibility()}",
     ]
     if isinstance(backend, NativeBackend):
         lines.append(f"driver: {backend.driver()}")

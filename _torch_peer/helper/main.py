@@ -5,6 +5,7 @@ own, so that the caller knows which one is stuck, and the first that fails ends 
 """
 
 import ctypes
+import gc
 import logging
 import os
 import pickle
@@ -12,6 +13,7 @@ import sys
 from typing import Any
 
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
+M_TOP_PAD = -2
 
 
 class _Notes(logging.Handler):
@@ -27,9 +29,12 @@ class _Notes(logging.Handler):
 
 def _stand_alone(parent: int, dependencies: list[str]) -> None:
     # A helper stuck in the driver would never notice that its socket has closed.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(SIGKILL))
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
+    if hasattr(libc, "mallopt"):  # or each test's buffers are mapped and faulted in afresh
+        libc.mallopt(M_TOP_PAD, 4 << 20)
     sys.modules["torch"] = None  # type: ignore[assignment]
     here = os.path.dirname(os.path.abspath(__file__))
     path = [entry for entry in sys.path if entry != here]
@@ -65,6 +70,7 @@ def _serve(log_level: int) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # it makes little garbage, and does not live long
     _stand_alone(int(sys.argv[1]), sys.argv[3:])
     _serve(int(sys.argv[2]))
     os._exit(0)

@@ -4,16 +4,19 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from .. import _C, sysfs
 from ..errors import DriverError
-from ..model import Link
 from ..vendor import Changes, FastLink, Identity, Route, TransferSetUp, Vendor, Wiring
+
+if TYPE_CHECKING:
+    from ..model import Link
 
 MASK, SELECTOR = "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"
 
 
-def _label(link: Link) -> tuple[str, str, str]:
+def _label(link: "Link") -> tuple[str, str, str]:
     if link.count:
         return "XL", "XL", "a direct Xe Link"
     return "XL*", "XL*", "Xe Link, through another tile"

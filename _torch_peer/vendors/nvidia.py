@@ -1,5 +1,7 @@
 """NVIDIA: the CUDA driver, and NVML for the wiring."""
 
+from __future__ import annotations
+
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +12,8 @@ from .. import _C, sysfs
 from ..errors import DriverError, ErrorKind, MachineFileError, PeerError
 from ..fork import unforkable
 from ..log import logger
-from ..model import LOST, Fabric, Link, Topology
 from ..vendor import (
+    LOST,
     Changes,
     FabricTerms,
     FastLink,
@@ -24,6 +26,7 @@ from ..vendor import (
 )
 
 if TYPE_CHECKING:
+    from ..model import Fabric, Link, Topology
     from . import nvml
 
 MASK = "CUDA_VISIBLE_DEVICES"
@@ -187,7 +190,7 @@ class _NvmlWiring(Wiring):
 
     def fabric(self, device: int) -> Fabric | None:
         state = self._fabric_state(device)
-        return state if isinstance(state, Fabric) else None
+        return None if isinstance(state, (str, DriverError)) else state
 
     def failure(self, device: int) -> DriverError | None:
         state = self._fabric_state(device)

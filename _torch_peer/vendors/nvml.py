@@ -15,8 +15,8 @@ import pynvml
 from ..errors import DriverError, ErrorKind, InvalidDeviceError
 from ..fork import unforkable
 from ..log import logger
-from ..model import Fabric, dashed, normal_pci_address
-from ..vendor import Route
+from ..model import Fabric
+from ..vendor import Route, dashed, normal_pci_address
 
 # Spelled out, because nvidia-ml-py lacks some of these or, for READ, misdefines them.
 MAX_LINKS = 36

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from ..deadline import Background, Deadline
 from ..errors import PeerError
 from ..log import logger
-from ..model import LOST
 from ..native import NativeBackend
-from ..vendor import Identity
+from ..vendor import LOST, Identity
 from .cache import KeyPair
 
 

@@ -26,8 +26,11 @@ class Pattern(NamedTuple):
     start: int
     size: int
 
-    def bytes(self, inverted: bool = False) -> bytes:
-        return _stream(self.seed, self.size, inverted)[self.start : self.start + self.size]
+    def view(self, inverted: bool = False) -> tuple[bytes, int, int]:
+        return _stream(self.seed, self.size, inverted), self.start, self.size
+
+    def copy(self, inverted: bool = False) -> bytes:
+        return self.view(inverted)[0][self.start : self.start + self.size]
 
 
 @functools.lru_cache(maxsize=4)
@@ -88,7 +91,7 @@ def try_engine(slot: int, engine: str) -> float:
     if engine == "kernel":
         _kernels[slot] = _C.load_kernel(vendor, handle)
     sent = random.randbytes(_TRIAL_BYTES).translate(_NON_ZERO)
-    _C.upload(vendor, handle, address, sent + sent.translate(_INVERTED))
+    _C.upload(vendor, handle, address, (sent + sent.translate(_INVERTED), 0, 2 * len(sent)))
     began = time.monotonic()
     _move(slot, engine, address + _TRIAL_BYTES, address, _TRIAL_BYTES)
     seconds = time.monotonic() - began
@@ -100,7 +103,9 @@ def try_engine(slot: int, engine: str) -> float:
 def fill(slot: int, parts: Sequence[tuple[Pattern, bool]]) -> None:
     """Fills the buffer with patterns, or with what differs from them in every bit."""
     vendor, handle, address, _ = _buffers[slot]
-    _C.upload(vendor, handle, address, b"".join(p.bytes(inverted) for p, inverted in parts))
+    for pattern, inverted in parts:
+        _C.upload(vendor, handle, address, pattern.view(inverted))
+        address += pattern.size
 
 
 def share(slot: int) -> bytes:
@@ -136,12 +141,12 @@ def _move(slot: int, engine: str, target: int, source: int, size: int) -> None:
 def compare(slot: int, offset: int, pattern: Pattern) -> None:
     """Judges the GPU's own buffer, as its own copy to the host shows it."""
     vendor, handle, address, _ = _buffers[slot]
-    found, expected = _C.download(vendor, handle, address + offset, pattern.size), pattern.bytes()
-    if found == expected:
+    found = _C.download(vendor, handle, address + offset, pattern.size)
+    if pattern.view()[0].startswith(found, pattern.start):
         return
     if not any(found):
         raise WrongBytesError("the bytes arrived as zeros")
-    if found == pattern.bytes(inverted=True):
+    if found == pattern.copy(inverted=True):
         raise WrongBytesError("the bytes never arrived")
-    wrong = sum(a != b for a, b in zip(found, expected, strict=True))
+    wrong = sum(a != b for a, b in zip(found, pattern.copy(), strict=True))
     raise WrongBytesError(f"{wrong} of {pattern.size} bytes arrived wrong")

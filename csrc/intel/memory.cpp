@@ -45,8 +45,8 @@ class IntelMemory final : public Memory {
     return reinterpret_cast<Address>(address);
   }
 
-  void upload(int device, Address target, Bytes data) override {
-    run_copy(device, pointer(target), data.data(), data.size());
+  void upload(int device, Address target, ByteView data) override {
+    run_copy(device, pointer(target), data.data, data.size);
   }
 
   Bytes download(int device, Address source, std::uint64_t size) override {

@@ -14,9 +14,9 @@ class NvidiaMemory final : public Memory {
     return address;
   }
 
-  void upload(int device, Address target, Bytes data) override {
+  void upload(int device, Address target, ByteView data) override {
     const OnDevice cu(device);
-    cu->cuMemcpyHtoD_v2(target, data.data(), data.size());
+    cu->cuMemcpyHtoD_v2(target, data.data, data.size);
     // A copy from pageable memory may return before the bytes reach the device.
     cu->cuCtxSynchronize();
   }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <tuple>
 #include <type_traits>
+#include <utility>
 #include <variant>
 
 #include "../registry.h"
@@ -33,6 +34,19 @@ inline bool read(PyObject* object, Bytes& value) {
   Py_ssize_t size = 0;
   if (PyBytes_AsStringAndSize(object, &data, &size) != 0) return false;
   value.assign(data, data + size);
+  return true;
+}
+
+// From (bytes, start, size), without a copy. Python 3.10's stable ABI has no memoryview.
+inline bool read(PyObject* object, ByteView& value) {
+  PyObject* bytes = nullptr;
+  Py_ssize_t start = 0, size = 0;
+  if (!PyArg_Parse(object, "(Snn)", &bytes, &start, &size)) return false;
+  if (start < 0 || size < 0 || size > PyBytes_Size(bytes) - start) {
+    PyErr_SetString(PyExc_ValueError, "the range lies outside the bytes");
+    return false;
+  }
+  value = {PyBytes_AsString(bytes) + start, static_cast<std::size_t>(size)};
   return true;
 }
 
@@ -103,12 +117,12 @@ PyObject* invoke(Result (Interface::*method)(Args...), PyObject* const* objects,
   if (!std::apply([&](auto&... value) { return (read(*objects++, value) && ...); }, values)) {
     return nullptr;
   }
-  const auto run = [&](const std::string& vendor, const Args&... args) {
+  const auto run = [&](const std::string& vendor, Args&... args) {
     if constexpr (std::is_void_v<Result>) {
-      (interface_of<Interface>(vendor).*method)(args...);
+      (interface_of<Interface>(vendor).*method)(std::move(args)...);
       return std::monostate();
     } else {
-      return (interface_of<Interface>(vendor).*method)(args...);
+      return (interface_of<Interface>(vendor).*method)(std::move(args)...);
     }
   };
   return without_gil([&] { return std::apply(run, values); });

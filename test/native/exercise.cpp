@@ -53,7 +53,7 @@ void transfer(const std::string& vendor) {
   backend.hold_context(1);
   const Bytes data(4096, 7);
   const Address near = memory.allocate(0, data.size()), far = memory.allocate(1, data.size());
-  memory.upload(1, far, data);
+  memory.upload(1, far, {data.data(), data.size()});
   const Bytes handle = memory.share(1, far);
   if (vendor == "nvidia") {
     backend.enable_peer(0, 1);

@@ -1,7 +1,6 @@
 """Back ends that are plain objects: the ones users register, and `torch.<type>` itself."""
 
 import operator
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +12,9 @@ from _torch_peer.errors import InvalidDeviceError, PeerError
 from _torch_peer.fork import unforkable
 from _torch_peer.vendor import Identity
 
-REQUIRED_METHODS = ("device_count", "can_device_access_peer")
+from .registry import calling_torch
 
-# `calling_torch.now` tells patch_torch's functions to step aside, so the fallback never recurses.
-calling_torch = threading.local()
+REQUIRED_METHODS = ("device_count", "can_device_access_peer")
 
 
 @contextmanager
