@@ -155,3 +155,27 @@ def test_a_fabric_handle_is_imported_only_within_its_imex_domain(domain, code):
 def test_other_programs_see_the_simulated_sysfs():
     simulate("iommu-corrupt")
     assert run("cat", "/sys/bus/pci/devices/0000:21:00.0/iommu_group/type").stdout == "DMA-FQ\n"
+
+
+def enable(cu, contexts, device, peer):
+    cu.cuCtxSetCurrent(contexts[device])
+    return cu.cuCtxEnablePeerAccess(contexts[peer], 0)
+
+
+def test_a_connection_counts_against_the_peer_limit_of_both_its_gpus():
+    simulate("pcie-10gpu")
+    go, ready = os.pipe()
+
+    def newcomer():
+        os.read(go, 1)
+        cu = driver()
+        contexts = [context(cu, device) for device in range(10)]
+        return [enable(cu, contexts, *pair) for pair in [(9, 0), (0, 9), (0, 1), (9, 1)]]
+
+    other = Fork(newcomer)
+    cu = driver()
+    contexts = [context(cu, device) for device in range(10)]
+    assert [enable(cu, contexts, device, 0) for device in range(1, 10)] == [0] * 8 + [711]
+    assert enable(cu, contexts, 0, 9) == 711
+    os.write(ready, b"x")
+    assert other.result() == [711, 711, 0, 0]

@@ -36,6 +36,16 @@ std::set<int> connected_peers(const Context& context) {
   return peers;
 }
 
+// In either direction, and by any process.
+std::set<int> peers_on_host(int device) {
+  std::set<int> peers = peers_of_other_processes(device);
+  peers.merge(connected_peers(state().contexts[device]));
+  for (const Context& other : state().contexts) {
+    if (connected_peers(other).count(device)) peers.insert(other.device);
+  }
+  return peers;
+}
+
 void destroy(Context& context) {
   if (!context.active) return;
   std::vector<CUdeviceptr> held;
@@ -67,14 +77,15 @@ Context& current_context() {
   return *context_stack.back();
 }
 
-// The limit is the host's. How it counts directions is not established; here, the outgoing ones.
+// The kernel driver gives a connection one slot on each of its GPUs, whichever way it leads.
 void check_room_for_peer(const Context& context, int peer) {
   wait_for_other_starts();
   if (!has_peer_limit(context.device)) return;
-  std::set<int> peers = connected_peers(context);
-  peers.merge(peers_of_other_processes(context.device));
-  peers.insert(peer);
-  require(peers.size() <= kPeerLimit, CUDA_ERROR_TOO_MANY_PEERS);
+  for (const auto& [end, other_end] : {std::pair{context.device, peer}, {peer, context.device}}) {
+    std::set<int> peers = peers_on_host(end);
+    peers.insert(other_end);
+    require(peers.size() <= kPeerLimit, CUDA_ERROR_TOO_MANY_PEERS);
+  }
 }
 
 void update_peers(const Context& context) {

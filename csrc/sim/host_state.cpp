@@ -34,6 +34,10 @@ struct flock control(int command, short type, int device, int peer, bool* worked
   return range;
 }
 
+bool is_held(int device, int peer) {
+  return control(F_GETLK, F_WRLCK, device, peer).l_type == F_RDLCK;
+}
+
 std::string fault_log(int device) { return machine().folder + "/fatal-" + std::to_string(device); }
 
 }  // namespace
@@ -62,9 +66,7 @@ void publish_peers(int device, const std::set<int>& peers) {
 std::set<int> peers_of_other_processes(int device) {
   std::set<int> peers;
   for (int peer = 0; peer < machine().size(); ++peer) {
-    if (peer != device && control(F_GETLK, F_WRLCK, device, peer).l_type == F_RDLCK) {
-      peers.insert(peer);
-    }
+    if (peer != device && (is_held(device, peer) || is_held(peer, device))) peers.insert(peer);
   }
   return peers;
 }

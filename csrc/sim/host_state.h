@@ -14,7 +14,7 @@ void wait_for_other_starts();
 bool claim_exclusive(int device);
 void release_exclusive(int device);
 
-// The peers that this process has connected a GPU to, and those that other processes have.
+// The peers that this process has connected a GPU to, and its connections either way in others.
 void publish_peers(int device, const std::set<int>& peers);
 std::set<int> peers_of_other_processes(int device);
 
