@@ -15,6 +15,8 @@ from _torch_peer import _C
 
 pytestmark = pytest.mark.simulated
 
+GRANULE = 2 << 20
+
 
 def driver():
     cu = ctypes.CDLL("libcuda.so.1")
@@ -179,3 +181,99 @@ def test_a_connection_counts_against_the_peer_limit_of_both_its_gpus():
     assert enable(cu, contexts, 0, 9) == 711
     os.write(ready, b"x")
     assert other.result() == [711, 711, 0, 0]
+
+
+def call(library, name, *arguments):
+    """Passes each integer as 64 bits, where ctypes would pass 32."""
+    return getattr(library, name)(*(c_uint64(a) if isinstance(a, int) else a for a in arguments))
+
+
+def made(library, name, *arguments):
+    """What the call writes through the argument that is given as `...`."""
+    out = c_uint64()
+    assert call(library, name, *(byref(out) if a is ... else a for a in arguments)) == 0
+    return out.value
+
+
+def driver_in_context():
+    cu = driver()
+    cu.cuCtxSetCurrent(context(cu, 0))
+    return cu
+
+
+def test_cuda_refuses_null_outputs_and_copies_outside_device_memory():
+    simulate(healthy(2))
+    cu, host = driver_in_context(), ctypes.create_string_buffer(16)
+    assert cu.cuDriverGetVersion(None) == cu.cuDeviceGetP2PAttribute(None, 3, 0, 1) == 1
+    memory = made(cu, "cuMemAlloc_v2", ..., 8)
+    assert call(cu, "cuMemcpyHtoD_v2", memory, host, 8) == 0
+    assert call(cu, "cuMemcpyHtoD_v2", memory + 1, host, 8) == 1
+    assert call(cu, "cuMemcpyHtoD_v2", host, host, 8) == 1
+    assert call(cu, "cuMemcpyDtoH_v2", host, 0, 8) == 1
+    assert call(cu, "cuMemcpyDtoD_v2", memory, host, 8) == 1
+    assert call(cu, "cuMemcpyDtoD_v2", host, memory, 8) == 1
+
+
+def test_a_launch_needs_a_shape_its_parameters_and_aligned_words():
+    simulate(healthy(2))
+    cu, kernel = driver_in_context(), _C.load_kernel("nvidia", 0)
+    memory = made(cu, "cuMemAlloc_v2", ..., 16)
+    values = c_uint64(memory), c_uint64(memory + 8), c_int(1)
+    given = (c_void_p * 3)(*map(ctypes.addressof, values))
+
+    def launch(shape=(1,) * 6, parameters=given, extra=None):
+        return call(cu, "cuLaunchKernel", kernel, *shape, 0, None, parameters, extra)
+
+    assert launch((1, 0, 1, 1, 1, 1)) == launch((1, 1, 1, 32, 32, 2)) == 1
+    assert launch(parameters=None) == launch(extra=given) == 1
+    assert (launch(), cu.cuCtxSynchronize()) == (0, 0)
+    values[0].value += 2
+    assert (launch(), cu.cuCtxSynchronize(), launch()) == (0, 716, 716)
+
+
+def test_an_ipc_handle_that_is_opened_twice_has_one_address_and_is_closed_twice():
+    simulate(healthy(2))
+    handles, sender = os.pipe()
+
+    def importer():
+        shared = os.read(handles, 64)
+        _C.hold_context("nvidia", 0)
+        first, second = (_C.map("nvidia", 0, shared, 8) for _ in range(2))
+        cu = driver_in_context()
+        return first == second, [call(cu, "cuIpcCloseMemHandle", first) for _ in range(3)]
+
+    other = Fork(importer)
+    _C.hold_context("nvidia", 1)
+    os.write(sender, _C.share("nvidia", 1, _C.allocate("nvidia", 1, 8)))
+    assert other.result() == (True, [0, 0, 1])
+
+
+def test_physical_memory_needs_valid_properties_and_no_flags():
+    simulate("gb200")
+    cu, out, good = driver(), ctypes.create_string_buffer(64), (c_int * 8)(1, 8, 1, 0)
+    for bad in (c_int * 8)(0, 8, 1, 0), (c_int * 8)(1, 8, 0, 0):
+        assert call(cu, "cuMemGetAllocationGranularity", out, bad, 0) == 1
+        assert call(cu, "cuMemCreate", out, GRANULE, bad, 0) == 1
+    assert call(cu, "cuMemGetAllocationGranularity", out, good, 2) == 1
+    assert call(cu, "cuMemCreate", out, GRANULE, good, 1) == 1
+    handle = made(cu, "cuMemCreate", ..., GRANULE, good, 0)
+    assert call(cu, "cuMemExportToShareableHandle", out, handle, 8, 1) == 1
+
+
+def test_virtual_memory_is_reserved_mapped_and_released_in_whole_pieces():
+    simulate(healthy(2))
+    cu, out = driver_in_context(), byref(c_uint64())
+    for bad in [(100, 0, 0, 0), (GRANULE, 3, 0, 0), (GRANULE, 0, 100, 0), (GRANULE, 0, 0, 1)]:
+        assert call(cu, "cuMemAddressReserve", out, *bad) == 1
+    start = made(cu, "cuMemAddressReserve", ..., 4 * GRANULE, 0, 0, 0)
+    handle = made(cu, "cuMemCreate", ..., 2 * GRANULE, (c_int * 8)(1, 0, 1, 0), 0)
+
+    def map_at(place, size=2 * GRANULE, offset=0, flags=0):
+        return call(cu, "cuMemMap", start + place, size, offset, handle, flags)
+
+    assert map_at(4096) == map_at(3 * GRANULE) == map_at(0, 4096) == map_at(0, 3 * GRANULE) == 1
+    assert map_at(0, GRANULE, offset=GRANULE) == map_at(0, flags=1) == 1
+    assert (map_at(0), map_at(GRANULE)) == (0, 1)
+    assert call(cu, "cuMemcpyDtoH_v2", out, start + 2 * GRANULE - 4, 8) == 1
+    assert [call(cu, "cuMemUnmap", start, n * GRANULE) for n in (1, 3, 2)] == [1, 1, 0]
+    assert [call(cu, "cuMemAddressFree", start, n * GRANULE) for n in (2, 4, 4)] == [1, 0, 1]

@@ -124,6 +124,7 @@ SIM_API int cuInit(unsigned flags) {
 }
 
 SIM_API int cuDriverGetVersion(int* version) {
+  if (!version) return CUDA_ERROR_INVALID_VALUE;
   *version = machine().driver_version;
   return injected_error(__func__);
 }
@@ -163,6 +164,7 @@ SIM_API int cuDeviceCanAccessPeer(int* answer, CUdevice ordinal, CUdevice peer) 
 SIM_API int cuDeviceGetP2PAttribute(int* value, int attribute, CUdevice ordinal, CUdevice peer) {
   return on_device(__func__, ordinal, [&](int device) {
     require(ordinal != peer, CUDA_ERROR_INVALID_DEVICE);
+    require(value, CUDA_ERROR_INVALID_VALUE);
     require(attribute >= CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK &&
                 attribute <= CU_DEVICE_P2P_ATTRIBUTE_ONLY_PARTIAL_NATIVE_ATOMIC_SUPPORTED,
             CUDA_ERROR_INVALID_VALUE);

@@ -2,6 +2,7 @@
 // Device memory is host memory; a device pointer is its address.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -26,6 +27,7 @@ struct FabricHandle {
   Uuid cluster;
   unsigned clique;
   int imex_domain;
+  std::size_t size;
 };
 static_assert(sizeof(FabricHandle) <= sizeof(CUmemFabricHandle));
 
@@ -61,9 +63,37 @@ Block& block_at(CUdeviceptr address, std::initializer_list<Block::Kind> kinds) {
 
 int release(const char* function, CUdeviceptr address, std::initializer_list<Block::Kind> kinds) {
   return in_context(function, [&](Context&) {
-    block_at(address, kinds);
-    free_block(address);
+    if (--block_at(address, kinds).opens == 0) free_block(address);
   });
+}
+
+ino_t inode_of(int file) {
+  struct stat status = {};
+  fstat(file, &status);
+  return status.st_ino;
+}
+
+// cuda.h states rules for virtual memory without a code for each. Here, all give this one.
+void require_valid(bool condition) { require(condition, CUDA_ERROR_INVALID_VALUE); }
+
+void check_properties(const CUmemAllocationProp& properties) {
+  require_valid(properties.type != CU_MEM_ALLOCATION_TYPE_INVALID &&
+                properties.location.type != CU_MEM_LOCATION_TYPE_INVALID);
+}
+
+bool is_reserved(CUdeviceptr address, std::size_t size) {
+  CUdeviceptr reached = address;
+  for (const auto& [start, length] : state().reservations) {
+    if (start <= reached) reached = std::max<CUdeviceptr>(reached, start + length);
+  }
+  return address + size <= reached;
+}
+
+bool overlaps_a_block(CUdeviceptr address, std::size_t size) {
+  const auto after = state().blocks.lower_bound(address + size);
+  if (after == state().blocks.begin()) return false;
+  const auto& [start, block] = *std::prev(after);
+  return start + block.size > address;
 }
 
 void set_readers(std::set<int>& readers, int owner, const CUmemAccessDesc* grants,
@@ -167,6 +197,13 @@ SIM_API int cuIpcOpenMemHandle_v2(CUdeviceptr* address, CUipcMemHandle in, unsig
         "/proc/" + std::to_string(handle.exporter) + "/fd/" + std::to_string(handle.file);
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
     require(file >= 0, CUDA_ERROR_INVALID_HANDLE);
+    // A context that opens a handle again gets the same address, and must close it as often.
+    for (auto& [start, block] : state().blocks) {
+      if (block.holder != context.device || inode_of(block.file) != inode_of(file)) continue;
+      close(file);
+      ++block.opens;
+      return void(*address = start);
+    }
     *address = add_block({Block::kImported, handle.size, *owner, context.device, file});
     update_peers(context);
   });
@@ -177,21 +214,26 @@ SIM_API int cuIpcCloseMemHandle(CUdeviceptr address) {
 }
 
 SIM_API int cuMemGetAllocationGranularity(std::size_t* size, const CUmemAllocationProp* properties,
-                                          int) {
-  return on_device(__func__, properties->location.id, [&](int) { *size = kGranularity; });
+                                          int option) {
+  return on_device(__func__, properties->location.id, [&](int) {
+    check_properties(*properties);
+    require_valid(option == 0 || option == CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+    *size = kGranularity;
+  });
 }
 
 // It needs no context: torch calls it without one.
 SIM_API int cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
-                        const CUmemAllocationProp* properties, unsigned long long) {
+                        const CUmemAllocationProp* properties, unsigned long long flags) {
   return on_device(__func__, properties->location.id, [&](int device) {
-    require(size % kGranularity == 0, CUDA_ERROR_INVALID_VALUE);
+    check_properties(*properties);
+    require_valid(size % kGranularity == 0 && flags == 0);
     if (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) {
       require(machine().devices[device].has_fabric, CUDA_ERROR_NOT_SUPPORTED);
       require(!machine().devices[device].is("no_imex"), CUDA_ERROR_NOT_PERMITTED);
     }
     check_room(device, size);
-    *handle = add_physical({device, properties->requestedHandleTypes});
+    *handle = add_physical({device, properties->requestedHandleTypes, size});
   });
 }
 
@@ -204,12 +246,13 @@ SIM_API int cuMemRelease(CUmemGenericAllocationHandle handle) {
 
 // Only fabric handles. They carry no bytes, and may be imported in another simulation.
 SIM_API int cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle handle, int type,
-                                         unsigned long long) {
+                                         unsigned long long flags) {
   return in_driver(__func__, [&] {
-    require(physical_at(handle).handle_types & type, CUDA_ERROR_INVALID_VALUE);
+    require_valid(physical_at(handle).handle_types & type && flags == 0);
     require(type == CU_MEM_HANDLE_TYPE_FABRIC, CUDA_ERROR_NOT_SUPPORTED);
     const Device& owner = machine().devices[physical_at(handle).owner];
-    const FabricHandle shared{owner.cluster, owner.clique, machine().imex_domain};
+    const FabricHandle shared{owner.cluster, owner.clique, machine().imex_domain,
+                              physical_at(handle).size};
     std::memcpy(out, &shared, sizeof shared);
   });
 }
@@ -226,26 +269,42 @@ SIM_API int cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle,
       const Device& device = machine().devices[index];
       const bool in_clique = device.cluster == shared.cluster && device.clique == shared.clique;
       if (!device.has_fabric || !in_clique || device.is("no_imex")) continue;
-      return void(*handle = add_physical({index, type}));
+      return void(*handle = add_physical({index, type, shared.size}));
     }
     throw Failure{CUDA_ERROR_NOT_PERMITTED};
   });
 }
 
-SIM_API int cuMemAddressReserve(CUdeviceptr* address, std::size_t size, std::size_t, CUdeviceptr,
-                                unsigned long long) {
+SIM_API int cuMemAddressReserve(CUdeviceptr* address, std::size_t size, std::size_t alignment,
+                                CUdeviceptr hint, unsigned long long flags) {
   return in_driver(__func__, [&] {
-    *address = reinterpret_cast<CUdeviceptr>(reserve(nullptr, size, PROT_NONE));
+    require_valid(size > 0 && size % getpagesize() == 0 && hint % getpagesize() == 0);
+    require_valid((alignment & (alignment - 1)) == 0 && flags == 0);
+    const std::size_t slack = std::max(alignment, kGranularity);
+    const auto start = reinterpret_cast<CUdeviceptr>(reserve(nullptr, size + slack, PROT_NONE));
+    const std::size_t before = slack - start % slack;
+    *address = start + before;
+    munmap(pointer(start), before);
+    if (before < slack) munmap(pointer(*address + size), slack - before);
+    state().reservations[*address] = size;
   });
 }
 
 SIM_API int cuMemAddressFree(CUdeviceptr address, std::size_t size) {
-  return in_driver(__func__, [&] { munmap(pointer(address), size); });
+  return in_driver(__func__, [&] {
+    const auto found = state().reservations.find(address);
+    require_valid(found != state().reservations.end() && found->second == size);
+    state().reservations.erase(found);
+    munmap(pointer(address), size);
+  });
 }
 
-SIM_API int cuMemMap(CUdeviceptr address, std::size_t size, std::size_t,
-                     CUmemGenericAllocationHandle handle, unsigned long long) {
+SIM_API int cuMemMap(CUdeviceptr address, std::size_t size, std::size_t offset,
+                     CUmemGenericAllocationHandle handle, unsigned long long flags) {
   return in_driver(__func__, [&] {
+    require_valid(offset == 0 && flags == 0 && size > 0 && size <= physical_at(handle).size);
+    require_valid(address % kGranularity == 0 && size % kGranularity == 0);
+    require_valid(is_reserved(address, size) && !overlaps_a_block(address, size));
     const int owner = physical_at(handle).owner;
     reserve(pointer(address), size, PROT_READ | PROT_WRITE);
     state().blocks.emplace(address, Block{Block::kMapped, size, owner, -1});
@@ -254,7 +313,9 @@ SIM_API int cuMemMap(CUdeviceptr address, std::size_t size, std::size_t,
 
 SIM_API int cuMemUnmap(CUdeviceptr address, std::size_t size) {
   return in_driver(__func__, [&] {
-    block_at(address, {Block::kMapped});
+    CUdeviceptr end = address;
+    while (end < address + size) end += block_at(end, {Block::kMapped}).size;
+    require_valid(size > 0 && end == address + size);
     auto& blocks = state().blocks;
     blocks.erase(blocks.find(address), blocks.lower_bound(address + size));
     reserve(pointer(address), size, PROT_NONE);

@@ -32,11 +32,13 @@ struct Block {
   int holder;  // the device whose context allocated or imported it
   int file = -1;
   std::set<int> readers = {};  // of a mapped block
+  int opens = 1;               // of an imported block
 };
 
 struct PhysicalMemory {
   int owner;
   int handle_types;
+  std::size_t size;
 };
 
 struct CudaState {
@@ -44,6 +46,7 @@ struct CudaState {
   std::vector<int> visible;
   std::vector<Context> contexts;
   std::map<CUdeviceptr, Block> blocks;
+  std::map<CUdeviceptr, std::size_t> reservations;
   std::map<CUmemGenericAllocationHandle, PhysicalMemory> physical;
   CUmemGenericAllocationHandle last_handle = 0;
 };

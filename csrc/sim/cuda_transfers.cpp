@@ -12,8 +12,12 @@ const Block* block_holding(CUdeviceptr address, std::size_t size) {
   if (after == state().blocks.begin()) return nullptr;
   const auto& [start, block] = *std::prev(after);
   if (address >= start + block.size) return nullptr;
-  require(block.kind == Block::kMapped || address + size <= start + block.size,
-          CUDA_ERROR_INVALID_VALUE);
+  const CUdeviceptr end = start + block.size;
+  if (address + size > end) {
+    const Block* next =
+        block.kind == Block::kMapped ? block_holding(end, address + size - end) : nullptr;
+    require(next && next->kind == Block::kMapped, CUDA_ERROR_INVALID_VALUE);
+  }
   return &block;
 }
 
@@ -27,6 +31,11 @@ bool reaches(const Context& context, const Block& block) {
   return state().contexts[block.owner].pool_readers.count(context.device);
 }
 
+void fault(Context& context, int error) {
+  context.sticky_error = error;
+  note_fatal_fault(context.device);
+}
+
 // A copy succeeds without peer access: the driver stages it through the host, and no fault of
 // the link shows. Only a peer copy does that for pooled and mapped memory.
 void copy(Context& context, CUdeviceptr target, CUdeviceptr source, std::size_t size, Engine engine,
@@ -35,9 +44,7 @@ void copy(Context& context, CUdeviceptr target, CUdeviceptr source, std::size_t 
   const Block* from = block_holding(source, size);
   if (engine == Engine::kKernel &&
       !(to && from && reaches(context, *to) && reaches(context, *from))) {
-    context.sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
-    note_fatal_fault(context.device);
-    return;
+    return fault(context, CUDA_ERROR_ILLEGAL_ADDRESS);
   }
   for (const Block* block : {to, from}) {
     if (!block || block->owner == context.device) continue;
@@ -55,9 +62,15 @@ void copy(Context& context, CUdeviceptr target, CUdeviceptr source, std::size_t 
   std::memmove(pointer(target), pointer(source), size);
 }
 
-int run_copy(const char* function, CUdeviceptr target, CUdeviceptr source, std::size_t size) {
-  return in_context(function,
-                    [&](Context& context) { copy(context, target, source, size, Engine::kCopy); });
+// `device_ends` has the ends that the function declares to be device pointers.
+int run_copy(const char* function, CUdeviceptr target, CUdeviceptr source, std::size_t size,
+             std::initializer_list<CUdeviceptr> device_ends = {}) {
+  return in_context(function, [&](Context& context) {
+    for (CUdeviceptr end : device_ends) {
+      require(size == 0 || block_holding(end, size), CUDA_ERROR_INVALID_VALUE);
+    }
+    copy(context, target, source, size, Engine::kCopy);
+  });
 }
 
 }  // namespace
@@ -67,15 +80,15 @@ SIM_API int cuMemcpy(CUdeviceptr target, CUdeviceptr source, std::size_t size) {
 }
 
 SIM_API int cuMemcpyDtoD_v2(CUdeviceptr target, CUdeviceptr source, std::size_t size) {
-  return run_copy(__func__, target, source, size);
+  return run_copy(__func__, target, source, size, {target, source});
 }
 
 SIM_API int cuMemcpyHtoD_v2(CUdeviceptr target, const void* source, std::size_t size) {
-  return run_copy(__func__, target, reinterpret_cast<CUdeviceptr>(source), size);
+  return run_copy(__func__, target, reinterpret_cast<CUdeviceptr>(source), size, {target});
 }
 
 SIM_API int cuMemcpyDtoH_v2(void* target, CUdeviceptr source, std::size_t size) {
-  return run_copy(__func__, reinterpret_cast<CUdeviceptr>(target), source, size);
+  return run_copy(__func__, reinterpret_cast<CUdeviceptr>(target), source, size, {source});
 }
 
 SIM_API int cuMemcpyPeer(CUdeviceptr target, CUcontext, CUdeviceptr source, CUcontext,
@@ -108,15 +121,21 @@ SIM_API int cuModuleGetFunction(CUfunction* kernel, CUmodule module, const char*
 }
 
 // Models copy_words(target, source, words): each launched thread moves one word.
-SIM_API int cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned, unsigned, unsigned threads,
-                           unsigned, unsigned, unsigned, CUstream, void** parameters, void**) {
+SIM_API int cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                           unsigned threads, unsigned block_y, unsigned block_z, unsigned, CUstream,
+                           void** parameters, void** extra) {
   return in_context(__func__, [&](Context& context) {
     require(kernel == &context, CUDA_ERROR_INVALID_HANDLE);
-    require(blocks > 0 && threads > 0 && threads <= 1024, CUDA_ERROR_INVALID_VALUE);
+    require(blocks && grid_y && grid_z && threads && block_y && block_z, CUDA_ERROR_INVALID_VALUE);
+    require(1.0 * threads * block_y * block_z <= 1024, CUDA_ERROR_INVALID_VALUE);
+    require(!parameters != !extra, CUDA_ERROR_INVALID_VALUE);
+    require(parameters, CUDA_ERROR_NOT_SUPPORTED);  // a packed buffer is not modelled
+    const CUdeviceptr target = *static_cast<CUdeviceptr*>(parameters[0]);
+    const CUdeviceptr source = *static_cast<CUdeviceptr*>(parameters[1]);
     const std::size_t words = std::min<std::size_t>(*static_cast<unsigned*>(parameters[2]),
                                                     std::size_t{blocks} * threads);
-    copy(context, *static_cast<CUdeviceptr*>(parameters[0]),
-         *static_cast<CUdeviceptr*>(parameters[1]), words * 4, Engine::kKernel);
+    if (target % 4 || source % 4) return fault(context, CUDA_ERROR_MISALIGNED_ADDRESS);
+    copy(context, target, source, words * 4, Engine::kKernel);
   });
 }
 
