@@ -277,3 +277,31 @@ def test_virtual_memory_is_reserved_mapped_and_released_in_whole_pieces():
     assert call(cu, "cuMemcpyDtoH_v2", out, start + 2 * GRANULE - 4, 8) == 1
     assert [call(cu, "cuMemUnmap", start, n * GRANULE) for n in (1, 3, 2)] == [1, 1, 0]
     assert [call(cu, "cuMemAddressFree", start, n * GRANULE) for n in (2, 4, 4)] == [1, 0, 1]
+
+
+def test_nvml_refuses_null_pointers_and_an_unknown_capability():
+    document = simulate("hgx-h100")
+    nvml, out = ctypes.CDLL("libnvidia-ml.so.1"), byref(c_uint64())
+    assert nvml.nvmlInit_v2() == 0
+    gpu, peer = (made(nvml, "nvmlDeviceGetHandleByIndex_v2", index, ...) for index in (0, 1))
+    first = document["devices"][0]
+    for name, *arguments in [
+        ("Count_v2", None),
+        ("HandleByIndex_v2", 0, None),
+        ("HandleByUUID", None, out),
+        ("HandleByUUID", first["uuid"].encode(), None),
+        ("HandleByPciBusId_v2", None, out),
+        ("HandleByPciBusId_v2", first["pci_address"].encode(), None),
+        ("UUID", gpu, None, 96),
+        ("Name", gpu, None, 96),
+        ("PciInfo_v3", gpu, None),
+        ("P2PStatus", gpu, peer, 0, None),
+        ("P2PStatus", gpu, peer, 6, out),
+        ("TopologyCommonAncestor", gpu, peer, None),
+        ("NvLinkState", gpu, 0, None),
+        ("FieldValues", gpu, 1, None),
+        ("NvLinkRemoteDeviceType", gpu, 0, None),
+        ("NvLinkRemotePciInfo_v2", gpu, 0, None),
+    ]:
+        assert call(nvml, f"nvmlDeviceGet{name}", *arguments) == 2, name
+    assert nvml.nvmlSystemGetCudaDriverVersion_v2(None) == 2

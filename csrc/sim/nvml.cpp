@@ -16,6 +16,12 @@ namespace {
 std::atomic<pid_t> initialised_by{0};  // its state does not survive a fork
 std::atomic<int> references{0};
 
+template <class Value>
+Value* non_null(Value* pointer) {
+  require(pointer, NVML_ERROR_INVALID_ARGUMENT);
+  return pointer;
+}
+
 // A physical GPU, or a MIG instance. An instance's links in the file belong to its parent.
 struct Gpu {
   int device;
@@ -80,13 +86,14 @@ int far_end(Gpu gpu, unsigned link) {
 }
 
 void write_text(char* out, unsigned size, const std::string& text) {
+  non_null(out);
   require(text.size() < size, NVML_ERROR_INSUFFICIENT_SIZE);
   std::memcpy(out, text.c_str(), text.size() + 1);
 }
 
 // A switch shows as FFFFFFFF:FF:FF.0, as it does in virtual machines and on GB200.
 void write_pci(nvmlPciInfo_t* out, int device) {
-  *out = {};
+  *non_null(out) = {};
   const long pci = device < 0 ? 0 : machine().devices[device].pci;
   out->domain = device < 0 ? 0xffffffff : static_cast<unsigned>(pci >> 16);
   out->bus = device < 0 ? 0xff : pci >> 8 & 0xff;
@@ -164,7 +171,8 @@ SIM_API int nvmlShutdown() {
 SIM_API const char* nvmlErrorString(int) { return "Simulated NVML error"; }
 
 SIM_API int nvmlDeviceGetCount_v2(unsigned* count) {
-  return in_library(__func__, [&] { *count = static_cast<unsigned>(physical_gpus().size()); });
+  return in_library(__func__,
+                    [&] { *non_null(count) = static_cast<unsigned>(physical_gpus().size()); });
 }
 
 SIM_API int nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* handle) {
@@ -172,13 +180,14 @@ SIM_API int nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* handle) 
     const std::vector<int> gpus = physical_gpus();
     require(index < gpus.size(), NVML_ERROR_INVALID_ARGUMENT);
     require_present("nvmlDeviceGetHandleByIndex_v2", gpus[index]);
-    *handle = Gpu{gpus[index], false}.handle();
+    *non_null(handle) = Gpu{gpus[index], false}.handle();
   });
 }
 
 // It fails if any GPU is lost, and not only the one that is wanted.
 SIM_API int nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t* handle) {
   return in_library(__func__, [&] {
+    require(uuid && handle, NVML_ERROR_INVALID_ARGUMENT);
     for (int device : physical_gpus()) require_present("nvmlDeviceGetHandleByUUID", device);
     for (int device : machine().present("nvidia")) {
       for (const Gpu gpu : {Gpu{device, false}, Gpu{device, machine().devices[device].is("mig")}}) {
@@ -191,6 +200,7 @@ SIM_API int nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t* handle) {
 
 SIM_API int nvmlDeviceGetHandleByPciBusId_v2(const char* address, nvmlDevice_t* handle) {
   return in_library(__func__, [&] {
+    require(address && handle, NVML_ERROR_INVALID_ARGUMENT);
     unsigned domain = 0, bus = 0, slot = 0;
     require(std::sscanf(address, "%x:%x:%x", &domain, &bus, &slot) == 3,
             NVML_ERROR_INVALID_ARGUMENT);
@@ -221,14 +231,17 @@ SIM_API int nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t handle, unsigned* 
 }
 
 SIM_API int nvmlSystemGetCudaDriverVersion_v2(int* version) {
-  return in_library(__func__, [&] { *version = machine().driver_version; });
+  return in_library(__func__, [&] { *non_null(version) = machine().driver_version; });
 }
 
 // The answers for a self pair are not established.
 SIM_API int nvmlDeviceGetP2PStatus(nvmlDevice_t handle, nvmlDevice_t peer, int capability,
                                    int* status) {
   return on_gpu(__func__, handle, [&](Gpu gpu) {
-    *status = p2p_status(machine().link(physical(gpu), physical(gpu_at(peer))), capability);
+    require(capability >= 0 && capability <= NVML_P2P_CAPS_INDEX_UNKNOWN,
+            NVML_ERROR_INVALID_ARGUMENT);
+    *non_null(status) =
+        p2p_status(machine().link(physical(gpu), physical(gpu_at(peer))), capability);
   });
 }
 
@@ -237,6 +250,7 @@ SIM_API int nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t handle, nvmlDevice_
   return on_gpu(__func__, handle, [&](Gpu gpu) {
     const std::string& path = machine().link(physical(gpu), physical(gpu_at(peer))).pcie_path;
     require(!path.empty(), NVML_ERROR_NOT_SUPPORTED);
+    non_null(level);
     *level = path == "PIX"    ? NVML_TOPOLOGY_SINGLE
              : path == "PXB"  ? NVML_TOPOLOGY_MULTIPLE
              : path == "PHB"  ? NVML_TOPOLOGY_HOSTBRIDGE
@@ -249,13 +263,14 @@ SIM_API int nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t handle, nvmlDevice_
 SIM_API int nvmlDeviceGetNvLinkState(nvmlDevice_t handle, unsigned link, int* active) {
   return on_gpu(__func__, handle, [&](Gpu gpu) {
     far_end(gpu, link);
-    *active = !gpu.facts().is("links_asleep");
+    *non_null(active) = !gpu.facts().is("links_asleep");
   });
 }
 
 // Newer GPUs have the link-state field. Here, those are the ones on a switch.
 SIM_API int nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count, nvmlFieldValue_t* values) {
   return on_gpu(__func__, handle, [&](Gpu gpu) {
+    non_null(values);
     const std::size_t links = far_ends(physical(gpu)).size();
     const bool has_field = machine().on_nvswitch(gpu.device);
     for (nvmlFieldValue_t* value = values; value != values + count; ++value) {
@@ -271,8 +286,8 @@ SIM_API int nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count, nvmlFieldVa
 
 SIM_API int nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t handle, unsigned link, int* type) {
   return on_gpu(__func__, handle, [&](Gpu gpu) {
-    *type = far_end(gpu, link) == kSwitch ? NVML_NVLINK_DEVICE_TYPE_SWITCH
-                                          : NVML_NVLINK_DEVICE_TYPE_GPU;
+    *non_null(type) = far_end(gpu, link) == kSwitch ? NVML_NVLINK_DEVICE_TYPE_SWITCH
+                                                    : NVML_NVLINK_DEVICE_TYPE_GPU;
   });
 }
 
