@@ -16,6 +16,7 @@ from _torch_peer import _C
 pytestmark = pytest.mark.simulated
 
 GRANULE = 2 << 20
+BAD_ARGUMENT, BAD_ENUMERATION = 0x78000004, 0x7800000C
 
 
 def driver():
@@ -305,3 +306,87 @@ def test_nvml_refuses_null_pointers_and_an_unknown_capability():
     ]:
         assert call(nvml, f"nvmlDeviceGet{name}", *arguments) == 2, name
     assert nvml.nvmlSystemGetCudaDriverVersion_v2(None) == 2
+
+
+def description(structure_type, *fields):
+    return (c_int * 10)(structure_type, 0, 0, 0, *fields)
+
+
+def level_zero():
+    """The library, its driver, its first device and a context."""
+    simulate("intel-max")
+    ze = ctypes.CDLL("libze_loader.so.1")
+    assert [ze.zeInit(flags) for flags in (4, 2, 1)] == [BAD_ENUMERATION, 0x78000001, 0]
+    platform = made(ze, "zeDriverGet", byref(c_int(1)), ...)
+    device = made(ze, "zeDeviceGet", platform, byref(c_int(1)), ...)
+    return ze, platform, device, made(ze, "zeContextCreate", platform, description(0xD), ...)
+
+
+def test_level_zero_refuses_null_handles_and_pointers():
+    ze, platform, device, shared = level_zero()
+    out, queue, memory = (c_int * 128)(), description(0xE, 0, 0, 0, 1), description(0x15)
+    commands = made(ze, "zeCommandListCreateImmediate", shared, device, queue, ...)
+    address = c_void_p(made(ze, "zeMemAllocDevice", shared, memory, 8, 0, device, ...))
+    # Each call, and the positions of its handles and of the pointers that it needs.
+    for name, arguments, handles, pointers in [
+        ("DriverGet", (out, None), [], [0]),
+        ("DriverGetApiVersion", (platform, out), [0], [1]),
+        ("DriverGetProperties", (platform, out), [0], [1]),
+        ("DriverGetExtensionProperties", (platform, out, None), [0], [1]),
+        ("DeviceGet", (platform, out, None), [0], [1]),
+        ("DeviceGetSubDevices", (device, out, None), [0], [1]),
+        ("DeviceGetProperties", (device, out), [0], [1]),
+        ("DeviceGetCommandQueueGroupProperties", (device, out, None), [0], [1]),
+        ("DevicePciGetPropertiesExt", (device, out), [0], [1]),
+        ("DeviceCanAccessPeer", (device, device, out), [0, 1], [2]),
+        ("DeviceGetP2PProperties", (device, device, out), [0, 1], [2]),
+        ("DeviceGetFabricVertexExp", (device, out), [0], [1]),
+        ("FabricEdgeGetExp", (device, device, out, None), [0, 1], [2]),
+        ("FabricEdgeGetPropertiesExp", (device, out), [0], [1]),
+        ("ContextCreate", (platform, description(0xD), out), [0], [1, 2]),
+        ("CommandListCreateImmediate", (shared, device, queue, out), [0, 1], [2, 3]),
+        ("MemAllocDevice", (shared, memory, 8, 0, device, out), [0, 4], [1, 5]),
+        ("ContextMakeMemoryResident", (shared, device, address, 8), [0, 1], [2]),
+        ("ContextEvictMemory", (shared, device, address, 8), [0, 1], [2]),
+        ("CommandListAppendMemoryCopy", (commands, address, out, 8, None, 0, None), [0], [1, 2]),
+    ]:
+        for at in handles + pointers:
+            code = call(ze, f"ze{name}", *arguments[:at], None, *arguments[at + 1 :])
+            assert code == (0x78000005 if at in handles else 0x78000007), (name, at)
+
+
+def test_level_zero_refuses_bad_descriptions_sizes_and_ranges():
+    ze, platform, device, shared = level_zero()
+    out = (c_int * 4)()
+    assert call(ze, "zeContextCreate", platform, description(0xD, 2), out) == BAD_ENUMERATION
+
+    def create(ordinal=0, mode=1, priority=0):
+        queue = description(0xE, ordinal, 0, 0, mode, priority)
+        return call(ze, "zeCommandListCreateImmediate", shared, device, queue, out)
+
+    def allocate(flags=0, size=8, alignment=0):
+        memory = description(0x15, flags)
+        return call(ze, "zeMemAllocDevice", shared, memory, size, alignment, device, out)
+
+    assert create(mode=3) == create(priority=3) == allocate(flags=8) == BAD_ENUMERATION
+    assert create(ordinal=1) == BAD_ARGUMENT
+    assert allocate(size=0) == allocate(size=1 << 40) == 0x78000009
+    assert allocate(alignment=24) == 0x7800000A
+    queue = description(0xE, 0, 0, 0, 1)
+    commands = made(ze, "zeCommandListCreateImmediate", shared, device, queue, ...)
+    address = made(ze, "zeMemAllocDevice", shared, description(0x15), 8, 0, device, ...)
+    for name in "zeContextMakeMemoryResident", "zeContextEvictMemory":
+        assert [call(ze, name, shared, device, address + 1, n) for n in (8, 7)] == [BAD_ARGUMENT, 0]
+    copy = "zeCommandListAppendMemoryCopy", commands, out, address
+    assert call(ze, *copy, 9, None, 0, None) == BAD_ARGUMENT
+    assert call(ze, *copy, 8, None, 1, None) == 0x78000008
+
+
+def test_level_zero_evicts_only_from_the_accessors_own_card():
+    ze, platform, _, shared = level_zero()
+    tiles = (c_uint64 * 4)()
+    assert call(ze, "zeDeviceGet", platform, byref(c_int(4)), tiles) == 0
+    address = made(ze, "zeMemAllocDevice", shared, description(0x15), 8, 0, tiles[0], ...)
+    for tile, code in [(tiles[1], 0), (tiles[2], BAD_ARGUMENT)]:
+        assert call(ze, "zeContextMakeMemoryResident", shared, tile, address, 8) == 0
+        assert call(ze, "zeContextEvictMemory", shared, tile, address, 8) == code

@@ -54,6 +54,7 @@ std::vector<RootDevice> root_devices() {
 
 // Fills a list in Level Zero's way: a count of zero asks how many there are.
 void list(const std::vector<void*>& handles, std::uint32_t* count, void** out) {
+  check_pointers(count);
   if (*count == 0 || *count > handles.size()) *count = static_cast<std::uint32_t>(handles.size());
   if (out) std::copy_n(handles.begin(), *count, out);
 }
@@ -77,8 +78,10 @@ const RootDevice& root_at(void* handle) {
   throw Failure{ZE_RESULT_ERROR_INVALID_NULL_HANDLE};
 }
 
-SIM_API int zeInit(std::uint32_t) {
+SIM_API int zeInit(std::uint32_t flags) {
   if (const int error = injected_error(__func__)) return error;
+  if (flags > 3) return ZE_RESULT_ERROR_INVALID_ENUMERATION;
+  if (flags && !(flags & ZE_INIT_FLAG_GPU_ONLY)) return ZE_RESULT_ERROR_UNINITIALIZED;
   auto fresh = std::make_unique<ZeState>();
   fresh->process = getpid();
   fresh->roots = root_devices();
@@ -94,23 +97,34 @@ SIM_API int zeDriverGet(std::uint32_t* count, ze_driver_handle_t* out) {
   return in_ze(__func__, [&] { list({&ze_state()}, count, out); });
 }
 
-SIM_API int zeDriverGetApiVersion(ze_driver_handle_t, int* version) {
-  return in_ze(__func__, [&] { *version = ZE_API_VERSION_1_3; });
+SIM_API int zeDriverGetApiVersion(ze_driver_handle_t driver, int* version) {
+  return in_ze(__func__, [&] {
+    check_handle(driver);
+    check_pointers(version);
+    *version = ZE_API_VERSION_1_3;
+  });
 }
 
-SIM_API int zeDriverGetProperties(ze_driver_handle_t, ze_driver_properties_t* out) {
+SIM_API int zeDriverGetProperties(ze_driver_handle_t driver, ze_driver_properties_t* out) {
   return in_ze(__func__, [&] {
+    check_handle(driver);
+    check_pointers(out);
     std::memset(out->uuid, 1, sizeof out->uuid);
     out->driverVersion = 0x01030000 + machine().driver_version;
   });
 }
 
-SIM_API int zeDriverGetExtensionProperties(ze_driver_handle_t, std::uint32_t* count, void*) {
-  return in_ze(__func__, [&] { *count = 0; });
+SIM_API int zeDriverGetExtensionProperties(ze_driver_handle_t driver, std::uint32_t* count, void*) {
+  return in_ze(__func__, [&] {
+    check_handle(driver);
+    check_pointers(count);
+    *count = 0;
+  });
 }
 
-SIM_API int zeDeviceGet(ze_driver_handle_t, std::uint32_t* count, ze_device_handle_t* out) {
+SIM_API int zeDeviceGet(ze_driver_handle_t driver, std::uint32_t* count, ze_device_handle_t* out) {
   return in_ze(__func__, [&] {
+    check_handle(driver);
     std::vector<void*> handles;
     for (RootDevice& root : ze_state().roots) handles.push_back(&root);
     list(handles, count, out);
@@ -120,11 +134,15 @@ SIM_API int zeDeviceGet(ze_driver_handle_t, std::uint32_t* count, ze_device_hand
 // Sub-devices are not modelled, as torch lists only root devices.
 SIM_API int zeDeviceGetSubDevices(ze_device_handle_t handle, std::uint32_t* count,
                                   ze_device_handle_t*) {
-  return on_root(__func__, handle, [&](int) { *count = 0; });
+  return on_root(__func__, handle, [&](int) {
+    check_pointers(count);
+    *count = 0;
+  });
 }
 
 SIM_API int zeDeviceGetProperties(ze_device_handle_t handle, ze_device_properties_t* out) {
   return on_root(__func__, handle, [&](int index) {
+    check_pointers(out);
     const Device& device = machine().devices[index];
     out->type = ZE_DEVICE_TYPE_GPU;
     out->vendorId = 0x8086;
@@ -140,6 +158,7 @@ SIM_API int zeDeviceGetProperties(ze_device_handle_t handle, ze_device_propertie
 SIM_API int zeDeviceGetCommandQueueGroupProperties(ze_device_handle_t handle, std::uint32_t* count,
                                                    ze_command_queue_group_properties_t* out) {
   return on_root(__func__, handle, [&](int) {
+    check_pointers(count);
     *count = 1;
     if (!out) return;
     out->flags =
@@ -151,6 +170,7 @@ SIM_API int zeDeviceGetCommandQueueGroupProperties(ze_device_handle_t handle, st
 
 SIM_API int zeDevicePciGetPropertiesExt(ze_device_handle_t handle, ze_pci_ext_properties_t* out) {
   return on_root(__func__, handle, [&](int device) {
+    check_pointers(out);
     check_type(out->stype, ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES);
     const long pci = machine().devices[device].pci;
     require(pci >= 0, ZE_RESULT_ERROR_UNSUPPORTED_FEATURE);
@@ -162,6 +182,7 @@ SIM_API int zeDevicePciGetPropertiesExt(ze_device_handle_t handle, ze_pci_ext_pr
 SIM_API int zeDeviceCanAccessPeer(ze_device_handle_t handle, ze_device_handle_t peer,
                                   ze_bool_t* answer) {
   return on_root(__func__, handle, [&](int device) {
+    check_pointers(answer);
     *answer = handle == peer || machine().link(device, root_at(peer).device).access;
   });
 }
@@ -171,6 +192,7 @@ SIM_API int zeDeviceGetP2PProperties(ze_device_handle_t handle, ze_device_handle
                                      ze_device_p2p_properties_t* out) {
   return on_root(__func__, handle, [&](int device) {
     const Link& link = machine().link(device, root_at(peer).device);
+    check_pointers(out);
     if (handle != peer && !link.access) return;
     out->flags = ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS;
     if (handle == peer || link.atomics) out->flags |= ZE_DEVICE_P2P_PROPERTY_FLAG_ATOMICS;
@@ -178,7 +200,10 @@ SIM_API int zeDeviceGetP2PProperties(ze_device_handle_t handle, ze_device_handle
 }
 
 SIM_API int zeDeviceGetFabricVertexExp(ze_device_handle_t handle, ze_fabric_vertex_handle_t* out) {
-  return on_root(__func__, handle, [&](int) { *out = handle; });
+  return on_root(__func__, handle, [&](int) {
+    check_pointers(out);
+    *out = handle;
+  });
 }
 
 // An edge's handle is its link. A link with no count is one edge that passes through a third tile.
@@ -186,6 +211,7 @@ SIM_API int zeFabricEdgeGetExp(ze_fabric_vertex_handle_t handle, ze_fabric_verte
                                std::uint32_t* count, ze_fabric_edge_handle_t* out) {
   return on_root(__func__, handle, [&](int device) {
     const Link& link = machine().link(device, root_at(peer).device);
+    check_pointers(count);
     require(link.kind != "unknown", ZE_RESULT_ERROR_UNSUPPORTED_FEATURE);
     // The driver reads Xe Link edges through libnl-genl, and says nothing if that is missing.
     const bool is_unlisted = link.kind == "pcie" || (link.kind == "xelink" && machine().no_libnl);
@@ -198,6 +224,8 @@ SIM_API int zeFabricEdgeGetExp(ze_fabric_vertex_handle_t handle, ze_fabric_verte
 SIM_API int zeFabricEdgeGetPropertiesExp(ze_fabric_edge_handle_t edge,
                                          ze_fabric_edge_exp_properties_t* out) {
   return in_ze(__func__, [&] {
+    check_handle(edge);
+    check_pointers(out);
     check_type(out->stype, ZE_STRUCTURE_TYPE_FABRIC_EDGE_EXP_PROPERTIES);
     const Link& link = *static_cast<const Link*>(edge);
     const char* over_xelink = link.count > 0 ? "XeLink" : "MDFI-XeLink";

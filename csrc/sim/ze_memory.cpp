@@ -6,35 +6,52 @@
 namespace torch_peer::sim {
 namespace {
 
-// Null for host memory.
-ZeBlock* block_holding(const void* address) {
+constexpr std::size_t kLargestAllocation = std::size_t{1} << 30;
+
+// Null for host memory. Intel's driver will not make a range resident that outruns its allocation;
+// what it does with such a copy is not established, and here it is refused alike.
+ZeBlock* block_holding(const void* address, std::size_t size) {
+  check_pointers(address);
   const auto* byte = static_cast<const unsigned char*>(address);
   const auto after = ze_state().blocks.upper_bound(byte);
   if (after == ze_state().blocks.begin()) return nullptr;
   auto& [start, block] = *std::prev(after);
-  return byte < start + block.bytes.size() ? &block : nullptr;
+  const unsigned char* end = start + block.bytes.size();
+  if (byte >= end) return nullptr;
+  require(size <= static_cast<std::size_t>(end - byte), ZE_RESULT_ERROR_INVALID_ARGUMENT);
+  return &block;
 }
 
-ZeBlock& device_block(const void* address) {
-  ZeBlock* block = block_holding(address);
+ZeBlock& device_block(ze_context_handle_t context, const void* address, std::size_t size) {
+  check_handle(context);
+  ZeBlock* block = block_holding(address, size);
   require(block, ZE_RESULT_ERROR_INVALID_ARGUMENT);
   return *block;
 }
 
 }  // namespace
 
-SIM_API int zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t*,
+SIM_API int zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t* description,
                             ze_context_handle_t* context) {
   return in_ze(__func__, [&] {
+    check_handle(driver);
+    check_pointers(description, context);
+    require(description->flags <= 1, ZE_RESULT_ERROR_INVALID_ENUMERATION);
     pay_for_context(-1);
     *context = driver;
   });
 }
 
-SIM_API int zeCommandListCreateImmediate(ze_context_handle_t, ze_device_handle_t handle,
+SIM_API int zeCommandListCreateImmediate(ze_context_handle_t context, ze_device_handle_t handle,
                                          const ze_command_queue_desc_t* description,
                                          ze_command_list_handle_t* commands) {
   return on_root(__func__, handle, [&](int device) {
+    check_handle(context);
+    check_pointers(description, commands);
+    require(description->mode <= ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS &&
+                description->priority <= ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH,
+            ZE_RESULT_ERROR_INVALID_ENUMERATION);
+    require(description->ordinal == 0, ZE_RESULT_ERROR_INVALID_ARGUMENT);  // the only queue group
     require(description->mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS,
             ZE_RESULT_ERROR_UNSUPPORTED_FEATURE);
     require(!machine().devices[device].is("busy"), ZE_RESULT_ERROR_NOT_AVAILABLE);
@@ -43,12 +60,16 @@ SIM_API int zeCommandListCreateImmediate(ze_context_handle_t, ze_device_handle_t
   });
 }
 
-SIM_API int zeMemAllocDevice(ze_context_handle_t, const ze_device_mem_alloc_desc_t*,
-                             std::size_t size, std::size_t, ze_device_handle_t handle, void** out) {
+SIM_API int zeMemAllocDevice(ze_context_handle_t context,
+                             const ze_device_mem_alloc_desc_t* description, std::size_t size,
+                             std::size_t alignment, ze_device_handle_t handle, void** out) {
   return on_root(__func__, handle, [&](int device) {
-    require(size > 0, ZE_RESULT_ERROR_UNSUPPORTED_SIZE);
-    require(size <= std::size_t{1} << 30 && !machine().devices[device].is("full"),
-            ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
+    check_handle(context);
+    check_pointers(description, out);
+    require(description->flags <= 7, ZE_RESULT_ERROR_INVALID_ENUMERATION);
+    require(size > 0 && size <= kLargestAllocation, ZE_RESULT_ERROR_UNSUPPORTED_SIZE);
+    require((alignment & (alignment - 1)) == 0, ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT);
+    require(!machine().devices[device].is("full"), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
     ZeBlock block{std::vector<unsigned char>(size), device, {device}};
     unsigned char* address = block.bytes.data();
     ze_state().blocks.emplace(address, std::move(block));
@@ -57,10 +78,10 @@ SIM_API int zeMemAllocDevice(ze_context_handle_t, const ze_device_mem_alloc_desc
   });
 }
 
-SIM_API int zeContextMakeMemoryResident(ze_context_handle_t, ze_device_handle_t handle,
-                                        void* address, std::size_t) {
+SIM_API int zeContextMakeMemoryResident(ze_context_handle_t context, ze_device_handle_t handle,
+                                        void* address, std::size_t size) {
   return on_root(__func__, handle, [&](int device) {
-    ZeBlock& block = device_block(address);
+    ZeBlock& block = device_block(context, address, size);
     const Link& link = machine().link(device, block.owner);
     require(device == block.owner || (link.access && link.fault != "ipc_refused"),
             ZE_RESULT_ERROR_INVALID_ARGUMENT);
@@ -69,10 +90,10 @@ SIM_API int zeContextMakeMemoryResident(ze_context_handle_t, ze_device_handle_t 
 }
 
 // As releases 24.52 to 26.31 do, it looks for the buffer only on the accessor's own card.
-SIM_API int zeContextEvictMemory(ze_context_handle_t, ze_device_handle_t handle, void* address,
-                                 std::size_t) {
+SIM_API int zeContextEvictMemory(ze_context_handle_t context, ze_device_handle_t handle,
+                                 void* address, std::size_t size) {
   return on_root(__func__, handle, [&](int device) {
-    ZeBlock& block = device_block(address);
+    ZeBlock& block = device_block(context, address, size);
     const long card = machine().devices[device].pci;
     require(device == block.owner || (card >= 0 && card == machine().devices[block.owner].pci),
             ZE_RESULT_ERROR_INVALID_ARGUMENT);
@@ -83,10 +104,11 @@ SIM_API int zeContextEvictMemory(ze_context_handle_t, ze_device_handle_t handle,
 // The error for a copy that touches an unreachable device is not established.
 SIM_API int zeCommandListAppendMemoryCopy(ze_command_list_handle_t commands, void* target,
                                           const void* source, std::size_t size, ze_event_handle_t,
-                                          std::uint32_t, ze_event_handle_t*) {
+                                          std::uint32_t wait_count, ze_event_handle_t* waits) {
   return on_root(__func__, commands, [&](int device) {
-    const ZeBlock* to = block_holding(target);
-    const ZeBlock* from = block_holding(source);
+    require(waits || wait_count == 0, ZE_RESULT_ERROR_INVALID_SIZE);
+    const ZeBlock* to = block_holding(target, size);
+    const ZeBlock* from = block_holding(source, size);
     for (const ZeBlock* block : {to, from}) {
       if (!block || block->owner == device) continue;
       require(machine().link(device, block->owner).access, ZE_RESULT_ERROR_INVALID_ARGUMENT);

@@ -38,6 +38,16 @@ struct ZeState {
 ZeState& ze_state();
 const RootDevice& root_at(void* handle);
 
+// ze_api.h gives these codes. Without the loader's validation layer, a real driver may crash.
+inline void check_handle(const void* handle) {
+  require(handle, ZE_RESULT_ERROR_INVALID_NULL_HANDLE);
+}
+
+template <class... Values>
+void check_pointers(const Values*... pointers) {
+  require((pointers && ...), ZE_RESULT_ERROR_INVALID_NULL_POINTER);
+}
+
 template <class Body>
 int in_ze(const char* function, Body body, int device = -1) {
   return status_of([&] {
