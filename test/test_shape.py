@@ -36,7 +36,7 @@ TORCH_LAYERS = [
 ]
 VENDOR_WORDS = re.compile(
     r"(?i)nvidia|nvml|nvlink|nvswitch|imex|xe ?link|level.?zero|libnl|\bintel\b|\bmig\b|\bmps\b"
-    r"|(?-i:CUDA_|\bZE_|ONEAPI_|GPU-)"
+    r"|(?-i:CUDA_(?!ALLOC)|\bZE_|ONEAPI_|GPU-)"
 )
 DEVICE_TYPES = re.compile(r"(?i)\b(cuda|xpu)\b(?!:0)")  # "cuda:0" is an example in a message
 
