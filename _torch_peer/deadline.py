@@ -69,22 +69,29 @@ class Background(Generic[Result]):
 def map_within(
     function: Callable[[Item], Result], items: Sequence[Item], patience: float, deadline: Deadline
 ) -> tuple[dict[Item, Result], list[Item]]:
-    """The results so far, and the items that stuck for `patience` seconds. Errors are raised."""
+    """The results so far, and the items that stuck of their own accord. Errors are raised.
+
+    After `patience` seconds on one item, the rest go on without it. If the next sticks as well,
+    it may only be waiting for the same lock, so it is in neither list.
+    """
     remaining = list(reversed(items))
     results: dict[Item, Result] = {}
+    abandoned: dict[Item, Background[None]] = {}
     stuck: list[Item] = []
     current: list[tuple[Item, float]] = []
+    half_time = deadline.at_most(deadline.left() / 2)
 
     def work() -> None:
         while remaining and deadline.left():
             item = remaining.pop()
             current[:] = [(item, time.monotonic())]
             results[item] = function(item)
-            if item in stuck:  # another thread has taken over
+            if item in abandoned:  # another thread has taken over
                 return
 
     while remaining and deadline.left():
         current.clear()
+        answered_before = len(results)
         worker = Background(work)
         while deadline.left():
             if worker.ends_by(deadline.at_most(0.1)):
@@ -92,7 +99,13 @@ def map_within(
                 break
             overdue = [item for item, began in current if time.monotonic() - began >= patience]
             if overdue:
-                stuck += overdue
+                stuck += overdue if not abandoned or len(results) > answered_before else []
+                abandoned[overdue[0]] = worker
                 break
+    # They may only be slow, as a driver's first call can be.
+    grace = half_time.at_most(4 * patience)
+    for worker in abandoned.values():
+        if worker.ends_by(grace):
+            worker.result(grace)
     answered = results.copy()
     return answered, [item for item in stuck if item not in answered]

@@ -157,6 +157,21 @@ def test_segments_of_an_earlier_setting_are_covered(cuda_torch, history, were_ex
     assert events("access_granted") == [(0, 1)] * were_expandable and tensor.numel()
 
 
+@pytest.mark.parametrize("how", ["a later setting", "reset counters"])
+def test_memory_history_does_not_hide_expandable_segments(cuda_torch, how):
+    simulate(healthy(2))
+    torch.cuda.memory._record_memory_history(stacks="python")
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if how == "a later setting":
+        torch._C._accelerator_setAllocatorSettings("max_split_size_mb:128")
+    else:
+        tensor = torch.empty(1, device=1)
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        torch.cuda.reset_accumulated_memory_stats(tensor.device)
+    enable(0, 1)
+    assert events("access_granted") == [(0, 1)]
+
+
 def test_enabling_names_no_frames_of_the_memory_history(cuda_torch):
     simulate(healthy(2))
     torch.cuda.memory._record_memory_history()

@@ -175,6 +175,12 @@ def test_without_nvml_access_is_right_and_the_rest_is_unknown(fault):
     assert not is_fully_connected([0, 5])
 
 
+def test_a_refused_look_up_by_address_falls_back_to_the_uuid():
+    refused = {"function": "nvmlDeviceGetHandleByPciBusId*", "error": 4}
+    simulate(changed(mig(), calls=[refused]))
+    assert [device.uuid[:4] for device in topology().devices] == ["MIG-", "MIG-", "GPU-"]
+
+
 def test_a_missing_nvml_library():
     simulate("gb200")
     code = "import torch_peer as p; print(p.topology().link(0, 1).kind, p.supports_fabric(0))"

@@ -162,8 +162,9 @@ def test_a_gpu_that_cannot_be_used_is_inconclusive(trait, reason):
     assert trait == "full" or (1,) not in events("context_created")
 
 
-def test_peers_taken_by_other_jobs_are_inconclusive():
-    simulate(healthy(2, calls=[{"function": "cuIpcOpenMemHandle_v2", "error": 711, "device": 0}]))
+@pytest.mark.parametrize("error", [711, 807, 810])
+def test_what_other_jobs_take_or_spoil_is_inconclusive(error):
+    simulate(healthy(2, calls=[{"function": "cuIpcOpenMemHandle_v2", "error": error, "device": 0}]))
     assert not_verified(verify()) == {(0, 1): "inconclusive"}
 
 
@@ -196,6 +197,19 @@ def test_a_query_that_hangs_costs_only_its_pair():
     stuck = {"function": "zeDeviceCanAccessPeer", "delay_ms": 600_000, "device": 0}
     simulate(healthy(2, device_type="xpu", calls=[stuck]))
     assert not_verified(verify(["xpu:0", "xpu:1"], timeout=10)) == {(0, 1): "timeout"}
+
+
+def test_queries_that_queue_behind_a_stuck_one_are_not_blamed():
+    stuck = {"function": "zeDeviceGetP2PProperties", "delay_ms": 600_000, "times": 1}
+    simulate(healthy(3, device_type="xpu", calls=[stuck]))
+    result = statuses(verify(["xpu:0", "xpu:1", "xpu:2"], timeout=5))
+    assert result.pop((0, 1)) == "timeout" and set(result.values()) == {"inconclusive"}
+
+
+def test_a_slow_first_query_is_no_hang():
+    slow = {"function": "zeDeviceGetP2PProperties", "delay_ms": 2500, "times": 1}
+    simulate(healthy(2, device_type="xpu", calls=[slow]))
+    assert verify(["xpu:0", "xpu:1"], timeout=9).ok
 
 
 def test_a_driver_that_hangs_in_the_caller_is_an_error_by_the_deadline():

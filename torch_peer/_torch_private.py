@@ -54,15 +54,34 @@ def is_compiling_for_later() -> bool:
 
 def has_expandable_segments() -> bool:
     """Whether the CUDA allocator has such segments, or will make them."""
-    last_settings = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
-    if last_settings is None or not torch._C._cuda_isHistoryEnabled():
-        snapshot = torch.cuda.memory._snapshot()
-        segments = (segment["is_expandable"] for segment in snapshot["segments"])
-        return snapshot["allocator_settings"]["expandable_segments"] or any(segments)
     # With memory history on, a snapshot takes seconds, as it names every recorded frame.
-    texts = [os.environ.get(f"PYTORCH_{name}_CONF", "") for name in ("ALLOC", "CUDA_ALLOC")]
-    values = re.findall(r"expandable_segments\s*:\s*(\w+)", ",".join([*texts, last_settings()]))
-    # Mapping such memory counts as an allocation, and adds no segment.
-    counts = map(torch.cuda.memory_stats, range(torch.cuda.device_count()))
-    mapped = (count["num_device_alloc"] > count["segment.all.allocated"] for count in counts)
-    return values[-1:] == ["True"] or any(mapped)
+    known = _expandable_without_snapshot() if torch._C._cuda_isHistoryEnabled() else None
+    if known is not None:
+        return known
+    snapshot = torch.cuda.memory._snapshot()
+    segments = (segment["is_expandable"] for segment in snapshot["segments"])
+    return snapshot["allocator_settings"]["expandable_segments"] or any(segments)
+
+
+def _expandable_without_snapshot() -> bool | None:
+    """None where the cheap signs leave any doubt."""
+    if not hasattr(torch._C, "_accelerator_getAllocatorSettings"):
+        return None
+    # Only the last text is kept, while a setting that it leaves out stays as it was.
+    text = torch._C._accelerator_getAllocatorSettings()
+    values = re.findall(r"expandable_segments\s*:\s*(\w+)", text)
+    if values[-1:] == ["True"]:
+        return True
+    is_first_text = text in [
+        os.environ.get(f"PYTORCH_{n}_CONF", "") for n in ("ALLOC", "CUDA_ALLOC")
+    ]
+    if not values and not is_first_text:
+        return None
+    for count in map(torch.cuda.memory_stats, range(torch.cuda.device_count())):
+        taken, freed, held = (
+            count[f"reserved_bytes.all.{n}"] for n in ("allocated", "freed", "current")
+        )
+        # Mapping such memory counts as an allocation, and adds no segment. The counts can be reset.
+        if count["num_device_alloc"] > count["segment.all.allocated"] or taken - freed != held:
+            return None
+    return False

@@ -22,9 +22,7 @@ def _label(link: "Link") -> tuple[str, str, str]:
     return "XL*", "XL*", "Xe Link, through another tile"
 
 
-_FAST_LINKS = {
-    "xelink": FastLink(_label, "look at the Xe Link ports in 'xpu-smi health' and the kernel log")
-}
+_FAST_LINKS = {"xelink": FastLink(_label, "look for Xe Link port errors in the kernel log")}
 _TRAITS = {"integrated": None}
 
 

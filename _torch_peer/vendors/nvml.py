@@ -126,9 +126,13 @@ class Gpu:
     @staticmethod
     def find(key: str, pci_address: str | None) -> "Gpu":
         """By address first: the look-up by UUID fails for every GPU once any is lost."""
-        card = pci_address and optional(pynvml.nvmlDeviceGetHandleByPciBusId, pci_address)
-        if card and optional(pynvml.nvmlDeviceGetUUID, card) == f"GPU-{key}":
-            return Gpu(card, f"GPU-{key}")
+        try:
+            card = pci_address and required(pynvml.nvmlDeviceGetHandleByPciBusId, pci_address)
+            if card and required(pynvml.nvmlDeviceGetUUID, card) == f"GPU-{key}":
+                return Gpu(card, f"GPU-{key}")
+        except DriverError as error:
+            if error.kind == ErrorKind.LOST:
+                raise
         for printed in (f"GPU-{key}", f"MIG-{key}"):
             try:
                 handle = optional(pynvml.nvmlDeviceGetHandleByUUID, printed)

@@ -29,8 +29,8 @@ def _iommu(addresses: Sequence[str]) -> str | None:
     for address, mode in modes.items():
         if mode and mode.startswith("DMA"):
             return (
-                f"the IOMMU translates for {address} (mode {mode}), so boot with iommu=pt or turn "
-                "the IOMMU off"
+                f"the IOMMU translates for {address} (mode {mode}), so boot with iommu=pt "
+                "(iommu.passthrough=1 on Arm) or turn the IOMMU off"
             )
     if modes and None not in modes.values():
         return None

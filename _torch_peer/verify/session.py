@@ -63,7 +63,7 @@ def _advised(
 ) -> dict[KeyPair, Finding]:
     advised = dict(findings)
     for pair, finding in findings.items():
-        if finding.is_fault:
+        if finding.is_fault and pair[0] != pair[1]:
             kind = survey.kinds.get(frozenset(pair), "unknown")
             addresses = [survey.addresses[key] for key in pair if key in survey.addresses]
             tips = advice(vendor, finding, kind, addresses)

@@ -1,6 +1,7 @@
 #include <cstdio>
 #include <cstring>
 #include <iterator>
+#include <mutex>
 
 #include "../registry.h"
 #include "driver.h"
@@ -11,6 +12,14 @@ namespace {
 template <std::size_t N>
 std::string text(const char (&field)[N]) {
   return {field, strnlen(field, N)};
+}
+
+// The driver fills its table of the fabric on first use, with no lock of its own. A forked child
+// is refused by driver() before it can reach this one.
+std::unique_lock<std::mutex> lock_fabric() {
+  static std::mutex& mutex = *new std::mutex;
+  driver();
+  return std::unique_lock(mutex);
 }
 
 class IntelBackend final : public Backend {
@@ -79,12 +88,14 @@ class IntelBackend final : public Backend {
 
   static std::uint32_t p2p_flags(int device, int peer) {
     auto properties = zeroed<ze_device_p2p_properties_t>(ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES);
+    const auto lock = lock_fabric();
     driver().zeDeviceGetP2PProperties(gpu(device).handle, gpu(peer).handle, &properties);
     return properties.flags;
   }
 
   static ze_fabric_vertex_handle_t vertex(int device) {
     ze_fabric_vertex_handle_t vertex = nullptr;
+    const auto lock = lock_fabric();
     driver().zeDeviceGetFabricVertexExp(gpu(device).handle, &vertex);
     return vertex;
   }

@@ -49,8 +49,12 @@ using CUstream = void*;
     "libcuda and the kernel module are from different releases; reboot after an upgrade")          \
   X(CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE, 804, kOther,                                        \
     "the kernel driver is too old, and this GPU cannot use the forward-compatibility package")     \
+  X(CUDA_ERROR_MPS_CONNECTION_FAILED, 805, kBusy, "")                                              \
+  X(CUDA_ERROR_MPS_RPC_FAILURE, 806, kBusy, "")                                                    \
+  X(CUDA_ERROR_MPS_SERVER_NOT_READY, 807, kBusy, "")                                               \
   X(CUDA_ERROR_MPS_MAX_CLIENTS_REACHED, 808, kBusy, "")                                            \
   X(CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED, 809, kBusy, "")                                        \
+  X(CUDA_ERROR_MPS_CLIENT_TERMINATED, 810, kBusy, "")                                              \
   X(CUDA_ERROR_UNKNOWN, 999, kOther, "")
 
 enum : int {
