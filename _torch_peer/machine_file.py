@@ -20,7 +20,7 @@ from .model import (
     Topology,
     Verdict,
 )
-from .vendor import LOST, Vendor, dashed, normal_pci_address
+from .vendor import DASHED_UUID, LOST, Vendor, normal_pci_address
 
 FORMAT, VERSION = "torch_peer.machine", 2
 MAX_BYTES, MAX_DEVICES, MAX_PAIR_SETTINGS = 32 << 20, 128, 200_000
@@ -122,11 +122,10 @@ def _one_per_line(items: list[dict[str, Any]]) -> str:
     return "[" + ",".join(f"\n    {json.dumps(item)}" for item in items) + "\n  ]"
 
 
-_UUID = r"(?i:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})"
 _any_text = or_null(text(r"(?s).*", "text"))
 _index = integer(0, MAX_DEVICES - 1)
 _fabric = record(
-    {"cluster_uuid": text(_UUID, "a UUID"), "clique_id": integer(0, 2**32 - 1)},
+    {"cluster_uuid": text(DASHED_UUID, "a UUID"), "clique_id": integer(0, 2**32 - 1)},
     required=("cluster_uuid", "clique_id"),
 )
 _device = record(
@@ -267,9 +266,10 @@ def _read_device(vendor: Vendor | None, index: int, given: Mapping[str, Any]) ->
     if vendor:
         _drivers_name(name or "", f"devices[{index}].name")
         if uuid is None:
-            uuid = dashed(hashlib.sha256(f"{index} {name}".encode()).digest()[:16])
-        spelling = text(vendor.uuid_prefix + _UUID, "a UUID as the vendor's own tool prints it")
-        spelling(uuid, f"devices[{index}].uuid")
+            uuid = vendor.default_uuid(hashlib.sha256(f"{index} {name}".encode()).digest()[:16])
+        else:
+            spelling = text(vendor.uuid_pattern, "a UUID as the vendor's own tool prints it")
+            spelling(uuid, f"devices[{index}].uuid")
         address = address or vendor.default_pci_address(index)
     fabric = given.get("fabric")
     fabric = fabric and Fabric(fabric["cluster_uuid"], fabric["clique_id"])
@@ -328,8 +328,10 @@ def _check(topology: Topology, vendor: Vendor | None) -> None:
             lacking = vendor.name if vendor else topology.device_type
             raise MachineFileError(f"{where} has the kind {link.kind}, which {lacking} lacks")
     if vendor:
-        uuids = [vendor.uuid_bytes(device.uuid or "") for device in topology.devices]
-        for index, uuid in enumerate(uuids):
-            if (first := uuids.index(uuid)) < index:
-                raise MachineFileError(f"devices[{index}].uuid repeats that of devices[{first}]")
+        keys = [vendor.key_field(device) for device in topology.devices]
+        for index, key in enumerate(keys):
+            if (first := keys.index(key)) < index:
+                raise MachineFileError(
+                    f"devices[{index}].{key[0]} repeats that of devices[{first}]"
+                )
         vendor.check_machine(topology)

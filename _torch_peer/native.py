@@ -61,7 +61,7 @@ class NativeBackend(Backend):
 
     def has_atomics(self, device: int, peer: int) -> bool | None:
         pair = self.handles[device], self.handles[peer]
-        return if_offered(lambda: _C.has_atomics(self.vendor.name, *pair))
+        return if_offered(lambda: self.vendor.has_atomics(*pair))
 
     def current_device(self) -> int:
         return _C.current_device(self.vendor.name)

@@ -66,3 +66,18 @@ def acs_redirects(bridge: str) -> bool | None:
             return bool(control & _ACS_REDIRECTS)
         offset = header >> 20 & 0xFFC
     return False
+
+
+def numbered_tables(folder: str) -> dict[int, dict[str, int]]:
+    """The lines of "name number" in each folder/N/properties that can be read, in order."""
+    try:
+        numbers = sorted(int(name) for name in os.listdir(folder) if name.isdigit())
+    except OSError:
+        return {}
+    texts = {number: read_line(f"{folder}/{number}/properties") for number in numbers}
+    return {number: _table(text) for number, text in texts.items() if text}
+
+
+def _table(text: str) -> dict[str, int]:
+    rows = (line.split() for line in text.splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}

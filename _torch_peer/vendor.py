@@ -11,7 +11,7 @@ from .errors import DriverError
 from .log import logger
 
 if TYPE_CHECKING:  # helpers need none of these, and they are slow to make
-    from .model import Fabric, Link, Topology
+    from .model import Device, Fabric, Link, Topology
 
 Fact = TypeVar("Fact")
 #: Variables to set or, by None, to remove.
@@ -19,6 +19,7 @@ Changes = dict[str, str | None]
 
 #: The trait of a GPU that has stopped responding.
 LOST = "lost"
+DASHED_UUID = r"(?i:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})"
 
 
 def dashed(uuid: bytes) -> str:
@@ -124,6 +125,8 @@ class TransferSetUp(NamedTuple):
     in_one_process: bool = False
     #: Whether the driver answers the plain query by trying a transfer.
     query_crosses_link: bool = False
+    #: Whether a failure to map the owner's memory says anything about the link.
+    mapping_tries_link: bool = True
 
 
 class Vendor:
@@ -137,13 +140,15 @@ class Vendor:
     masks: tuple[str, ...] = ()
     #: Cached verdicts end when one of these changes.
     kernel_modules: tuple[str, ...] = ()
+    #: And when one of these does, as they change how a transfer is made.
+    transfer_variables: tuple[str, ...] = ()
     fast_links: Mapping[str, FastLink] = {}
     #: Codes for "no access", and what they mean.
     refusals: Mapping[str, str] = {}
     #: Traits that its devices may have in a machine file, with what a report says of each.
     traits: Mapping[str, str | None] = {}
-    #: A pattern for what may come before a UUID in a machine file.
-    uuid_prefix = ""
+    #: How a machine file may spell a UUID.
+    uuid_pattern = DASHED_UUID
     fabric: FabricTerms | None = None
     transfer = TransferSetUp()
 
@@ -163,11 +168,11 @@ class Vendor:
 
     # Identity.
 
-    def uuid_text(self, uuid: bytes) -> str:
+    def uuid_text(self, uuid: bytes) -> str | None:
         return dashed(uuid)
 
-    def uuid_bytes(self, text: str) -> bytes:
-        return bytes.fromhex(text[-36:].replace("-", ""))
+    def uuid_bytes(self, text: str | None) -> bytes:
+        return bytes.fromhex((text or "")[-36:].replace("-", ""))
 
     def uuid(self, handle: int) -> str | None:
         return if_offered(lambda: self.uuid_text(_C.uuid(self.name, handle)))
@@ -179,11 +184,31 @@ class Vendor:
         """How the vendor's tools and masks name a GPU, as far as its key tells."""
         return key
 
+    # Links.
+
+    def has_atomics(self, handle: int, peer: int) -> bool:
+        return _C.has_atomics(self.name, handle, peer)
+
     @contextmanager
     def wiring(self, identities: Mapping[int, Identity]) -> Iterator[Wiring]:
         yield Wiring(identities)
 
+    # The ids that frameworks take from a mask. These calls do not start the driver.
+
+    def has_physical_gpus(self) -> bool:
+        return False
+
+    def physical_keys(self, physical_ids: Sequence[int]) -> list[str]:
+        raise DriverError(f"{self.name} has no physical ids")
+
+    def all_on_fast_links(self, physical_ids: Sequence[int]) -> bool:
+        raise DriverError(f"{self.name} has no physical ids")
+
     # Helper processes.
+
+    def helper_variables(self) -> Changes:
+        """What every helper needs in order to bind the same library as this process."""
+        return {}
 
     def unmask(self) -> Changes:
         """Lets a process see all the GPUs that it may open."""
@@ -205,6 +230,14 @@ class Vendor:
         return None
 
     # Machine files.
+
+    def default_uuid(self, made_up: bytes) -> str | None:
+        """For a simulated device that has none, if the vendor's devices all do."""
+        return dashed(made_up)
+
+    def key_field(self, device: Device) -> tuple[str, object]:
+        """The name and value of the field that no two devices may share."""
+        return "uuid", self.uuid_bytes(device.uuid)
 
     def default_pci_address(self, index: int) -> str | None:
         """For a simulated device that has none, if the vendor's devices all do."""

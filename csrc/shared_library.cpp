@@ -7,11 +7,11 @@
 
 namespace torch_peer {
 
-SharedLibrary::SharedLibrary(const char* soname, Failure failure)
-    : soname_(soname), failure_(failure), handle_(dlopen(soname, RTLD_LAZY | RTLD_LOCAL)) {
+SharedLibrary::SharedLibrary(std::string soname, Failure failure)
+    : soname_(soname), failure_(failure), handle_(dlopen(soname.c_str(), RTLD_LAZY | RTLD_LOCAL)) {
   if (handle_) return;
   const char* reason = dlerror();
-  throw Error(Kind::kAbsent, reason ? reason : std::string(soname) + ": cannot be loaded");
+  throw Error(Kind::kAbsent, reason ? reason : soname + ": cannot be loaded");
 }
 
 void* SharedLibrary::find(const char* symbol) const { return dlsym(handle_, symbol); }

@@ -12,7 +12,7 @@ class SharedLibrary {
   // Throws the Error that describes a non-zero status from `function`.
   using Failure = void (*)(const SharedLibrary& library, const char* function, int status);
 
-  SharedLibrary(const char* soname, Failure failure);
+  SharedLibrary(std::string soname, Failure failure);
 
   // Null if the library lacks the symbol.
   void* find(const char* symbol) const;
@@ -24,7 +24,7 @@ class SharedLibrary {
   [[noreturn]] void missing(const char* symbol) const;
 
  private:
-  const char* soname_;
+  std::string soname_;
   Failure failure_;
   void* handle_;
 };
@@ -48,10 +48,8 @@ class Function {
     return result != harmless;
   }
 
-  // For clean-up while another error is on its way out.
-  void quietly(Args... args) const noexcept {
-    if (address_) address_(args...);
-  }
+  // For clean-up while another error is on its way out. Returns whether it worked.
+  bool quietly(Args... args) const noexcept { return address_ && address_(args...) == 0; }
 
  private:
   using Pointer = int (*)(Args...);

@@ -6,6 +6,7 @@ So a fork server starts with them, imports torch once, and forks a child for eac
 
 import ast
 import contextlib
+import importlib.util
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -25,6 +26,9 @@ TIME_LIMIT = 240
 MASKS = (
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HSA_ENABLE_IPC_MODE_LEGACY",
     "ZE_AFFINITY_MASK",
     "ZE_FLAT_DEVICE_HIERARCHY",
 )
@@ -152,6 +156,27 @@ def new_loader():
     return fetched("level-zero") / "lib/libze_loader.so.1"
 
 
+@pytest.fixture
+def real_hip():
+    return fetched("hip") / "lib"
+
+
+@pytest.fixture
+def hip_headers():
+    triton = importlib.util.find_spec("triton") or missing_oracle("needs the package triton")
+    return Path(triton.origin).parent / "backends/amd/include"
+
+
+@pytest.fixture
+def opencl_cpu():
+    return fetched("opencl-cpu") / "lib"
+
+
+@pytest.fixture
+def spirv_tools():
+    return system_file("bin/spirv-val", "spirv-tools").parent
+
+
 def system_file(pattern, package):
     return next(Path("/usr").glob(pattern), None) or missing_oracle(f"needs the package {package}")
 
@@ -183,6 +208,10 @@ ORACLES = {
     "system_loader",
     "ze_headers",
     "graphviz",
+    "real_hip",
+    "hip_headers",
+    "opencl_cpu",
+    "spirv_tools",
 }
 
 

@@ -26,7 +26,8 @@ from torch_peer import sim
 
 ROOT = Path(__file__).parents[1]
 CUDA_BUILD = bool(torch.version.cuda)
-SHIPPED_CUDA = [name for name in machines.shipped_names() if name != "intel-max"]
+SHIPPED_CUDA = [n for n in machines.shipped_names() if machines.load(n).vendor.name == "nvidia"]
+SHIPPED_AMD = [n for n in machines.shipped_names() if machines.load(n).vendor.name == "amd"]
 
 
 def scratch():
@@ -95,6 +96,18 @@ def one_way(device_type="cuda", **changes):
     return machine(3, *links, device_type=device_type, **changes)
 
 
+def as_amd(document):
+    """The same machine, of AMD cards that have no UUID."""
+    devices = [{**device, "uuid": None} for device in document["devices"]]
+    return {**document, "version": 2, "vendor": "amd", "devices": devices}
+
+
+def as_cpu_build():
+    """Only a CPU build of torch lets the system's HIP answer, and CI's is a CUDA build."""
+    torch.version.cuda = None
+    torch.backends.cuda.is_built = lambda: False
+
+
 def mixed_models():
     """Two bridged 3090s, then two slower cards of different models."""
     document = machine(
@@ -122,7 +135,7 @@ def events(name, pid=None):
 
 def vendor_calls():
     """How often each was made, in a simulation with `trace`."""
-    return Counter(e.name for e in sim.events() if re.match("(cu|nvml|ze)[A-Z]", e.name))
+    return Counter(e.name for e in sim.events() if re.match("(cu|hip|hiprtc|nvml|ze)[A-Z]", e.name))
 
 
 def processes():

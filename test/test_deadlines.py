@@ -12,6 +12,8 @@ import torch.distributed as dist
 from ranks import free_port
 from support import (
     Fork,
+    as_amd,
+    as_cpu_build,
     between,
     case,
     changed,
@@ -70,6 +72,7 @@ def group():
 CALLS = {
     "verify": (BRIDGE, verify),
     "xpu verify": (XPU, lambda: verify("xpu:0", "xpu:1")),
+    "amd verify": (as_amd(healthy(2)), lambda: (as_cpu_build(), verify())[1]),
     "compat": (BRIDGE, lambda: vllm._can_p2p(0, 2)),
     "patch": (BRIDGE, patched),
     "command": (shipped("gb200") | {"links": [between((0, 1), access=True)]}, command),

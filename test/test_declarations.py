@@ -17,9 +17,10 @@ CSRC = ROOT / "csrc"
 def checks_for(sources, vendor_headers, only=None):
     """C++ that includes our sources and then the vendor's, and compiles only if they agree."""
     text = "\n".join((CSRC / source).read_text() for source in sources).replace("\\\n", " ")
-    vendor_name = r"\b(?:CU|CUDA|ZE|NVML)_[A-Z0-9_]+|\bcudaError\w+|\bnvmlGpuFabricInfo_v\d\b"
+    vendor_name = r"\b(?:CU|CUDA|ZE|NVML)_[A-Z0-9_]+|"
+    vendor_name += r"\b(?:cuda|hip)Error\w+|\bhip(?:Memcpy|DevP2P)\w+|\bnvmlGpuFabricInfo_v\d\b"
     constants = set(re.findall(rf"({vendor_name})(?: =|,) (?:0x)?\d", text))
-    functions = set(re.findall(r"SIM_API [\w *]+ ((?:cu|ze|nvml)\w+)\(", text))
+    functions = set(re.findall(r"SIM_API [\w *]+ ((?:cu|ze|nvml|hip(?!rtc))\w+)\(", text))
     functions |= {f"{name}ProcAddrTable" for name in re.findall(r"SIM_EMPTY_TABLE\((ze\w+)", text)}
     functions = {name for name in functions if only is None or only(name)}
 
@@ -35,15 +36,15 @@ def checks_for(sources, vendor_headers, only=None):
         theirs.append(f"template <> constexpr bool is_prefix<torch_peer::sim::{table}*> = true;")
     theirs += [f"static_assert(ours::k{name} == long({name}));" for name in constants]
     theirs += [f"static_assert(same_abi<ours::T{name}, decltype({name})>);" for name in functions]
-    for symbols, scope in re.findall(r"define (TORCH_PEER_(CUDA|ZE)_FUNCTIONS)", text):
-        namespace = "nvidia" if scope == "CUDA" else "intel"
+    for symbols, scope in re.findall(r"define (TORCH_PEER_(CUDA|HIP|ZE)_FUNCTIONS)", text):
+        namespace = {"CUDA": "nvidia", "HIP": "amd", "ZE": "intel"}[scope]
         theirs += [
             f"namespace torch_peer::{namespace} {{",
             "#define CHECK(name, ...) static_assert(same_abi<int(__VA_ARGS__), decltype(::name)>);",
             f"{symbols}(CHECK) }}",
         ]
     for name, body in re.findall(
-        r"^struct ((?:CU|ze_|nvml|cuda)\w+) \{(.*?)\};", text, re.S | re.M
+        r"^struct (?:alignas\(8\) )?((?:CU|ze_|nvml|cuda|hip)\w+) \{(.*?)\};", text, re.S | re.M
     ):
         theirs += layout_checks(f"torch_peer::sim::{name}", name, body)
     assert constants and (functions or "SIM_UNSUPPORTED" in text)
@@ -81,6 +82,17 @@ def stand_in(pattern):
 def test_cuda_driver(cuda13, source):
     code = checks_for(["nvidia/api.h", "sim/cuda_api.h", source], ["cuda.h"])
     assert compile_errors(code, cuda13 / "include") == ""
+
+
+@pytest.mark.parametrize("source", stand_in("hip_*.cpp"))
+def test_hip(hip_headers, source):
+    code = checks_for(["amd/api.h", source], ["hip/hip_runtime_api.h"])
+    code += (
+        "\nstatic_assert(torch_peer::amd::kLazyEnablePeerAccess == hipIpcMemLazyEnablePeerAccess);"
+    )
+    # Without the overloads that the header adds for C++.
+    settings = "#define __HIP_PLATFORM_AMD__\n#define __HIP_DISABLE_CPP_FUNCTIONS__\n"
+    assert compile_errors(settings + code, hip_headers) == ""
 
 
 def test_nvml(cuda13):

@@ -9,6 +9,8 @@ import pytest
 import torch.distributed as dist
 from support import (
     CUDA_BUILD,
+    as_amd,
+    as_cpu_build,
     between,
     change_machine,
     changed,
@@ -35,6 +37,7 @@ pytestmark = pytest.mark.simulated
 
 ERRORS = {
     "cu": (999, "CUDA_ERROR_UNKNOWN"),
+    "hi": (999, "hipErrorUnknown"),
     "nv": (999, "NVML_ERROR_UNKNOWN"),
     "ze": (0x70000001, "ZE_RESULT_ERROR_DEVICE_LOST"),
 }
@@ -43,6 +46,7 @@ CLEAN_UP = {"cuCtxPopCurrent_v2", "cuDevicePrimaryCtxRelease_v2", "cuMemRelease"
 
 BRIDGE = healthy(2, between((0, 1), kind="nvlink", count=2, atomics=True))
 TRAY = shipped("gb200")
+AMD = as_amd(healthy(2, between((0, 1), kind="xgmi", count=1, atomics=True)))
 XPU = healthy(2, between((0, 1), kind="xelink", count=1, atomics=True), device_type="xpu")
 
 
@@ -87,7 +91,13 @@ def group():
     return [torch_peer.distributed.group_topology(device=0).same_fabric(0, 0) or None]
 
 
+def on_amd(call):
+    return lambda: (as_cpu_build(), call())[1]
+
+
 CALLS = {
+    "amd topology": (AMD, on_amd(lambda: facts("cuda"))),
+    "amd verify": (AMD, on_amd(lambda: verdicts("cuda"))),
     "query": (BRIDGE, lambda: [torch_peer.can_device_access_peer(None, 1)]),
     "matrix": (BRIDGE, lambda: list(torch_peer.peer_access_matrix())),
     "atomics": (BRIDGE, lambda: [torch_peer.supports_peer_atomics(0, 1)]),
@@ -109,14 +119,14 @@ CALLS = {
 def healthy_run(machine, call):
     """The answer, the calls that torch makes to start, and all the calls."""
     simulate(changed(machine, trace=True))
-    if CUDA_BUILD and machine["device_type"] == "cuda":
+    if CUDA_BUILD and machine["device_type"] == "cuda" and machine is not AMD:
         CudaBackend(Nvidia())
     torchs = vendor_calls()
     return call(), torchs, vendor_calls()
 
 
 def faulty_run(machine, call, function, skip, expected):
-    code, name = ERRORS[function[:2]]
+    code, name = (6, "failed with 6") if "hiprtc" in function else ERRORS[function[:2]]
     simulate(
         changed(machine, calls=[{"function": function, "error": code, "skip": skip, "times": 1}])
     )

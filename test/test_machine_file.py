@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import between, changed, events, healthy, link, simulate
+from support import as_cpu_build, between, changed, events, healthy, link, simulate
 
 import torch_peer
 from _torch_peer import _C, machine_file
@@ -14,7 +14,7 @@ VERSION_1 = Path(__file__).with_name("fixtures") / "machine-v1.json"
 
 
 def test_every_format_version_has_a_fixture():
-    names = sorted(path.name for path in VERSION_1.parent.glob("machine-v*.json"))
+    names = sorted(path.name for path in VERSION_1.parent.glob("machine-v?.json"))
     assert names == [f"machine-v{n + 1}.json" for n in range(machine_file.VERSION)]
 
 
@@ -65,7 +65,7 @@ def with_device(**fields):
         ({**healthy(2), "version": "1"}, 'version must be a whole number.*not "1"'),
         ({**healthy(2), "device_type": "npu:0"}, "device_type must be the name of a device type"),
         ({**healthy(2), "vendor": "intel"}, "device_type must be xpu for intel"),
-        ({**healthy(2), "vendor": "acme"}, "vendor must be one of nvidia, intel"),
+        ({**healthy(2), "vendor": "acme"}, "vendor must be one of nvidia, amd, intel"),
         (b"[" + b"[]," * 10**7 + b"0]", "limit of 1000000 values"),
         (changed(healthy(2), calls=[{"function": "cuInnit"}]), "did you mean 'cuInit'"),
         (changed(healthy(2), calls=[{"function": "cuX*"}]), "which the simulator lacks"),
@@ -113,6 +113,21 @@ def test_version_2_opens_whole():
     result = torch_peer.verify_peer_access()
     assert [result[0, peer].status for peer in (1, 2, 3)] == ["failed", "failed", "inconclusive"]
     assert "IOMMU translates" in result[0, 1].reason and "ACS redirects" in result[0, 1].reason
+
+
+@pytest.mark.simulated
+def test_version_2_opens_whole_for_amd():
+    as_cpu_build()
+    simulate(json.loads(VERSION_1.with_name("machine-v2-amd.json").read_bytes()))
+    machine = torch_peer.topology()
+    assert [device.uuid for device in machine.devices] == ["GPU-0123456789abcdef"] * 2 + [None] * 2
+    row = [machine.link(0, peer) for peer in (1, 2, 3)]
+    assert [(link.kind, link.count) for link in row] == [
+        ("same_card", None),
+        ("xgmi", 2),
+        ("pcie", None),
+    ]
+    assert "lists no link" in row[2].reason and "without peer DMA" in machine.link(3, 0).reason
 
 
 @pytest.mark.parametrize("device_type", ["cuda", "xpu", "npu"])

@@ -110,7 +110,9 @@ def test_a_wheel_built_from_the_sdist(dist, environment, tmp_path):
     linked = run("readelf", "-d", *tmp_path.glob("unpacked/**/*.so")).stdout.splitlines()
     needed = " ".join(line for line in linked if "NEEDED" in line)
     assert "libtorch_cpu" in needed
-    assert not [name for name in ("cuda", "nvidia", "libze", "sycl", "python") if name in needed]
+    assert not [
+        name for name in ("cuda", "nvidia", "hip", "libze", "sycl", "python") if name in needed
+    ]
     run(environment / "pip", "install", "--no-deps", "--ignore-installed", wheel)
     check_installed(environment, tmp_path)
 

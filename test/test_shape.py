@@ -35,7 +35,8 @@ TORCH_LAYERS = [
     "__init__ __main__",
 ]
 VENDOR_WORDS = re.compile(
-    r"(?i)nvidia|nvml|nvlink|nvswitch|imex|xe ?link|level.?zero|libnl|\bintel\b|\bmig\b|\bmps\b"
+    r"(?i)nvidia|nvml|\bamd|\bhip|rocr|kfd|xgmi|nvlink"
+    r"|nvswitch|imex|xe ?link|level.?zero|libnl|\bintel\b|\bmig\b|\bmps\b"
     r"|(?-i:CUDA_(?!ALLOC)|\bZE_|ONEAPI_|GPU-)"
 )
 DEVICE_TYPES = re.compile(r"(?i)\b(cuda|xpu)\b(?!:0)")  # "cuda:0" is an example in a message
@@ -136,7 +137,7 @@ def test_vendor_names_stay_in_their_files():
 
 def test_generic_cpp_names_no_vendor():
     paths = [*ROOT.glob("csrc/*.*"), *ROOT.glob("csrc/python/*")]
-    named = re.compile(r"(?i)nvidia|intel\b|cuda|xpu|\bze_")
+    named = re.compile(r"(?i)nvidia|intel\b|\bamd|\bhip|cuda|xpu|\bze_")
     assert paths and [path.name for path in paths if named.search(path.read_text())] == []
 
 

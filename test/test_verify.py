@@ -102,13 +102,15 @@ def test_a_fault_costs_only_its_own_ordered_pair(fault, status, ran, reason):
         ("dropped_writes", "corrupt"),
         ("hang", "timeout"),
         ("crash", "failed"),
+        ("staged", "failed"),
+        ("dropped_kernel_stores", "corrupt"),
     ],
 )
 def test_copies_between_arc_cards_are_verified_too(fault, status):
     simulate(healthy(3, link(2, 0, fault=fault), device_type="xpu"))
     result = verify(["xpu:0", "xpu:1", "xpu:2"], timeout=20)
     assert not_verified(result) == {(2, 0): status}
-    assert result[0, 2].checks == ("make_resident", "copy_read", "copy_write")
+    assert result[0, 2].checks == ("make_resident", *CUDA_CHECKS[1:])
 
 
 def test_no_two_checks_share_a_pattern():

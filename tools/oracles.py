@@ -48,10 +48,17 @@ def _dpctl(target: Path) -> None:
     _pip("--python", target / "bin/python", "install", "dpctl==0.22.1", "intel-sycl-rt==2026.2.1")
 
 
-def _level_zero(target: Path) -> None:
-    # The SYCL runtime crashes on Debian 12's older loader.
-    command = ["micromamba", "create", "-y", "-p", str(target), "-c", "conda-forge"]
-    subprocess.run([*command, "level-zero=1.33.1"], check=True, capture_output=True, text=True)
+def _opencl_cpu(target: Path) -> None:
+    libraries = "intel-opencl-rt==2026.2.1", "intel-cmplr-lib-rt==2026.2.1", "tbb==2023.2.0"
+    _pip("install", "--no-deps", "--ignore-installed", "--prefix", target, *libraries)
+
+
+def _conda(*requirements: str) -> Callable[[Path], None]:
+    def create(target: Path) -> None:
+        command = ["micromamba", "create", "-y", "-p", str(target), "-c", "conda-forge"]
+        subprocess.run([*command, *requirements], check=True, capture_output=True, text=True)
+
+    return create
 
 
 FETCHERS = {
@@ -66,7 +73,10 @@ FETCHERS = {
     "vllm": _vllm,
     "sglang": _sglang,
     "dpctl": _dpctl,
-    "level-zero": _level_zero,
+    # The SYCL runtime crashes on Debian 12's older loader.
+    "level-zero": _conda("level-zero=1.33.1"),
+    "opencl-cpu": _opencl_cpu,
+    "hip": _conda("hip-runtime-amd=6.3.3", "rocr-runtime=6.3.3", "rocm-comgr=6.3.3"),
 }
 
 

@@ -95,7 +95,7 @@ def _matrix(devices: None, device_type: object) -> tuple[tuple[bool, ...], ...]:
 def supports_peer_atomics(device: DeviceLike, peer_device: DeviceLike) -> bool:
     """Whether ``device`` has access to ``peer_device`` with every atomic operation native.
 
-    It is also False where the back end cannot tell, as on ROCm; ``topology()`` gives None there.
+    It is also False where the back end cannot tell; ``topology()`` gives None there.
     """
     return fold(_atomics, (device, peer_device))
 

@@ -38,7 +38,7 @@ def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> "tor
 
 
 def is_fully_connected(devices: Iterable[DeviceLike] | None = None) -> bool:
-    """Whether every pair has access both ways over NVLink, NVSwitch, Xe Link or the same card.
+    """Whether every pair has access both ways over NVLink, NVSwitch, XGMI, Xe Link or one card.
 
     Args:
         devices: distinct devices; by default, all that are visible. None or one gives True.

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from .. import vendors
 from ..deadline import Deadline
 from ..errors import DeadlineError, HelperDiedError, HelperKilledError, NoHelperError, PeerError
 from ..log import logger
@@ -36,7 +37,9 @@ class Helper:
         self._received = b""
         self._output = b""
         self._status: int | None = None
-        merged = {**os.environ, **changes, _MARK: "1"}
+        merged: dict[str, str | None] = {**os.environ, **changes, _MARK: "1"}
+        for vendor in vendors.ALL:
+            merged |= vendor.helper_variables()
         environment = {name: value for name, value in merged.items() if value is not None}
         try:
             with ExitStack() as ours, ExitStack() as theirs:

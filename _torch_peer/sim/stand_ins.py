@@ -15,6 +15,7 @@ from . import registered, sysfs_tree
 # All are always present, so that no real GPU shows through.
 _DRIVERS = {
     "libcuda.so.1": "_cuda",
+    "libamdhip64.so.7": "_hip",
     "libnvidia-ml.so.1": "_nvml",
     "libze_loader.so.1": "_level_zero",
 }
@@ -30,7 +31,10 @@ def functions() -> list[str]:
     """Those that a machine file can fail or delay, read from the libraries' symbol tables."""
     images = b"".join(_library(module).read_bytes() for module in _DRIVERS.values())
     return sorted(
-        {name.decode() for name in re.findall(rb"\0((?:cu|nvml|ze)[A-Z]\w+)(?=\0)", images)}
+        {
+            name.decode()
+            for name in re.findall(rb"\0((?:cu|hip|hiprtc|nvml|ze)[A-Z]\w+)(?=\0)", images)
+        }
     )
 
 
@@ -71,11 +75,11 @@ def _words(machine: Machine) -> list[object]:
     words += [options.get("driver_version", 13000), options.get("imex_domain", 0)]
     words += [options.get("no_libnl", False), options.get("trace", False), len(devices), len(calls)]
     for device in devices:
-        assert vendor and device.uuid
+        assert vendor
         cluster = (
             bytes.fromhex(device.fabric.cluster_uuid.replace("-", "")) if device.fabric else b""
         )
-        traits = topology._traits[device.index] + ("mig",) * device.uuid.startswith("MIG-")
+        traits = topology._traits[device.index] + ("mig",) * (device.uuid or "").startswith("MIG-")
         words += [vendor.uuid_bytes(device.uuid), device.name or "", _pci_number(device)]
         words += [bool(device.fabric), cluster, device.fabric.clique_id if device.fabric else 0]
         words += [",".join(traits)]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..machine_file import Machine
 from ..model import PCIE_PATHS, Device, Topology, islands
+from . import kfd_tree
 
 _BAR1_BYTES = 256 << 20
 
@@ -17,6 +18,9 @@ def write(root: Path, machine: Machine) -> None:
     shutil.rmtree(root, ignore_errors=True)
     (root / "bus/pci/devices").mkdir(parents=True)
     topology = machine.topology
+    (root / "class/kfd").mkdir(parents=True)  # always, so that no real GPU shows through
+    if machine.vendor and machine.vendor.name == "amd":
+        kfd_tree.write(root / "class/kfd/kfd/topology", topology)
     for module in machine.vendor.kernel_modules if machine.vendor else ():
         (root / "module" / module).mkdir(parents=True)
         version = machine.simulation.get("driver_version", 13000)

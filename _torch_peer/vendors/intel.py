@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .. import _C, sysfs
 from ..errors import DriverError
-from ..vendor import Changes, FastLink, Identity, Route, TransferSetUp, Vendor, Wiring
+from ..vendor import DASHED_UUID, Changes, FastLink, Identity, Route, TransferSetUp, Vendor, Wiring
 
 if TYPE_CHECKING:
     from ..model import Link
@@ -43,10 +43,11 @@ class Intel(Vendor):
     kernel_modules = ("i915",)
     fast_links = _FAST_LINKS
     traits = _TRAITS
-    uuid_prefix = "([A-Z]{3}-)?"  # version 1 of the format allowed it
+    uuid_pattern = f"([A-Z]{{3}}-)?{DASHED_UUID}"  # version 1 of the format allowed it
     transfer = TransferSetUp(
         "make_resident",
         "making the owner's memory resident on the accessing GPU",
+        ("copy", "kernel"),
         in_one_process=True,  # Level Zero shares memory within a context
         query_crosses_link=True,
     )
@@ -63,10 +64,10 @@ class Intel(Vendor):
         return f"{SELECTOR}={selector!r}, which only torch reads: use {MASK} instead"
 
     # xpu-smi prints the bytes last to first.
-    def uuid_text(self, uuid: bytes) -> str:
+    def uuid_text(self, uuid: bytes) -> str | None:
         return super().uuid_text(uuid[::-1])
 
-    def uuid_bytes(self, text: str) -> bytes:
+    def uuid_bytes(self, text: str | None) -> bytes:
         return super().uuid_bytes(text)[::-1]
 
     @contextmanager

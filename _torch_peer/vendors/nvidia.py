@@ -6,13 +6,15 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from .. import _C, sysfs
-from ..errors import DriverError, ErrorKind, MachineFileError, PeerError
+from ..errors import DriverError, ErrorKind, InvalidDeviceError, MachineFileError, PeerError
 from ..fork import unforkable
 from ..log import logger
 from ..vendor import (
+    DASHED_UUID,
     LOST,
     Changes,
     FabricTerms,
@@ -68,6 +70,16 @@ _FAST_LINKS = {
 }
 
 
+def _nvml() -> ModuleType:
+    """Loaded on first use, as nvidia-ml-py is slow to import and most helpers do without it."""
+    try:
+        with unforkable("an import"):
+            from . import nvml
+    except ImportError as error:
+        raise DriverError(f"{error}: install nvidia-ml-py", kind=ErrorKind.ABSENT) from None
+    return nvml
+
+
 def _is_mig(printed_name: str | None) -> bool:
     return (printed_name or "").startswith("MIG-")
 
@@ -81,7 +93,7 @@ class Nvidia(Vendor):
     fast_links = _FAST_LINKS
     refusals = _REFUSALS
     traits = _TRAITS
-    uuid_prefix = "(GPU-|MIG-)?"
+    uuid_pattern = f"(GPU-|MIG-)?{DASHED_UUID}"
     fabric = FabricTerms("NVLink fabric", "nvswitch", "no_imex")
     transfer = TransferSetUp("ipc_open", "opening the owner's memory by IPC", ("copy", "kernel"))
 
@@ -96,6 +108,17 @@ class Nvidia(Vendor):
     def wiring(self, identities: Mapping[int, Identity]) -> Iterator[Wiring]:
         with ExitStack() as stack:
             yield _NvmlWiring(self, identities, stack)
+
+    def physical_keys(self, physical_ids: Sequence[int]) -> list[str]:
+        return _nvml().keys_of(physical_ids)  # type: ignore[no-any-return]
+
+    def all_on_fast_links(self, physical_ids: Sequence[int]) -> bool:
+        return bool(_nvml().all_on_nvlink(physical_ids))
+
+    def has_physical_gpus(self) -> bool:
+        with suppress(DriverError, InvalidDeviceError):
+            return bool(self.physical_keys([0]))
+        return False
 
     def expose(self, printed_names: Sequence[str], all_visible: bool) -> Changes:
         return {MASK: ",".join(dict.fromkeys(printed_names))}
@@ -165,20 +188,16 @@ class _NvmlWiring(Wiring):
         self._failures: dict[int, DriverError] = {}
         self._fabric_states: dict[int, Fabric | str | DriverError | None] = {}
         try:
-            with unforkable("an import"):
-                from .nvml import Gpu
-                from .nvml import session as nvml_session
-            session.enter_context(nvml_session())
-        except (DriverError, ImportError) as error:
-            kind = error.kind if isinstance(error, DriverError) else ErrorKind.ABSENT
+            session.enter_context(_nvml().session())
+        except DriverError as error:
             # Whatever NVML says at its start, it does not say which GPU it means.
-            kind = ErrorKind.OTHER if kind == ErrorKind.LOST else kind
-            failure = DriverError(f"NVML cannot be used: {error}", getattr(error, "name", ""), kind)
+            kind = ErrorKind.OTHER if error.kind == ErrorKind.LOST else error.kind
+            failure = DriverError(f"NVML cannot be used: {error}", error.name, kind)
             self._failures = dict.fromkeys(identities, failure)
             return
         for device, identity in identities.items():
             try:
-                self._gpus[device] = Gpu.find(identity.key or "", identity.pci_address)
+                self._gpus[device] = _nvml().Gpu.find(identity.key or "", identity.pci_address)
             except DriverError as error:
                 self._failures[device] = error
 

@@ -7,7 +7,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import (
     DeadlineError,
-    DriverError,
     ErrorKind,
     NoHelperError,
     PeerError,
@@ -190,7 +189,8 @@ class Probe(Generic[Result]):
         except StepError as failure:
             error = failure.error
             gpu.broken_engines[engine] = str(failure)
-            is_lost = isinstance(error, DriverError) and error.kind == ErrorKind.LOST
+            # A loss under our own kernel may be that kernel's doing. If not, it will show again.
+            is_lost = engine != "kernel" and getattr(error, "kind", None) == ErrorKind.LOST
             none_left = len(gpu.broken_engines) == len(self._vendor.transfer.engines)
             if is_lost or none_left or isinstance(error, DeadlineError):
                 raise

@@ -107,7 +107,11 @@ class TransferTest:
         yield _Planned(accessor, _filling(accessor, patterns, [not c.writes for c in checks]))
         begun: tuple[str, ...] = (self._set_up.map_check,)
         mapping = worker.map_peer, (accessor.slot, shared)
-        yield _Planned(accessor, Step(self._set_up.map_action, mapping, Pace.SLOW, True), begun)
+        yield _Planned(
+            accessor,
+            Step(self._set_up.map_action, mapping, Pace.SLOW, self._set_up.mapping_tries_link),
+            begun,
+        )
         for part, (check, pattern) in enumerate(zip(checks, patterns, strict=True)):
             begun += (check.name,)
             offset = part * CHECK_BYTES

@@ -12,6 +12,8 @@ using ze_driver_handle_t = void*;
 using ze_device_handle_t = void*;
 using ze_context_handle_t = void*;
 using ze_command_list_handle_t = void*;
+using ze_module_handle_t = void*;
+using ze_kernel_handle_t = void*;
 using ze_event_handle_t = void*;
 using ze_fabric_vertex_handle_t = void*;
 using ze_fabric_edge_handle_t = void*;
@@ -22,6 +24,8 @@ using ze_fabric_edge_handle_t = void*;
     "the GPU hung or was reset; see the kernel log")                                          \
   X(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY, 0x70000002, kBusy, "")                                \
   X(ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY, 0x70000003, kFull, "")                              \
+  X(ZE_RESULT_ERROR_MODULE_BUILD_FAILURE, 0x70000004, kUnsupported,                           \
+    "the driver's compiler is missing, or refused the kernel")                                \
   X(ZE_RESULT_ERROR_DEVICE_REQUIRES_RESET, 0x70000006, kLost, "")                             \
   X(ZE_RESULT_ERROR_DEVICE_IN_LOW_POWER_STATE, 0x70000007, kBusy, "")                         \
   X(ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS, 0x70010000, kOther, "check access to /dev/dri") \
@@ -50,19 +54,24 @@ enum : int {
 };
 
 enum : int {
+  ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE = 1,
   ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS = 1,
   ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS = 1,
   ZE_DEVICE_P2P_PROPERTY_FLAG_ATOMICS = 2,
   ZE_DEVICE_PROPERTY_FLAG_INTEGRATED = 1,
   ZE_DEVICE_TYPE_GPU = 1,
   ZE_INIT_FLAG_GPU_ONLY = 1,
+  ZE_MODULE_FORMAT_IL_SPIRV = 0,
   ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC = 0xe,
+  ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES = 0x6,
   ZE_STRUCTURE_TYPE_CONTEXT_DESC = 0xd,
   ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC = 0x15,
   ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES = 0xb,
   ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES = 0x3,
   ZE_STRUCTURE_TYPE_DRIVER_PROPERTIES = 0x1,
   ZE_STRUCTURE_TYPE_FABRIC_EDGE_EXP_PROPERTIES = 0x2000c,
+  ZE_STRUCTURE_TYPE_KERNEL_DESC = 0x1d,
+  ZE_STRUCTURE_TYPE_MODULE_DESC = 0x1b,
   ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES = 0x10008,
 };
 
@@ -136,6 +145,37 @@ struct ze_device_mem_alloc_desc_t {
   std::uint32_t ordinal;
 };
 
+struct ze_command_queue_group_properties_t {
+  int stype;
+  void* pNext;
+  std::uint32_t flags;
+  std::size_t maxMemoryFillPatternSize;
+  std::uint32_t numQueues;
+};
+
+struct ze_module_desc_t {
+  int stype;
+  const void* pNext;
+  int format;
+  std::size_t inputSize;
+  const void* pInputModule;
+  const char* pBuildFlags;
+  const void* pConstants;
+};
+
+struct ze_kernel_desc_t {
+  int stype;
+  const void* pNext;
+  std::uint32_t flags;
+  const char* pKernelName;
+};
+
+struct ze_group_count_t {
+  std::uint32_t groupCountX;
+  std::uint32_t groupCountY;
+  std::uint32_t groupCountZ;
+};
+
 #define TORCH_PEER_ZE_FUNCTIONS(X)                                                                 \
   X(zeInit, std::uint32_t)                                                                         \
   X(zeDriverGet, std::uint32_t*, ze_driver_handle_t*)                                              \
@@ -156,6 +196,15 @@ struct ze_device_mem_alloc_desc_t {
     const ze_command_queue_desc_t*, ze_command_list_handle_t*)                                     \
   X(zeCommandListAppendMemoryCopy, ze_command_list_handle_t, void*, const void*, std::size_t,      \
     ze_event_handle_t, std::uint32_t, ze_event_handle_t*)                                          \
+  X(zeDeviceGetCommandQueueGroupProperties, ze_device_handle_t, std::uint32_t*,                    \
+    ze_command_queue_group_properties_t*)                                                          \
+  X(zeModuleCreate, ze_context_handle_t, ze_device_handle_t, const ze_module_desc_t*,              \
+    ze_module_handle_t*, void**)                                                                   \
+  X(zeKernelCreate, ze_module_handle_t, const ze_kernel_desc_t*, ze_kernel_handle_t*)              \
+  X(zeKernelSetGroupSize, ze_kernel_handle_t, std::uint32_t, std::uint32_t, std::uint32_t)         \
+  X(zeKernelSetArgumentValue, ze_kernel_handle_t, std::uint32_t, std::size_t, const void*)         \
+  X(zeCommandListAppendLaunchKernel, ze_command_list_handle_t, ze_kernel_handle_t,                 \
+    const ze_group_count_t*, ze_event_handle_t, std::uint32_t, ze_event_handle_t*)                 \
   X(zeMemAllocDevice, ze_context_handle_t, const ze_device_mem_alloc_desc_t*, std::size_t,         \
     std::size_t, ze_device_handle_t, void**)
 

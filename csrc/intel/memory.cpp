@@ -3,10 +3,13 @@
 #include <map>
 #include <mutex>
 
+#include "copy_kernel.h"
 #include "driver.h"
 
 namespace torch_peer::intel {
 namespace {
+
+constexpr std::uint32_t kGroupSize = 256;
 
 struct Queue {
   ze_context_handle_t context;
@@ -32,6 +35,19 @@ void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 void run_copy(int device, void* target, const void* source, std::size_t size) {
   driver().zeCommandListAppendMemoryCopy(queue(device).commands, target, source, size, nullptr, 0,
                                          nullptr);
+}
+
+// The first group of engines that can run a kernel.
+std::uint32_t compute_group(ze_device_handle_t device) {
+  std::uint32_t count = 0;
+  driver().zeDeviceGetCommandQueueGroupProperties(device, &count, nullptr);
+  std::vector groups(count, zeroed<ze_command_queue_group_properties_t>(
+                                ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES));
+  driver().zeDeviceGetCommandQueueGroupProperties(device, &count, groups.data());
+  for (std::uint32_t group = 0; group < count; ++group) {
+    if (groups[group].flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE) return group;
+  }
+  return 0;
 }
 
 // The devices of a platform share one context, so a handle is the address, good in this process.
@@ -79,6 +95,34 @@ class IntelMemory final : public Memory {
     driver().zeContextEvictMemory.unless(ZE_RESULT_ERROR_INVALID_ARGUMENT, queue(device).context,
                                          gpu(device).handle, pointer(address), size);
   }
+
+  // The module lives as long as the context.
+  Address load_kernel(int device) override {
+    auto source = zeroed<ze_module_desc_t>(ZE_STRUCTURE_TYPE_MODULE_DESC);
+    source.format = ZE_MODULE_FORMAT_IL_SPIRV;
+    source.inputSize = sizeof kCopyKernel;
+    source.pInputModule = kCopyKernel;
+    ze_module_handle_t module = nullptr;
+    driver().zeModuleCreate(queue(device).context, gpu(device).handle, &source, &module, nullptr);
+    auto entry = zeroed<ze_kernel_desc_t>(ZE_STRUCTURE_TYPE_KERNEL_DESC);
+    entry.pKernelName = kCopyKernelName;
+    ze_kernel_handle_t kernel = nullptr;
+    driver().zeKernelCreate(module, &entry, &kernel);
+    driver().zeKernelSetGroupSize(kernel, kGroupSize, 1, 1);
+    return reinterpret_cast<Address>(kernel);
+  }
+
+  void kernel_copy(int device, Address kernel, Address target, Address source,
+                   std::uint64_t size) override {
+    const Driver& ze = driver();
+    const auto words = static_cast<std::uint32_t>(size / 4);
+    ze.zeKernelSetArgumentValue(pointer(kernel), 0, sizeof target, &target);
+    ze.zeKernelSetArgumentValue(pointer(kernel), 1, sizeof source, &source);
+    ze.zeKernelSetArgumentValue(pointer(kernel), 2, sizeof words, &words);
+    const ze_group_count_t groups{(words + kGroupSize - 1) / kGroupSize, 1, 1};
+    ze.zeCommandListAppendLaunchKernel(queue(device).commands, pointer(kernel), &groups, nullptr, 0,
+                                       nullptr);
+  }
 };
 
 IntelMemory the_memory;
@@ -95,6 +139,7 @@ void open_queue(int index) {
     driver().zeContextCreate(device.driver, &description, &context);
   }
   auto description = zeroed<ze_command_queue_desc_t>(ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC);
+  description.ordinal = compute_group(device.handle);
   description.mode = ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS;
   ze_command_list_handle_t commands = nullptr;
   driver().zeCommandListCreateImmediate(context, device.handle, &description, &commands);

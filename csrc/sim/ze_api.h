@@ -9,19 +9,12 @@ using namespace torch_peer::intel;
 
 enum : int {
   ZE_API_VERSION_1_3 = 0x10003,
-  ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE = 1,
   ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY = 2,
   ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS = 2,
   ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_HIGH = 2,
   ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT = 0x7800000a,
-};
-
-struct ze_command_queue_group_properties_t {
-  int stype;
-  void* pNext;
-  std::uint32_t flags;
-  std::size_t maxMemoryFillPatternSize;
-  std::uint32_t numQueues;
+  ZE_RESULT_ERROR_INVALID_GROUP_SIZE_DIMENSION = 0x78000013,
+  ZE_RESULT_ERROR_INVALID_KERNEL_NAME = 0x78000011,
 };
 
 // The loader's dispatch tables grow with each release. These reach the last entry that we fill.
@@ -73,6 +66,20 @@ struct ze_command_list_dditable_t {
   void* pfnCreateImmediate;
   void* unused1[6];
   void* pfnAppendMemoryCopy;
+  void* unused2[13];
+  void* pfnAppendLaunchKernel;
+};
+
+struct ze_module_dditable_t {
+  void* pfnCreate;
+};
+
+struct ze_kernel_dditable_t {
+  void* pfnCreate;
+  void* unused0[2];
+  void* pfnSetGroupSize;
+  void* unused1[2];
+  void* pfnSetArgumentValue;
 };
 
 struct ze_mem_dditable_t {

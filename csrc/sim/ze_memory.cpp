@@ -102,21 +102,28 @@ SIM_API int zeContextEvictMemory(ze_context_handle_t context, ze_device_handle_t
 }
 
 // The error for a copy that touches an unreachable device is not established.
+// A copy may be staged through the host. A kernel cannot be: it faults, and the GPU is reset.
+void ze_move(int device, void* target, const void* source, std::size_t size, Engine engine) {
+  const ZeBlock* to = block_holding(target, size);
+  const ZeBlock* from = block_holding(source, size);
+  require(engine == Engine::kCopy || (to && from), ZE_RESULT_ERROR_DEVICE_LOST);
+  for (const ZeBlock* block : {to, from}) {
+    if (!block || block->owner == device) continue;
+    const Link& link = machine().link(device, block->owner);
+    require(link.access, ZE_RESULT_ERROR_INVALID_ARGUMENT);
+    require(link.fault != "copy_refused", ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
+    require(link.fault != "staged" || engine == Engine::kCopy, ZE_RESULT_ERROR_DEVICE_LOST);
+    return move_over_link(device, block->owner, block == to, engine, target, source, size);
+  }
+  std::memmove(target, source, size);
+}
+
 SIM_API int zeCommandListAppendMemoryCopy(ze_command_list_handle_t commands, void* target,
                                           const void* source, std::size_t size, ze_event_handle_t,
                                           std::uint32_t wait_count, ze_event_handle_t* waits) {
   return on_root(__func__, commands, [&](int device) {
     require(waits || wait_count == 0, ZE_RESULT_ERROR_INVALID_SIZE);
-    const ZeBlock* to = block_holding(target, size);
-    const ZeBlock* from = block_holding(source, size);
-    for (const ZeBlock* block : {to, from}) {
-      if (!block || block->owner == device) continue;
-      require(machine().link(device, block->owner).access, ZE_RESULT_ERROR_INVALID_ARGUMENT);
-      require(machine().link(device, block->owner).fault != "copy_refused",
-              ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
-      return move_over_link(device, block->owner, block == to, Engine::kCopy, target, source, size);
-    }
-    std::memmove(target, source, size);
+    ze_move(device, target, source, size, Engine::kCopy);
   });
 }
 

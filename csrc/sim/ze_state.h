@@ -37,6 +37,7 @@ struct ZeState {
 
 ZeState& ze_state();
 const RootDevice& root_at(void* handle);
+void ze_move(int device, void* target, const void* source, std::size_t size, Engine engine);
 
 // ze_api.h gives these codes. Without the loader's validation layer, a real driver may crash.
 inline void check_handle(const void* handle) {

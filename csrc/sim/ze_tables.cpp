@@ -9,8 +9,6 @@ TORCH_PEER_ZE_FUNCTIONS(SIM_DECLARE)
 SIM_DECLARE(zeDriverGetApiVersion, ze_driver_handle_t, int*)
 SIM_DECLARE(zeDriverGetExtensionProperties, ze_driver_handle_t, std::uint32_t*, void*)
 SIM_DECLARE(zeDeviceGetSubDevices, ze_device_handle_t, std::uint32_t*, ze_device_handle_t*)
-SIM_DECLARE(zeDeviceGetCommandQueueGroupProperties, ze_device_handle_t, std::uint32_t*,
-            ze_command_queue_group_properties_t*)
 
 #define SIM_ENTRY(prefix, name) table->pfn##name = reinterpret_cast<void*>(&prefix##name)
 
@@ -59,6 +57,19 @@ SIM_API int zeGetContextProcAddrTable(int, ze_context_dditable_t* table) {
 SIM_API int zeGetCommandListProcAddrTable(int, ze_command_list_dditable_t* table) {
   SIM_ENTRY(zeCommandList, CreateImmediate);
   SIM_ENTRY(zeCommandList, AppendMemoryCopy);
+  SIM_ENTRY(zeCommandList, AppendLaunchKernel);
+  return 0;
+}
+
+SIM_API int zeGetModuleProcAddrTable(int, ze_module_dditable_t* table) {
+  SIM_ENTRY(zeModule, Create);
+  return 0;
+}
+
+SIM_API int zeGetKernelProcAddrTable(int, ze_kernel_dditable_t* table) {
+  SIM_ENTRY(zeKernel, Create);
+  SIM_ENTRY(zeKernel, SetGroupSize);
+  SIM_ENTRY(zeKernel, SetArgumentValue);
   return 0;
 }
 
@@ -80,9 +91,7 @@ SIM_EMPTY_TABLE(zeGetFence)
 SIM_EMPTY_TABLE(zeGetImageExp)
 SIM_EMPTY_TABLE(zeGetImage)
 SIM_EMPTY_TABLE(zeGetKernelExp)
-SIM_EMPTY_TABLE(zeGetKernel)
 SIM_EMPTY_TABLE(zeGetModuleBuildLog)
-SIM_EMPTY_TABLE(zeGetModule)
 SIM_EMPTY_TABLE(zeGetPhysicalMem)
 SIM_EMPTY_TABLE(zeGetSampler)
 SIM_EMPTY_TABLE(zeGetVirtualMem)

@@ -1,4 +1,4 @@
-// Drives the whole C++ core from many threads, for the sanitizers. Usage: exercise nvidia|intel
+// Drives the whole C++ core from many threads, for the sanitizers. Usage: exercise VENDOR
 // The machine has three devices; 0 reaches 1, 1 reaches 2, and the first start fails.
 #include <cstdio>
 #include <cstdlib>
@@ -60,11 +60,14 @@ void transfer(const std::string& vendor) {
     EXPECT(backend.has_context(0) && backend.exchange_fabric_handle(0));
     EXPECT(!error_of([&] { memory.map(0, handle, data.size()); }).empty());  // not another process
     EXPECT(!error_of([&] { memory.map(0, Bytes(3), data.size()); }).empty());
-    memory.kernel_copy(0, memory.load_kernel(0), near, far, data.size());
+  } else if (vendor == "amd") {
+    backend.enable_peer(0, 1);
+    EXPECT(!error_of([&] { memory.map(0, handle, data.size()); }).empty());
   } else {
     EXPECT(backend.fabric_edges(0, 1) == std::vector<std::string>{"XeLink"});
     memory.unmap(0, memory.map(0, handle, data.size()), data.size());
   }
+  memory.kernel_copy(0, memory.load_kernel(0), near, far, data.size());
   memory.copy(0, near, far, data.size());
   EXPECT(memory.download(0, near, data.size()) == data && backend.current_device() == 0);
 }
@@ -73,7 +76,7 @@ int main(int, char** arguments) {
   const std::string vendor = arguments[1];
   set_resolver(resolve);
   EXPECT(!error_of([] { backend_for("other"); }).empty());
-  EXPECT(error_of([&] { backend_for(vendor).device_count(); }).find("Init failed") == 2);
+  EXPECT(error_of([&] { backend_for(vendor).device_count(); }).find(" failed with") < 20);
   std::vector<std::thread> threads;
   for (int n = 0; n < 16; ++n) threads.emplace_back([&] { ask(vendor), transfer(vendor); });
   for (std::thread& thread : threads) thread.join();

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
+from _torch_peer import vendors
 from _torch_peer.errors import DriverError, InvalidDeviceError, PeerError
 from _torch_peer.log import logger
-from _torch_peer.vendors import nvml
+from _torch_peer.vendor import Vendor
 
 from .._access import driver_claim
 from .._backends import registry
@@ -44,30 +45,37 @@ def all_reach_each_other(rank: int, devices: Sequence[int], skip_variable: str) 
     return all(driver_claim(pair, backend.device_type) for pair in pairs)
 
 
+def physical_vendor() -> Vendor:
+    """Whose physical ids the frameworks mean."""
+    version = vars(torch.version)
+    candidates = vendors.of_type("cuda")
+    built_for = [vendor for vendor in candidates if version.get(vendor.torch_build or "")]
+    present = (vendor for vendor in candidates if vendor.has_physical_gpus())
+    return built_for[0] if built_for else next(present, candidates[0])
+
+
 def visible_indices(physical_ids: Sequence[int]) -> list[int]:
-    """Torch's index for each of NVML's."""
+    """Torch's index for each physical id."""
     backend = registry.backend_for("cuda")
     visible = {backend.key(index): index for index in range(backend.device_count())}
     try:
-        keys = nvml.keys_of(physical_ids)
+        keys = physical_vendor().physical_keys(physical_ids)
     except DriverError as error:
-        raise PeerError(f"physical GPU ids are NVML's, and NVML cannot be used: {error}") from error
+        raise PeerError(f"physical GPU ids cannot be read: {error}") from error
     for physical_id, key in zip(physical_ids, keys, strict=True):
         if key not in visible:
             raise InvalidDeviceError(f"physical GPU {physical_id} is hidden from this process")
     return [visible[key] for key in keys]
 
 
-def all_on_nvlink(physical_ids: Sequence[int]) -> bool:
-    """From NVML alone: these ids ignore the mask, and the originals do not start CUDA either."""
+def all_on_fast_links(physical_ids: Sequence[int]) -> bool:
+    """These ids ignore the mask, and the originals do not start the driver either."""
     if len(physical_ids) < 2:
         return True
     if len(set(physical_ids)) < len(physical_ids):
         raise InvalidDeviceError(f"a GPU is listed more than once in {list(physical_ids)}")
     try:
-        if torch.version.hip:
-            raise DriverError("NVML is not available")
-        return nvml.all_on_nvlink(physical_ids)
+        return physical_vendor().all_on_fast_links(physical_ids)
     except DriverError as error:
-        logger.warning("Assuming that there is no NVLink: %s", error)
+        logger.warning("Assuming that there is no NVLink or XGMI: %s", error)
         return False

@@ -27,8 +27,8 @@ def can_p2p(rank: int, world_size: int) -> bool:
 
 
 def is_full_nvlink(physical_device_ids: list[int], world_size: int) -> bool:
-    """Whether NVLink joins every pair of these NVML ids. As in SGLang, ``world_size`` is unused."""
-    return _shared.all_on_nvlink(physical_device_ids)
+    """Whether NVLink, or one XGMI hive, joins these physical ids. ``world_size`` is unused."""
+    return _shared.all_on_fast_links(physical_device_ids)
 
 
 def is_one_nvlink_clique(group: "dist.ProcessGroup", device: torch.device) -> bool:
@@ -37,7 +37,12 @@ def is_one_nvlink_clique(group: "dist.ProcessGroup", device: torch.device) -> bo
     ranks = range(dist.get_world_size(group))
     if all(peers.same_fabric(0, rank) for rank in ranks):
         return True
-    return peers.all_peers and all(
-        peers.same_host(0, rank) and peers._link(0, rank)[1] in ("nvswitch", "same_card")
-        for rank in ranks
+    is_nvidia = all(member.vendor == "nvidia" for member in peers._members)
+    return (
+        is_nvidia
+        and peers.all_peers
+        and all(
+            peers.same_host(0, rank) and peers._link(0, rank)[1] in ("nvswitch", "same_card")
+            for rank in ranks
+        )
     )

@@ -23,7 +23,7 @@ _assigned: list[int] | None = None
 
 
 def set_assigned_physical_gpu_ids(ids: list[int] | None) -> None:
-    """Makes local ids index this list of NVML ids. With None, they are torch's indices again."""
+    """Makes local ids index this list of physical ids. With None, they are torch's indices."""
     global _assigned
     _assigned = None if ids is None else list(ids)
 
@@ -49,8 +49,8 @@ def _can_p2p(rank: int, world_size: int) -> bool:
 
 
 def is_fully_connected(physical_device_ids: list[int]) -> bool:
-    """Whether NVLink joins every pair of these NVML ids."""
-    return _shared.all_on_nvlink(physical_device_ids)
+    """Whether NVLink joins every pair of these physical ids, or one XGMI hive holds them."""
+    return _shared.all_on_fast_links(physical_device_ids)
 
 
 def has_cross_node_nvlink(group: "dist.ProcessGroup") -> bool:

@@ -1,0 +1,68 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+
+#include "../per_process.h"
+
+namespace torch_peer::amd {
+namespace {
+
+void fail(const SharedLibrary& library, const char* function, int status) {
+  decltype(Driver::hipGetLastError)(library, "hipGetLastError").quietly();
+  std::string name = "HIP error";
+  Kind kind = Kind::kOther;
+  std::string cause;
+  switch (status) { TORCH_PEER_HIP_ERRORS(TORCH_PEER_ERROR_CASE) }
+  throw Error(kind,
+              function + (" failed with " + name) + " (" + std::to_string(status) + ")" +
+                  (cause.empty() ? "" : ": " + cause),
+              name);
+}
+
+PerProcess<Driver> instance;
+
+}  // namespace
+
+std::string find_hip() {
+  // Wheels, AMD's SDK and source builds each name HIP their own way, but torch's library leads to
+  // it.
+  if (void* torch = dlopen("libc10_hip.so", RTLD_LAZY | RTLD_NOLOAD)) {
+    Dl_info found{};
+    void* function = dlsym(torch, "hipGetDeviceCount");
+    if (function && dladdr(function, &found) && found.dli_fname) return found.dli_fname;
+    throw Error(Kind::kAbsent, "torch's libc10_hip.so does not lead to HIP");
+  }
+  // _torch_peer/vendors/amd.py sets it for helpers.
+  if (const char* callers = std::getenv("_TORCH_PEER_HIP")) return callers;
+  std::string first_reason;
+  for (const char* folder : {"", "/opt/rocm/lib/"}) {
+    for (const char* name : {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"}) {
+      const std::string candidate = std::string(folder) + name;
+      if (dlopen(candidate.c_str(), RTLD_LAZY | RTLD_LOCAL)) return candidate;
+      const char* reason = dlerror();
+      if (first_reason.empty() && reason) first_reason = reason;
+    }
+  }
+  throw Error(Kind::kAbsent, first_reason + ", and no other HIP could be loaded");
+}
+
+// Any call starts HIP. This one alone has a code for "no GPU".
+Driver::Driver() : library(find_hip(), fail) {
+  int count = 0;
+  hipGetDeviceCount(&count);
+}
+
+const Driver& driver() { return instance.get(); }
+
+OnDevice::OnDevice(int device) : hip_(driver()) {
+  hip_.hipGetDevice(&before_);
+  hip_.hipSetDevice(device);
+}
+
+OnDevice::~OnDevice() {
+  if (!hip_.hipSetDevice.quietly(before_)) hip_.hipGetLastError.quietly();
+}
+
+}  // namespace torch_peer::amd

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "../backend.h"
+#include "../shared_library.h"
+#include "api.h"
+
+namespace torch_peer::amd {
+
+// HIP, bound and started.
+struct Driver {
+  static constexpr char kName[] = "HIP";
+  Driver();
+
+  // False if the call returned `harmless`. Torch shares our last error, so none is left behind.
+  template <class Call, class... Args>
+  bool unless(const Call& call, int harmless, Args... args) const {
+    if (call.unless(harmless, args...)) return true;
+    hipGetLastError.quietly();
+    return false;
+  }
+
+  const SharedLibrary library;
+  TORCH_PEER_HIP_FUNCTIONS(TORCH_PEER_BIND)
+};
+
+// The copy that torch has loaded, or that our caller's torch has; failing those, the system's.
+std::string find_hip();
+const Driver& driver();
+Memory& memory();
+// The copy kernel, built for one architecture.
+std::string compile_copy_kernel(const std::string& architecture);
+
+// Makes a device current on this thread, and puts back what was current before.
+class OnDevice {
+ public:
+  explicit OnDevice(int device);
+  OnDevice(const OnDevice&) = delete;
+  ~OnDevice();
+  const Driver* operator->() const { return &hip_; }
+
+ private:
+  const Driver& hip_;
+  int before_ = 0;
+};
+
+}  // namespace torch_peer::amd

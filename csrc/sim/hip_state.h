@@ -1,0 +1,65 @@
+// What the stand-in HIP runtime knows in one process.
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "../amd/api.h"
+#include "export.h"
+#include "host_state.h"
+#include "machine.h"
+
+namespace torch_peer::sim {
+
+using namespace torch_peer::amd;
+
+struct HipBlock {
+  std::size_t size;
+  int owner;
+  int file;
+  // The device that imported it, or -1.
+  int importer;
+  // Enabling any peer of the owner maps its memory into every GPU that can reach it, for good.
+  bool mapped_for_peers;
+};
+
+struct HipState {
+  pid_t process;
+  std::mutex mutex;
+  std::vector<int> visible;
+  std::set<std::pair<int, int>> enabled;
+  std::map<char*, HipBlock> blocks;
+};
+
+// Any call starts the runtime. A forked child goes on with its parent's state, and is not told.
+HipState& hip_state();
+int hip_device_at(int ordinal);
+int& hip_current_ordinal();
+int& hip_last_error();
+
+// As from HIP 7.0, an error stays until it is read.
+template <class Body>
+int on_ordinal(const char* function, int ordinal, Body body) {
+  const int status = status_of([&] {
+    const std::vector<int>& visible = hip_state().visible;
+    const bool exists = ordinal >= 0 && ordinal < static_cast<int>(visible.size());
+    check_injected(function, exists ? visible[ordinal] : -1);
+    require(!visible.empty(), hipErrorNoDevice);
+    const std::lock_guard lock(hip_state().mutex);
+    body();
+  });
+  return status ? hip_last_error() = status : 0;
+}
+
+template <class Body>
+int on_current(const char* function, Body body) {
+  const int ordinal = hip_current_ordinal();
+  return on_ordinal(function, ordinal, [&] { body(hip_device_at(ordinal)); });
+}
+
+}  // namespace torch_peer::sim
