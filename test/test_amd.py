@@ -14,6 +14,7 @@ from support import (
     ROOT,
     as_amd,
     as_cpu_build,
+    between,
     changed,
     cli,
     events,

@@ -63,17 +63,15 @@ def verdicts(device_type):
 
 def statuses_after(function, skip):
     """What one failure of a helper's call may make of the pairs that it touches."""
-    if (
-        function in (*CLEAN_UP, "cuIpcCloseMemHandle", "zeContextEvictMemory")
-        or function[:2] == "nv"
-    ):
+    tidies = function in (*CLEAN_UP, "cuIpcCloseMemHandle", "zeContextEvictMemory")
+    if tidies or re.match("nvml|ze.*(Fabric|Pci)", function):  # or only the advice needs it
         return {"verified"}
-    if (
-        function[:2] == "ze"
-    ):  # the error says that the GPU is lost, unless only advice needs the call
-        return {"verified"} if re.search("Fabric|Pci", function) else {"failed"}
     # Each engine is first tried within the GPU.
-    crosses = function in ("cuMemcpyDtoD_v2", "cuLaunchKernel") and skip > 0
+    if re.match("ze.*(Kernel|Module)", function):
+        return {"inconclusive", "failed"} if skip else {"inconclusive"}
+    if function[:2] == "ze":  # the error says that the GPU is lost
+        return {"failed"}
+    crosses = function in ("cuMemcpyDtoD_v2", "cuLaunchKernel", "hipModuleLaunchKernel") and skip
     if crosses or function == "cuIpcOpenMemHandle_v2":
         return {"failed"}
     return {"verified", "inconclusive"}
@@ -119,7 +117,7 @@ CALLS = {
 def healthy_run(machine, call):
     """The answer, the calls that torch makes to start, and all the calls."""
     simulate(changed(machine, trace=True))
-    if CUDA_BUILD and machine["device_type"] == "cuda" and machine is not AMD:
+    if CUDA_BUILD and machine["device_type"] == "cuda" and "amd" not in machine.values():
         CudaBackend(Nvidia())
     torchs = vendor_calls()
     return call(), torchs, vendor_calls()
@@ -167,6 +165,8 @@ def test_each_vendor_call_fails_in_turn(case):
     assert len(counts - torchs) >= 3
     # Torch's own start is spared: it remembers a failure for good, and words it in its own way.
     for function, count in counts.items():
+        if "amd" in machine.values() and function[:2] != "hi":  # NVIDIA's driver is tried first
+            continue
         for skip in range(torchs[function], count)[:2]:
             print(function, skip)
             forked(faulty_run, machine, call, function, skip, expected)

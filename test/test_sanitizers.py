@@ -20,8 +20,8 @@ def test_the_core_runs_clean(sanitizers):
     program = scratch() / "exercise"
     flags = ["-std=c++17", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     run("c++", *flags, *sources, "-o", program, "-ldl", "-pthread")
-    # The stand-ins keep their modules and kernels for good, as the drivers do.
-    (program.parent / "leaks").write_text("leak:_hip.abi3\nleak:_level_zero.abi3\n")
+    # Helpers never destroy their one module and kernel.
+    (program.parent / "leaks").write_text("leak:zeModuleCreate\nleak:zeKernelCreate\n")
     os.environ["LSAN_OPTIONS"] = f"suppressions={program.parent}/leaks:print_suppressions=0"
     del os.environ["LD_PRELOAD"]  # a sanitizer must come first, and the core needs no runtime
 

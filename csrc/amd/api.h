@@ -92,6 +92,7 @@ struct alignas(8) hipDeviceProp_tR0600 {
     const char**)                                                                     \
   X(hiprtcCompileProgram, hiprtcProgram, int, const char**)                           \
   X(hiprtcGetCodeSize, hiprtcProgram, std::size_t*)                                   \
+  X(hiprtcDestroyProgram, hiprtcProgram*)                                             \
   X(hiprtcGetCode, hiprtcProgram, char*)
 
 }  // namespace torch_peer::amd

@@ -49,6 +49,7 @@ std::string compile_copy_kernel(const std::string& architecture) {
   rtc.hiprtcGetCodeSize(program, &size);
   std::string code(size, '\0');
   rtc.hiprtcGetCode(program, code.data());
+  rtc.hiprtcDestroyProgram.quietly(&program);
   return code;
 }
 

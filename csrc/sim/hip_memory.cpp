@@ -165,6 +165,11 @@ SIM_API int hiprtcGetCode(hiprtcProgram program, char* code) {
   return injected_error(__func__);
 }
 
+SIM_API int hiprtcDestroyProgram(hiprtcProgram* program) {
+  delete static_cast<std::string*>(*program);
+  return injected_error(__func__);
+}
+
 SIM_API int hipModuleLoadData(hipModule_t* module, const void* image) {
   return on_current(__func__, [&](int) {
     require(std::strstr(static_cast<const char*>(image), "--offload-arch=gfx942"),
