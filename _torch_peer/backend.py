@@ -1,8 +1,9 @@
 """What the rest of the package asks of a device type. Indices are torch's."""
 
+import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 from . import vendors
@@ -49,6 +50,11 @@ class Backend(ABC):
     @abstractmethod
     def has_atomics(self, device: int, peer: int) -> bool | None:
         """Asked only of pairs with access. None if unknown."""
+
+    @functools.cached_property
+    def remembered_claim(self) -> Callable[[int, int], bool]:
+        """As `can_access`, for callers that ask again and again, even in a forked child."""
+        return functools.cache(self.can_access)
 
     def visibility(self) -> str:
         return visibility(self.device_type)

@@ -108,4 +108,5 @@ def map_within(
         if worker.ends_by(grace):
             worker.result(grace)
     answered = results.copy()
-    return answered, [item for item in stuck if item not in answered]
+    is_only_slow = not answered.keys().isdisjoint(abandoned)
+    return answered, [] if is_only_slow else stuck

@@ -61,8 +61,9 @@ class Machine:
 
 def fault_that_replays(vendor: Vendor | None, verdict: Verdict) -> str | None:
     """A simulator fault that gives the same status."""
-    if verdict.status == "failed" and verdict.checks and vendor:
-        return "ipc_refused" if verdict.checks[-1] == vendor.transfer.map_check else "crash"
+    if verdict.status == "failed" and vendor:
+        at_mapping = verdict.checks[-1:] == (vendor.transfer.map_check,)
+        return "ipc_refused" if at_mapping and vendor.transfer.mapping_tries_link else "crash"
     return {"corrupt": "corrupt", "timeout": "hang"}.get(verdict.status)
 
 

@@ -44,7 +44,6 @@ def warm() -> dict[str, float]:
         "theirs(0, 1)",
         "ours(a, b)",
         "theirs(a, b)",
-        "empty(0, 1)",
     ]
     # Ten calls in a row, so that the figure is the call's and not the timing loop's.
     timers = {call: timeit.Timer(f"{call};" * 10, globals=names) for call in calls}

@@ -359,6 +359,21 @@ def test_bad_usage(arguments, message):
     assert message in cli(*arguments.split(), status=2)
 
 
+@simulated
+def test_output_that_cannot_be_written_is_no_verdict():
+    simulate(healthy(2))
+    for redirection, status in [(">/dev/full", 4), (">&-", 2)]:
+        done = run("sh", "-c", f'"$@" {redirection}', "sh", *MODULE, status=status)
+        assert "Traceback" not in done.stderr
+
+
+@simulated
+def test_a_dump_of_a_lost_intel_gpu_replays_its_statuses():
+    first = dump(healthy(2, device_type="xpu", traits={1: "lost"}), "--verify", status=1)
+    second = dump(first, "--verify", status=1)
+    assert {entry["verdict"]["status"] for entry in first["links"] + second["links"]} == {"failed"}
+
+
 def test_simulate_returns_the_commands_status_and_cleans_up(tmp_path):
     script = f'echo "$TORCH_PEER_SIMULATION" > {tmp_path}/folder; exit 7'
     cli("simulate", "gb200", "--", "sh", "-c", script, status=7)

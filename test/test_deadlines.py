@@ -121,6 +121,17 @@ def test_a_call_that_the_test_can_do_without_does_not_hold_it_up():
     assert "2 verified" in report and "did not describe the GPUs within 5 s" in report
 
 
+@pytest.mark.parametrize("function", ["nvmlInitWithFlags", "cuInit"])
+def test_translating_vllms_assigned_ids_is_within_the_deadline(function):
+    simulate(
+        healthy(2, calls=[{"function": function, "delay_ms": 600_000}]), TORCH_PEER_TIMEOUT="1"
+    )
+    vllm.set_assigned_physical_gpu_ids([0, 1])
+    for ask in (vllm._can_p2p, vllm.gpu_p2p_access_check):
+        with pytest.raises(PeerError, match="within 1 s"):
+            ask(0, 2 if ask is vllm._can_p2p else 1)
+
+
 def test_a_cache_that_never_answers_is_done_without():
     simulate(healthy(2))
     os.open = lambda path, *rest, real=os.open, **options: (

@@ -296,16 +296,17 @@ def test_a_rank_that_died_waiting_does_not_spoil_the_next_attempt(survivor):
     simulate(healthy(3))
     store_file = str(scratch() / "store")
 
-    def attempt(rank):
+    def attempt(rank, verify=False):
         store = dist.FileStore(store_file, -1)
         group = dist.ProcessGroup(store, rank, 3)
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        return outcome(group, rank, timeout=60)
+        return outcome(group, rank, verify=verify, timeout=60)
 
     def has_reported(rank):
         return dist.FileStore(store_file, -1).check([f"torch_peer/0/1/{rank}"])
 
-    ranks = {rank: Fork(attempt, rank) for rank in (0, 1)}
+    # Those that die were making another call than the one that all make next.
+    ranks = {rank: Fork(attempt, rank, rank != survivor) for rank in (0, 1)}
     eventually(lambda: has_reported(0) and has_reported(1))
     for rank in [rank for rank in ranks if rank != survivor]:
         ranks.pop(rank).kill()

@@ -10,8 +10,8 @@ from support import ROOT, python, run
 
 # Each line may import only itself and the lines above it.
 CORE_LAYERS = [
-    "__init__ _C errors log host",
-    "fork deadline arguments fields",
+    "__init__ _C errors host",
+    "log fork deadline arguments fields",
     "model sysfs plugins",
     "vendor",
     "vendors",

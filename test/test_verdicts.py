@@ -189,6 +189,59 @@ def test_a_helper_that_something_else_kills_is_no_evidence():
     assert verify(timeout=120)[0, 1].status == "inconclusive"
 
 
+def test_a_suspended_job_is_not_a_hung_link():
+    slow = {"function": "cuMemcpyDtoD_v2", "delay_ms": 300, "skip": 1}
+    simulate(healthy(2, calls=[slow]))
+    job = Fork(lambda: verify(timeout=9).ok)
+    eventually(lambda: events("fault"))
+    everyone = [job.pid, *processes()]
+    for number, pause in [(signal.SIGSTOP, 2.5), (signal.SIGCONT, 0)]:
+        for pid in everyone:
+            os.kill(pid, number)
+        time.sleep(pause)
+    assert job.result()
+
+
+def test_a_pair_that_only_waited_for_another_job_is_tested_next_time():
+    simulate(healthy(3, link(0, 1, fault="zeros"), link(1, 2, fault="hang")))
+    os.environ["TORCH_PEER_TIMEOUT"] = "2"
+    other = Fork(lambda: verify([1, 2], timeout=600))
+    eventually(lambda: events("hung"))
+    _, (warning,) = with_warnings(lambda: vllm._can_p2p(0, 2))
+    other.kill()
+    os.environ["TORCH_PEER_TIMEOUT"] = "30"
+    assert "another process" in warning and not vllm._can_p2p(0, 2)
+
+
+def test_a_forked_child_keeps_its_parents_tested_answers():
+    simulate(healthy(3, link(0, 2, access=False)))
+    ask = lambda: (answers(), patched(0, 2))  # noqa: E731
+    assert ask() == forked(ask) == ({True}, False)
+
+
+def test_a_fault_ends_when_the_check_that_found_it_passes_though_others_cannot_run():
+    no_jit = {"calls": [{"function": "cuModuleLoadData", "error": 221}]}
+    simulate(healthy(2, link(0, 1, fault="zeros"), link(1, 0, fault="dropped_kernel_stores")))
+    verify()
+    change_machine(healthy(2, **no_jit))
+    result = verify(refresh=True)
+    assert (result[0, 1].status, result[1, 0].status) == ("inconclusive", "corrupt")
+
+
+def test_a_fault_is_reported_though_another_gpu_cannot_be_described():
+    broken = {"function": "cuDeviceGetPCIBusId", "error": 999, "device": 2}
+    simulate(healthy(3, link(0, 1, fault="zeros"), calls=[broken]))
+    report = cli("--verify", status=1)
+    assert "1 corrupt" in report and "cuDeviceGetPCIBusId failed" in report
+
+
+def test_a_warning_points_at_the_callers_line():
+    simulate(healthy(2, traits={1: "full"}))
+    with pytest.warns(PeerWarning) as caught:
+        patched()
+    assert caught[0].filename == __file__
+
+
 def test_jobs_do_not_wait_for_each_others_gpus():
     simulate(healthy(6, between((0, 1), fault="hang")))
     stuck = Fork(lambda: verify([0, 1], timeout=600))
@@ -212,8 +265,9 @@ def test_pairs_that_another_jobs_hangs_crowded_out_are_tested_afresh():
     first = forked(lambda: verify(timeout=3))
     assert first[4, 3].status in ("inconclusive", "verified") and "inconclusive" in statuses(first)
     started = len(events("context_created"))
-    assert forked(lambda: verify(timeout=3))._vetoed == first._vetoed
-    assert len(events("context_created")) == started and verify([3, 4]).ok
+    assert not forked(vllm._can_p2p, 0, 6) and len(events("context_created")) == started
+    change_machine(healthy(6))
+    assert statuses(verify()) == {"verified", "timeout"}
 
 
 def test_mps_is_left_alone_unless_the_user_allows_it():

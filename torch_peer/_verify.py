@@ -1,10 +1,11 @@
 """Prove: do the bytes arrive? The work is in the core's `verify`, loaded on first use."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch_peer
-from _torch_peer.deadline import Deadline, check_timeout
+from _torch_peer.deadline import Background, Deadline, check_timeout
 from _torch_peer.fork import unforkable
 
 from ._access import driver_claim
@@ -49,7 +50,16 @@ def verify_peer_access(
     return run.verification(backend, indices, request, rules.BY_ARGUMENT)
 
 
-def permits(devices: Sequence[object], device_type: object = None, one_way: bool = False) -> bool:
+#: Turns a framework's ids into devices. It may ask a driver, so it runs within the deadline.
+Translate = Callable[[Any], Sequence[object]]
+
+
+def permits(
+    ids: Sequence[object],
+    device_type: object = None,
+    one_way: bool = False,
+    translate: Translate = list,
+) -> bool:
     """Whether all these devices reach each other: the driver says so, and no evidence vetoes.
 
     With `one_way`, only whether the first reaches the second.
@@ -57,6 +67,7 @@ def permits(devices: Sequence[object], device_type: object = None, one_way: bool
     with unforkable("an import"):
         from _torch_peer.verify import rules, run
     request = rules.Request.by_variable()._replace(is_repeated=True)
+    devices = Background(lambda: translate(ids)).result(request.deadline)
     backend, indices = resolve_within(request.deadline, devices, device_type)
     if one_way and indices[0] == indices[1]:
         return driver_claim(indices, backend.device_type)
@@ -67,12 +78,14 @@ def permits(devices: Sequence[object], device_type: object = None, one_way: bool
     return rules.permits([findings[p] for p in needed if p in findings], rules.BY_VARIABLE)
 
 
-def proves(pairs: Sequence[tuple[object, object]]) -> list[bool]:
+def proves(pairs: Sequence[tuple[object, object]], translate: Translate = list) -> list[bool]:
     """For each (accessor, owner), whether its transfers are verified. A device needs no test."""
     with unforkable("an import"):
         from _torch_peer.verify import rules, run
     request = rules.Request.by_variable()._replace(is_repeated=True)
-    backend, ends = resolve_within(request.deadline, [end for pair in pairs for end in pair])
+    ids = [end for pair in pairs for end in pair]
+    devices = Background(lambda: translate(ids)).result(request.deadline)
+    backend, ends = resolve_within(request.deadline, devices)
     resolved = list(zip(ends[::2], ends[1::2], strict=True))
     findings = run.judge(backend, [(a, b) for a, b in dict.fromkeys(resolved) if a != b], request)
     rules.warn_untested(findings.values(), rules.BY_VARIABLE, "a pair counts as not verified")

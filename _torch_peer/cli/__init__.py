@@ -108,6 +108,8 @@ def main(
         parser.error("selfcheck takes no options but --verbose")
     if options.timeout and not options.verify:
         parser.error("--timeout applies only to --verify")
+    if sys.stdout is None:
+        parser.error("standard output is closed")
     try:
         built(_PACKAGE, "_C")
         if options.command == "simulate":
@@ -133,6 +135,9 @@ def main(
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        _complain(error)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails again
     return Exit.NO_ANSWER
 
 
@@ -169,8 +174,14 @@ def _simulate(machine: str, command: Sequence[str]) -> int:
 
 
 def _selfcheck(open_backend: "Callable[[], Backend]") -> int:
+    from ..verify.rules import Request
     from . import selfcheck
 
+    try:
+        Request.by_variable()
+    except PeerError as error:
+        _complain(error)
+        return Exit.USAGE
     report, outcome = selfcheck.check(open_backend)
     _print(report)
     return {True: Exit.OK, False: Exit.FAULT, None: Exit.INCONCLUSIVE}[outcome]

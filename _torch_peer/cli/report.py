@@ -9,7 +9,7 @@ from .. import host
 from ..backend import Backend
 from ..deadline import Background, Deadline
 from ..describe import describe
-from ..errors import DeadlineError
+from ..errors import PeerError
 from ..fabric import with_handles_tried
 from ..helper import process
 from ..machine_file import Machine, fault_that_replays
@@ -49,7 +49,7 @@ def verified(open_backend: Callable[[], Backend], timeout: float) -> Report:
     problem = None
     try:
         topology = description.result(deadline, "the driver did not describe the GPUs")
-    except DeadlineError as error:
+    except PeerError as error:
         topology, problem = _undescribed(backend, count, verification), str(error)
     verdicts = verification._verdicts
     replays = {pair: fault_that_replays(backend.vendor, v) for pair, v in verdicts.items()}
@@ -70,9 +70,10 @@ def _describe(backend: Backend, deadline: Deadline) -> Topology:
 
 def _undescribed(backend: Backend, count: int, verification: Verification) -> Topology:
     """The little that the test itself shows of the machine."""
-    claimed = {pair for pair in verification if verification[pair].status != "unsupported"}
+    claimed = {pair for pair in verification if verification[pair].checks}
+    unknown = "the driver gave no description, and no transfer shows access"
     links = [
-        Link(pair in claimed, None, "unknown", None, None, None)
+        Link(pair in claimed, None, "unknown", None, None, None if pair in claimed else unknown)
         for pair in itertools.product(range(count), repeat=2)
     ]
     rows = tuple(tuple(links[a * count : (a + 1) * count]) for a in range(count))

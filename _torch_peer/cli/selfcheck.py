@@ -21,7 +21,6 @@ Outcome = bool | None
 
 
 def check(open_backend: Callable[[], Backend]) -> tuple[str, Outcome]:
-    rules.Request.by_variable()  # so that a bad timeout is refused at once
     with_torch = None if choice.torch_version() is None else choice.torch_side("selfcheck asks it")
     backend = with_torch.open_backend() if with_torch else open_backend()
     machine = describe(backend, range(backend.device_count()))

@@ -9,6 +9,7 @@ from typing import TypeVar
 from ..describe import note_on
 from ..machine_file import Machine
 from ..model import Pair, Topology, Verification, islands
+from ..vendor import LOST
 from .labels import legend, link_label, printable
 
 Item = TypeVar("Item")
@@ -98,9 +99,8 @@ def _matrix(count: int, cells: Mapping[Pair, tuple[str, int]]) -> list[str]:
 def _groups(machine: Topology, verification: Verification | None) -> list[str]:
     links = machine._peer_links()
     vetoed = frozenset() if verification is None else verification._vetoed
-    groups = islands(
-        range(len(machine.devices)), lambda a, b: links[a, b].access and (a, b) not in vetoed
-    )
+    working = [index for index, traits in enumerate(machine._traits) if LOST not in traits]
+    groups = islands(working, lambda a, b: links[a, b].access and (a, b) not in vetoed)
     listed = "  ".join(f"[{_ranges(group)}]" for group in groups)
     return ["Groups whose members all reach each other", *_wrap(listed, 2)]
 

@@ -1,14 +1,14 @@
 """The steps by which the ranks of a group come to one answer."""
 
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backend import Backend
 from ..deadline import Background, Deadline
-from ..errors import PeerError, PeerWarning
+from ..errors import PeerError
+from ..log import warn
 from ..native import NativeBackend
 from ..verify import rules
 from ..verify.evidence import evidence_for
@@ -102,7 +102,7 @@ def _warn_of_unset_devices(members: Sequence[Member]) -> None:
     for (_, device_type, _), ranks in by_gpu.items():
         if len(ranks) > 1:
             message = (
-                f"torch_peer: {name_ranks(ranks)} have the same current device, so no link between "
+                f"{name_ranks(ranks)} have the same current device, so no link between "
                 f"them was examined: call torch.{device_type}.set_device first, or pass device"
             )
-            return warnings.warn(message, PeerWarning, stacklevel=5)
+            return warn(message)

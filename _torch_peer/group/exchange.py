@@ -38,7 +38,11 @@ def run_round(
         current = Round(store, rank, size, deadline)
         try:
             current.join()
-            return steps(current)
+            try:
+                return steps(current)
+            except PeerError:
+                current.confirm()
+                raise
         except _CalledOffError:
             continue
         except PeerError:  # every rank has this one
@@ -95,6 +99,12 @@ class Round:
             message = f"group_topology failed on {name_ranks(failed)}"
             raise PeerError(f"{message}: {reports[failed[0]].get('error')}") from cause
         return [report["value"] for report in reports]
+
+    def confirm(self) -> None:
+        """A first report may be a dead rank's, so an error in one takes a second step."""
+        if self._step == 1 and self._is_complete and not self._store_failed:
+            with suppress(PeerError):
+                self.all_gather(lambda: None)
 
     def leave(self) -> None:
         self._has_left.set()

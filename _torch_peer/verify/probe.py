@@ -71,8 +71,8 @@ _Task = Generator[Batch, Any, None]
 class _Running:
     task: _Task
     batch: Batch
+    since: float
     results: list[Any] = field(default_factory=list)
-    since: float = field(default_factory=time.monotonic)
 
     @property
     def step(self) -> Step:
@@ -107,7 +107,9 @@ class Probe(Generic[Result]):
         self._running: dict[process.Helper, _Running] = {}
         self._retired: list[process.Helper] = []
         self._helpers_start = False
-        self._last_start = 0.0
+        # Seconds for which helpers have been watched. A pause of this process is not their fault.
+        self._watched = self._last_start = 0.0
+        self._last_look = time.monotonic()
         self._may_schedule = True
 
     def run(self, pairs: Sequence[Pair]) -> Generator[dict[Pair, Result | StepError], None, None]:
@@ -244,13 +246,14 @@ class Probe(Generic[Result]):
             return
         assert batch.gpu.helper
         batch.gpu.helper.send([step.call for step in batch.steps])
-        self._running[batch.gpu.helper] = _Running(task, batch)
+        self._running[batch.gpu.helper] = _Running(task, batch, self._watched)
 
     def _wait(self, seconds: float) -> None:
         if not self._running:
             return
         ready = process.readable(self._running, seconds)
-        now = time.monotonic()
+        before, self._last_look = self._last_look, time.monotonic()
+        now = self._watched = self._watched + min(self._last_look - before, 2 * _TICK)
         if any(running.step.pace is Pace.START for running in self._running.values()):
             self._last_start = now
         for helper in ready:
@@ -272,7 +275,7 @@ class Probe(Generic[Result]):
             if isinstance(result, PeerError):
                 return self._fail(helper, result)
             running.results.append(result)
-            running.since = time.monotonic()
+            running.since = self._watched
         if len(running.results) == len(running.batch.steps):
             del self._running[helper]
             self._advance(running.task, running.results)

@@ -11,7 +11,6 @@ import enum
 import math
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -23,10 +22,10 @@ from ..errors import (
     HelperKilledError,
     NoHelperError,
     PeerError,
-    PeerWarning,
     StalledError,
     WrongBytesError,
 )
+from ..log import warn
 from ..model import Status, Verdict
 
 AnyPair = TypeVar("AnyPair")
@@ -38,6 +37,8 @@ TEN_MINUTES = 600.0
 
 class Cause(str, enum.Enum):
     PASSED = "passed"
+    #: The checks that could run passed, and others could not.
+    PARTLY_PASSED = "partly passed"
     NO_ACCESS = "no access"
     WRONG_BYTES = "wrong bytes"
     LINK_ERROR = "link error"
@@ -66,6 +67,7 @@ class Rule(NamedTuple):
 
 RULES = {
     Cause.PASSED: Rule("verified", lasts=math.inf),
+    Cause.PARTLY_PASSED: Rule("inconclusive"),
     Cause.NO_ACCESS: Rule("unsupported", is_shared=False),
     Cause.WRONG_BYTES: Rule("corrupt", vetoes=True, lasts=math.inf),
     Cause.LINK_ERROR: Rule("failed", vetoes=True, lasts=TEN_MINUTES),
@@ -116,6 +118,7 @@ History = Mapping[Cause, Finding]
 
 NO_ACCESS = Finding(Cause.NO_ACCESS, "the driver gives no access, so there is nothing to test")
 OUT_OF_TIME = Finding(Cause.OUT_OF_TIME, "the time ran out before this pair was tested")
+WAITED = Finding(Cause.OUT_OF_TIME, "the time ran out while another process tested these GPUs")
 UNANSWERED = Finding(
     Cause.UNANSWERED, "the time ran out before the driver answered about this pair"
 )
@@ -213,13 +216,17 @@ def after_test(findings: Mapping[AnyPair, Finding], began: float) -> dict[AnyPai
 
 
 def live_fault(history: History, now: float) -> Finding | None:
-    """Only a later pass, or time, ends a fault. Corruption outranks the others."""
-    passed_at = history[Cause.PASSED].found_at if Cause.PASSED in history else -math.inf
-    faults = [
-        finding
-        for finding in history.values()
-        if finding.is_fault and passed_at <= finding.found_at > now - finding.rule.lasts
-    ]
+    """Only time, or a later pass of the check that failed, ends a fault. Corruption comes first."""
+
+    def is_mended(fault: Finding) -> bool:
+        whole, part = (
+            history.get(cause, OUT_OF_TIME) for cause in (Cause.PASSED, Cause.PARTLY_PASSED)
+        )
+        was_repeated = bool(fault.checks) and fault.checks[-1] in part.checks
+        return whole.found_at > fault.found_at or (was_repeated and part.found_at > fault.found_at)
+
+    recent = (f for f in history.values() if f.is_fault and f.found_at > now - f.rule.lasts)
+    faults = [fault for fault in recent if not is_mended(fault)]
     return max(faults, key=lambda fault: (fault.rule.lasts, fault.found_at), default=None)
 
 
@@ -244,7 +251,8 @@ def standing(history: History, request: Request, now: float, others_hang: bool) 
     if fault or (latest and latest.cause is Cause.PASSED):
         return fault or latest
     crowded = history.get(Cause.CROWDED_OUT)
-    return crowded if crowded and others_hang and crowded.found_at > now - TEN_MINUTES else None
+    is_recent = crowded and crowded.found_at > now - TEN_MINUTES
+    return crowded if is_recent and others_hang and request.is_repeated else None
 
 
 def verdict_of(finding: Finding, remedies: Remedies) -> Verdict:
@@ -279,5 +287,5 @@ def warn_untested(findings: Iterable[Finding], remedies: Remedies, consequence: 
     new = [message for message in new if message not in _warned]
     if new:
         others = f" (and {len(new) - 1} more reasons)" if len(new) > 1 else ""
-        warnings.warn(f"torch_peer: {new[0]}{others}", PeerWarning, stacklevel=3)
+        warn(new[0] + others)
         _warned.update(new)

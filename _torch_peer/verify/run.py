@@ -16,7 +16,7 @@ from .cache import Cache, KeyPair
 from .evidence import Evidence, evidence_for
 from .rules import Cause, Finding, Pace, Request
 
-_QUERY_HUNG = Finding(Cause.HUNG, "asking the driver about this pair, which it tries: no answer")
+_QUERY_HUNG = Finding(Cause.HUNG, "asking the driver, which tries the link to answer: no answer")
 
 
 def verification(
@@ -33,21 +33,25 @@ def judge(
 ) -> dict[Pair, Finding]:
     """Asks the driver about pairs of torch's indices, and judges those that it claims.
 
-    If it refuses one of `all_needed`, nothing is tested, and the other pairs are left out.
+    If one of `all_needed` is refused or known to be faulty, the others are left out.
     """
     deadline = request.deadline
     keys, evidence = Background(lambda: _identify(backend, pairs)).result(deadline)
     found: dict[Pair, Finding] = {}
-    patience = math.inf
-    if evidence and backend.vendor and backend.vendor.transfer.query_crosses_link:
-        # Even asking can hang, so spare the pairs that are known to be faulty.
-        patience = rules.patience(Pace.QUICK, deadline.timeout)
+    if evidence:
+        # What is known to be faulty needs no asking, which on some drivers can itself hang.
         evidence.load(deadline)
         known = evidence.standing(list(keys.values()), request)
         found = {p: known[k] for p, k in keys.items() if k in known and known[k].is_fault}
-    asked = [pair for pair in pairs if pair not in found]
+    if not found.keys().isdisjoint(all_needed):
+        return found
+    may_hang = evidence and backend.vendor and backend.vendor.transfer.query_crosses_link
+    claim = backend.remembered_claim if request.is_repeated else backend.can_access
     claims, stuck = map_within(
-        lambda pair: backend.can_access(*pair), asked, patience, deadline.with_reserve(0.2)
+        lambda pair: claim(*pair),
+        [pair for pair in pairs if pair not in found],
+        rules.patience(Pace.QUICK, deadline.timeout) if may_hang else math.inf,
+        deadline.with_reserve(0.2),
     )
     found |= {pair: rules.NO_ACCESS for pair, claim in claims.items() if not claim}
     if not found.keys().isdisjoint(all_needed):
@@ -111,6 +115,7 @@ def _judge_keys(
         found.update(evidence.standing(claimed, request))
         return [pair for pair in claimed if pair not in found], has_disk
 
+    has_waited = False
     missing, has_disk = untested()
     while missing and testing.deadline.left():
         # Whoever holds a GPU is probably testing these very pairs, so wait a while for them.
@@ -123,17 +128,19 @@ def _judge_keys(
                 found |= {pair: rules.OUT_OF_TIME for pair in ours if pair not in found}
                 evidence.save(deadline)
         if not ours:
+            has_waited = True
             time.sleep(min(0.02, testing.deadline.left()))
         missing, has_disk = untested()
 
-    found |= dict.fromkeys(missing, rules.OUT_OF_TIME) | dict.fromkeys(unanswered, rules.UNANSWERED)
+    never_tried = rules.WAITED if has_waited else rules.OUT_OF_TIME
+    found |= dict.fromkeys(missing, never_tried) | dict.fromkeys(unanswered, rules.UNANSWERED)
     found = evidence.settle(found)
     crowded_out = evidence.record(rules.after_test(found, request.began))
     if crowded_out:
         evidence.save(deadline)
     found |= crowded_out
     if request.is_repeated:
-        evidence.spare_repeats({pair: found[pair] for pair in claimed})
+        evidence.spare_repeats({pair: found[pair] for pair in claimed if pair not in missing})
     return found
 
 

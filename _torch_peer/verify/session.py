@@ -12,6 +12,8 @@ from .rules import Cause, Finding, Request
 from .survey import Survey
 from .transfers import BUFFER_BYTES, TransferTest, finding_of
 
+_PERHAPS_LOST = (Cause.OBSTRUCTED, Cause.PARTLY_PASSED)
+
 
 def run_test(
     backend: NativeBackend, pairs: Sequence[KeyPair], addresses: Mapping[str, str], request: Request
@@ -38,7 +40,7 @@ def run_test(
                 (keys[a], keys[b]): finding_of(result) if isinstance(result, StepError) else result
                 for (a, b), result in results.items()
             }
-            obstructed += [pair for pair, f in findings.items() if f.cause is Cause.OBSTRUCTED]
+            obstructed += [pair for pair, f in findings.items() if f.cause in _PERHAPS_LOST]
             yield _advised(vendor, survey, findings)
 
     if obstructed:  # perhaps by a GPU that was lost meanwhile

@@ -84,7 +84,7 @@ class TransferTest:
             missing = "; ".join(accessor.broken_engines.values())
             reason = f"the checks that could run passed, but not all could: {missing}"
             passed = Finding(Cause.PASSED, None, plan[-1].checks)
-            yield passed._replace(cause=Cause.OBSTRUCTED, reason=reason) if missing else passed
+            yield passed._replace(cause=Cause.PARTLY_PASSED, reason=reason) if missing else passed
         # The finding stands, whatever becomes of our own clean-up.
         release = Step(
             "releasing the owner's memory", (worker.unmap_peer, (accessor.slot,)), Pace.QUICK

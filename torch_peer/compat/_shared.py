@@ -15,7 +15,7 @@ from .._access import driver_claim
 from .._backends import registry
 from .._compile import untraced
 from .._device import resolve
-from .._verify import permits, proves
+from .._verify import Translate, permits, proves
 
 
 @untraced
@@ -27,20 +27,22 @@ def can_actually_p2p(batch_src: Sequence[int], batch_tgt: Sequence[int]) -> Sequ
 
 
 @untraced
-def verified_both_ways(device: int, peer: int) -> bool:
-    return all(proves([(device, peer), (peer, device)]))
+def verified_both_ways(device: int, peer: int, translate: Translate = list) -> bool:
+    return all(proves([(device, peer), (peer, device)], translate))
 
 
 @untraced
-def all_reach_each_other(rank: int, devices: Sequence[int], skip_variable: str) -> bool:
+def all_reach_each_other(
+    rank: int, world_size: int, skip_variable: str, translate: Translate = list
+) -> bool:
     """Every pair counts, not only the rank's own: ranks that disagree hang in a collective."""
-    if not 0 <= rank < len(devices):
-        raise InvalidDeviceError(f"rank {rank} is out of range for a world size of {len(devices)}")
-    if len(devices) == 1:
+    if not 0 <= rank < world_size:
+        raise InvalidDeviceError(f"rank {rank} is out of range for a world size of {world_size}")
+    if world_size == 1:
         return True
     if os.environ.get(skip_variable, "").lower() not in ("1", "true"):
-        return permits(devices)
-    backend, indices = resolve(devices)
+        return permits(range(world_size), translate=translate)
+    backend, indices = resolve(translate(range(world_size)))
     pairs = itertools.permutations(indices, 2)
     return all(driver_claim(pair, backend.device_type) for pair in pairs)
 

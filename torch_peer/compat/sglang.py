@@ -22,8 +22,8 @@ def gpu_p2p_access_check(src: int, tgt: int) -> bool:
 
 
 def can_p2p(rank: int, world_size: int) -> bool:
-    """Whether the local ids below ``world_size`` all reach each other. All ranks get one answer."""
-    return _shared.all_reach_each_other(rank, range(world_size), "SGLANG_SKIP_P2P_CHECK")
+    """Whether the local ids below ``world_size`` all reach each other. It is not up to ``rank``."""
+    return _shared.all_reach_each_other(rank, world_size, "SGLANG_SKIP_P2P_CHECK")
 
 
 def is_full_nvlink(physical_device_ids: list[int], world_size: int) -> bool:

@@ -39,13 +39,12 @@ def _devices(local_ids: Sequence[int]) -> Sequence[int]:
 
 def gpu_p2p_access_check(src: int, tgt: int) -> bool:
     """Whether transfers between two local ids are verified, both ways."""
-    return _shared.verified_both_ways(*_devices([src, tgt]))
+    return _shared.verified_both_ways(src, tgt, _devices)
 
 
 def _can_p2p(rank: int, world_size: int) -> bool:
-    """Whether the local ids below ``world_size`` all reach each other. All ranks get one answer."""
-    devices = _devices(range(world_size)) if world_size > 1 else range(world_size)
-    return _shared.all_reach_each_other(rank, devices, "VLLM_SKIP_P2P_CHECK")
+    """Whether the local ids below ``world_size`` all reach each other. It is not up to ``rank``."""
+    return _shared.all_reach_each_other(rank, world_size, "VLLM_SKIP_P2P_CHECK", _devices)
 
 
 def is_fully_connected(physical_device_ids: list[int]) -> bool:
