@@ -66,6 +66,10 @@ class NoHelperError(PeerError):
     """This program cannot start helper processes."""
 
 
+class HiddenGpuError(PeerError):
+    """A helper process does not see the GPU that it is to act for."""
+
+
 class HelperDiedError(PeerError):
     """A helper process crashed or exited."""
 

@@ -68,7 +68,8 @@ def with_handles_tried(backend: Backend, machine: Topology, deadline: Deadline) 
 def _try_in_helper(
     vendor: Vendor, printed_by_key: dict[str, str], deadline: Deadline
 ) -> list[bool | DriverError]:
-    changes = vendor.expose(list(printed_by_key.values()), True)
+    names = list(printed_by_key.values())
+    changes = vendor.expose(names[0], names, None)
     call = _try_handles, (vendor.name, list(printed_by_key))
     return list(process.call_once(call, changes, deadline))
 

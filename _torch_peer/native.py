@@ -47,6 +47,8 @@ class NativeBackend(Backend):
         self.device_type = vendor.device_type
         self.source = f"torch_peer's {vendor.name} back end"
         self.process = os.getpid()
+        #: As the driver read them, whatever they become.
+        self.masks = {name: os.environ.get(name) for name in vendor.masks}
         self.handles = vendor.torch_order(all_handles(vendor)) if handles is None else handles
         logger.debug("The %s driver gives %d devices", vendor.name, len(self.handles))
         # Neither changes while the driver runs, and known faults are found by them.

@@ -33,6 +33,15 @@ def iommu_mode(address: str) -> str | None:
     return read_line(f"{_folder(address)}/iommu_group/type")
 
 
+def has_left_the_bus(address: str) -> bool | None:
+    """A device that does not answer reads as all ones."""
+    try:
+        with open(f"{_folder(address)}/config", "rb", buffering=0) as file:
+            return file.read(16) == b"\xff" * 16
+    except OSError:
+        return None
+
+
 def bar_bytes(address: str, number: int) -> int | None:
     """The size of one of the windows through which other devices reach this one."""
     try:

@@ -140,7 +140,7 @@ class Vendor:
     masks: tuple[str, ...] = ()
     #: Cached verdicts end when one of these changes.
     kernel_modules: tuple[str, ...] = ()
-    #: And when one of these does, as they change how a transfer is made.
+    #: These change how a transfer is made, so a pass under other values does not count.
     transfer_variables: tuple[str, ...] = ()
     fast_links: Mapping[str, FastLink] = {}
     #: Codes for "no access", and what they mean.
@@ -149,6 +149,8 @@ class Vendor:
     traits: Mapping[str, str | None] = {}
     #: How a machine file may spell a UUID.
     uuid_pattern = DASHED_UUID
+    #: Whether enabling a pair changes anything that disabling it does not put back.
+    enabling_leaves_traces = False
     fabric: FabricTerms | None = None
     transfer = TransferSetUp()
 
@@ -214,9 +216,14 @@ class Vendor:
         """Lets a process see all the GPUs that it may open."""
         return dict.fromkeys(self.masks)
 
-    def expose(self, printed_names: Sequence[str], all_visible: bool) -> Changes:
-        """Lets a process see these GPUs. `all_visible` is whether this process sees them."""
-        return {} if all_visible else self.unmask()
+    def expose(
+        self, own: str, printed_names: Sequence[str], visible_under: Changes | None
+    ) -> Changes:
+        """Lets the helper of GPU `own` work with these GPUs, itself among them.
+
+        `visible_under` has the masks under which this process sees them all, if it does.
+        """
+        return self.unmask() if visible_under is None else visible_under
 
     def isolation(self, printed_name: str) -> str | None:
         """Why this device cannot share memory with another process's, if it cannot."""

@@ -74,7 +74,8 @@ def test_a_cuda_build_of_torch_does_not_take_amd_gpus_for_its_own(cuda_torch):
     simulate("mi300x")
     with pytest.raises(torch_peer.InvalidDeviceError, match="no cuda device"):
         query(0, 1)
-    assert "XG1" in cli()
+    assert "XG1" in cli() == cli(module="torch_peer._cli")
+    assert "this build of torch is not for amd" in cli("selfcheck", status=3)
 
 
 def test_atomics_need_access_and_both_widths():
@@ -127,7 +128,7 @@ def test_enabling_leaves_no_error_behind_and_keeps_the_current_device():
     for switch in [torch_peer.enable_peer_access] * 2 + [torch_peer.disable_peer_access] * 2:
         switch(0, 1)
         assert hip().hipGetLastError() == 0 and not query(None, 0) and query(None, 1)
-    assert events("peer_enabled")[0] == (0, 1) and events("peer_enabled") == events("peer_disabled")
+    assert events("peer_enabled") == events("peer_disabled") == [(0, 1)]
 
 
 def test_a_failure_leaves_no_error_behind_either():
@@ -192,9 +193,57 @@ def test_a_refused_export_is_no_broken_link_and_the_mode_is_part_of_the_cache_ke
         assert vllm._can_p2p(0, 2)
 
 
-def test_copies_are_judged_when_hiprtc_fails():
-    on_amd(healthy(2, link(0, 1, fault="zeros"), calls=[{"function": "hiprtcComp*", "error": 6}]))
-    result = verify()
+def test_a_fault_outlives_a_change_of_that_mode():
+    on_amd(healthy(2, link(0, 1, fault="zeros")))
+    forked(verify)
+    os.environ["HSA_ENABLE_IPC_MODE_LEGACY"] = "1"
+    assert not vllm._can_p2p(0, 2)
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "xpu"])
+@pytest.mark.parametrize("mask_read_by", ["us", "another library"])
+def test_a_mask_changed_after_the_start_does_not_hide_a_fault(device_type, mask_read_by):
+    document = healthy(3, link(0, 1, fault="zeros"), device_type=device_type)
+    (on_amd if device_type == "cuda" else simulate)(document)
+    if mask_read_by == "us":
+        query(f"{device_type}:0", 1)
+    else:
+        hip().hipGetDeviceCount(ctypes.byref(ctypes.c_int()))
+        ctypes.CDLL("libze_loader.so.1").zeInit(1)
+    os.environ.update(HIP_VISIBLE_DEVICES="2", ZE_AFFINITY_MASK="2")
+    assert verify([f"{device_type}:0", 1])[0, 1].status == "corrupt"
+
+
+def test_a_bystander_that_cannot_reach_the_owner_does_not_spoil_the_test():
+    on_amd(healthy(3, link(2, 1, access=False), link(0, 1, fault="zeros")))
+    assert verify()[0, 1].status == "corrupt"
+
+
+def test_a_card_that_has_left_the_bus_is_named_and_vetoed():
+    on_amd(healthy(3, traits={1: "lost"}))
+    assert not vllm._can_p2p(0, 2) and verify([0, 2]).ok
+    assert "Device 1 has stopped responding" in cli("--verify", status=1)
+
+
+def test_physical_ids_skip_gpus_whose_render_node_is_missing():
+    on_amd("mi210")
+    assert vllm.is_fully_connected([0, 1, 2, 3])
+    Path(os.environ["TORCH_PEER_SIMULATION"], "dev/dri/renderD128").unlink()
+    assert not vllm.is_fully_connected([0, 1, 2, 3])
+    # The stand-in still lists it, so each helper's first mask now names another GPU.
+    assert verify([1, 2]).ok
+
+
+def test_with_every_gpu_masked_the_error_names_hip():
+    on_amd("mi210", HIP_VISIBLE_DEVICES="")
+    with pytest.raises(torch_peer.InvalidDeviceError, match="hipErrorNoDevice"):
+        query("cuda:0", 1)
+
+
+@pytest.mark.parametrize("trouble", [{"error": 6}, {"delay_ms": 600_000}], ids=["fails", "sticks"])
+def test_copies_are_judged_without_hiprtc(trouble):
+    on_amd(healthy(2, link(0, 1, fault="zeros"), calls=[{"function": "hiprtcComp*", **trouble}]))
+    result = verify(timeout=10)
     assert (result[0, 1].status, result[1, 0].status) == ("corrupt", "inconclusive")
 
 

@@ -29,6 +29,7 @@ from ctypes import byref, c_int
 from _torch_peer import _C, native, vendors
 from _torch_peer.describe import describe
 from _torch_peer.errors import NoDevicesError
+from _torch_peer.vendors import kfd
 
 hip = ctypes.CDLL(_C.library_path("amd"))
 
@@ -45,6 +46,8 @@ except NoDevicesError:
 count = backend.device_count()
 machine = describe(backend, range(count))
 found["devices"] = [[device.uuid, device.pci_address] for device in machine.devices]
+found["physical"] = [node.pci_address for node in kfd.gpus_under_rocr_mask()]
+assert {device.pci_address for device in machine.devices} <= set(found["physical"])
 found["links"] = [repr(link) for link in machine._peer_links().values()]
 for a, b in itertools.permutations(range(count), 2):
     ours, (_, kind) = machine.link(a, b), ask("hipDeviceGetP2PAttribute", 0, a, b)
@@ -125,6 +128,7 @@ def partitions():
         ("HIP=1,9,2", 1),
         ("ROCR=1,x,2", 1),
         ("HIP= CUDA=0", 0),
+        ("ROCR=00,+4", 2),
         ("ROCR=", 0),
         ("HIP={3},{0}", 2),
         ("ROCR={5:.12}", 1),

@@ -101,6 +101,7 @@ def stalled(machine, call, function):
     return bool(events("fault"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_each_vendor_call_stalls_in_turn(name):
     machine, call = CALLS[name]

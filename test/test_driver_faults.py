@@ -158,6 +158,7 @@ def faulty_run(machine, call, function, skip, expected):
     assert call() == expected, "something wrong was cached"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CALLS)
 def test_each_vendor_call_fails_in_turn(case):
     machine, call = CALLS[case]

@@ -58,6 +58,7 @@ def check_installed(environment, tmp_path):
     assert str(environment.parent) in run(environment / "python", "-c", code, cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_a_third_vendor_added_as_the_manual_says(checkout, environment, tmp_path):
     """It installs from git, so that way of installing is tested by the same build."""
     manual = (checkout / "docs/backends.md").read_text()
@@ -100,6 +101,7 @@ def dist(checkout, tmp_path):
     return tmp_path / "dist"
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist(dist, environment, tmp_path):
     (wheel,) = dist.glob("*-cp310-abi3-*.whl")
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:

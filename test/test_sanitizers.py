@@ -4,7 +4,7 @@ import platform
 import pytest
 from support import ROOT, as_amd, between, one_way, run, scratch, simulate
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])

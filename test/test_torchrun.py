@@ -9,7 +9,7 @@ import pytest
 import ranks
 from support import events, scratch, shipped, simulate
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 
 
 def torchrun(hosts, per_host, plan):

@@ -164,6 +164,7 @@ def test_a_gpu_that_is_slow_at_everything_gets_more_patience():
     assert verify(timeout=9).ok
 
 
+@pytest.mark.slow
 def test_a_group_uses_all_of_its_timeout():
     simulate(healthy(2, context_ms=16_000))
     results = on_ranks(2, lambda rank: outcome(device=rank, verify=True, timeout=600))

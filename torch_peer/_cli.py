@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
 
-from _torch_peer import cli
+from _torch_peer import cli, vendors
 from _torch_peer.backend import Backend
+from _torch_peer.errors import NoDevicesError
+from _torch_peer.native import first_with_devices
 
 from ._access import can_device_access_peer, peer_access_matrix
 from ._backends import choice
@@ -22,7 +25,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def open_backend() -> Backend:
-    return choice.backend_for(choice.first_type_with_devices())
+    try:
+        return choice.backend_for(choice.first_type_with_devices())
+    except NoDevicesError:
+        # A report is wanted even of GPUs that this build of torch cannot use.
+        with suppress(NoDevicesError):
+            if torch.version.cuda:
+                return first_with_devices(
+                    v for v in vendors.ALL if not v.serves(vars(torch.version))
+                )
+        raise
 
 
 def version() -> str:
@@ -35,6 +47,8 @@ def compare(backend: Backend) -> tuple[list[str], bool | None]:
     module = getattr(torch, device_type, None)
     if not hasattr(module, "can_device_access_peer") or not is_built_for(device_type):
         return [f"NOT COMPARED: this build of torch has no {device_type} support"], None
+    if backend.vendor and not backend.vendor.serves(vars(torch.version)):
+        return [f"NOT COMPARED: this build of torch is not for {backend.vendor.name}"], None
     outcomes = [(what, _try(ours), _try(theirs)) for what, ours, theirs in _comparisons(backend)]
     lines = [
         f"DIFFERENT: {what}: ours {ours!r}, torch's {theirs!r}"

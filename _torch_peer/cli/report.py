@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,16 +36,27 @@ def verified(open_backend: Callable[[], Backend], timeout: float) -> Report:
     backend, count = Background(lambda: _open_and_count(open_backend)).result(
         deadline, "the GPU driver did not start"
     )
-    # Side by side, so that neither can use up the other's time.
-    description = Background(lambda: _describe(backend, deadline.with_reserve(0.5)))
+    is_testing = threading.Event()
+
+    def progress(done: int, total: int) -> None:
+        is_testing.set()
+        _show(f"Testing pairs: {done} of {total}")
+
+    def describe_meanwhile() -> Topology:
+        # After the test's own queries, which a stuck description would hold up like a hung link.
+        is_testing.wait(timeout / 2)
+        return _describe(backend, deadline.with_reserve(0.5))
+
+    description = Background(describe_meanwhile)
     request = rules.Request.within(deadline)._replace(
         refresh=True,  # a health check must not be stale
         may_take_exclusive=True,
-        progress=lambda done, total: _show(f"Testing pairs: {done} of {total}"),
+        progress=progress,
     )
     try:
         verification = run.verification(backend, range(count), request, rules.BY_FLAG)
     finally:
+        is_testing.set()
         _show("")
     problem = None
     try:

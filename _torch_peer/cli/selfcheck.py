@@ -11,7 +11,7 @@ from ..describe import describe
 from ..native import NativeBackend
 from ..verify import rules, run
 from ..verify.rules import Finding
-from ..verify.session import run_test
+from ..verify.trial import run_test
 from . import choice
 from .labels import printable
 from .text import SIMULATED

@@ -1,5 +1,6 @@
 """What one rank finds out about its own GPU and the others on its host."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import astuple
 
@@ -70,7 +71,7 @@ def _past_mask(backend: Backend, own: int, masked: Sequence[str], deadline: Dead
         isolation = vendor.isolation(wiring.printed_uuid(own) or "")
     if isolation:
         return dict.fromkeys(masked, (False, None, f"this rank's GPU has no peers: {isolation}"))
-    mask = " or ".join(vendor.unmask())
+    mask = " and ".join(name for name in vendor.unmask() if name in os.environ) or "a mask"
     reason = (
         f"the peer's GPU is on this host, but stays hidden from this rank even without {mask}: "
         "a cgroup or container withholds it (as with Slurm's --gpus-per-task), or it is a "

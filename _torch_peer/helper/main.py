@@ -9,6 +9,7 @@ import gc
 import logging
 import os
 import pickle
+import resource
 import sys
 from typing import Any
 
@@ -35,6 +36,7 @@ def _stand_alone(parent: int, dependencies: list[str]) -> None:
         os._exit(1)
     if hasattr(libc, "mallopt"):  # or each test's buffers are mapped and faulted in afresh
         libc.mallopt(M_TOP_PAD, 4 << 20)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is a result, and a dump is slow
     sys.modules["torch"] = None  # type: ignore[assignment]
     here = os.path.dirname(os.path.abspath(__file__))
     path = [entry for entry in sys.path if entry != here]

@@ -21,6 +21,9 @@ def write(root: Path, machine: Machine) -> None:
     (root / "class/kfd").mkdir(parents=True)  # always, so that no real GPU shows through
     if machine.vendor and machine.vendor.name == "amd":
         kfd_tree.write(root / "class/kfd/kfd/topology", topology)
+        (render_nodes := root.parent / "dev/dri").mkdir(parents=True, exist_ok=True)
+        for device in topology.devices:
+            (render_nodes / f"renderD{128 + device.index}").touch()
     for module in machine.vendor.kernel_modules if machine.vendor else ():
         (root / "module" / module).mkdir(parents=True)
         version = machine.simulation.get("driver_version", 13000)
@@ -36,6 +39,8 @@ def write(root: Path, machine: Machine) -> None:
         windows = (0, 0, 0), (start, start + _BAR1_BYTES - 1, 0x14220C)
         lines = (" ".join(f"0x{number:016x}" for number in window) for window in windows)
         (folder / "resource").write_text("\n".join(lines) + "\n")
+        if "lost" in traits:
+            (folder / "config").write_bytes(b"\xff" * 64)
         if "iommu" in traits:
             (folder / "iommu_group").mkdir(exist_ok=True)
             (folder / "iommu_group/type").write_text("DMA-FQ\n")

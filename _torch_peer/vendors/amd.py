@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from .. import _C
+from .. import _C, sysfs
 from ..errors import DriverError, InvalidDeviceError, MachineFileError
 from ..vendor import (
+    LOST,
     Changes,
     FastLink,
     Identity,
@@ -75,6 +76,7 @@ class Amd(Vendor):
     )
     fast_links = _FAST_LINKS
     refusals = _REFUSALS
+    enabling_leaves_traces = True  # it maps memory into peers, and disabling unmaps none
     uuid_pattern = "GPU-[0-9a-f]{16}"
     transfer = TransferSetUp(
         "ipc_open",
@@ -91,10 +93,20 @@ class Amd(Vendor):
         )
 
     def helper_variables(self) -> Changes:
+        variables: Changes = {"HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1"}
         with suppress(DriverError):
             if _torch_has_loaded_hip():
-                return {"_TORCH_PEER_HIP": _C.library_path(self.name)}
-        return {}
+                variables["_TORCH_PEER_HIP"] = _C.library_path(self.name)
+        return variables
+
+    def expose(
+        self, own: str, printed_names: Sequence[str], visible_under: Changes | None
+    ) -> Changes:
+        # Its own GPU alone: HIP maps an import into each visible GPU that reaches the importer, and
+        # fails if one of those cannot reach the owner.
+        addresses = [node.pci_address for node in kfd.gpus()]
+        alone = str(addresses.index(own)) if own in addresses else None
+        return self.unmask() | {"HIP_VISIBLE_DEVICES": alone}
 
     # The bytes are already text: the card's unique id in hex.
     def uuid_text(self, uuid: bytes) -> str | None:
@@ -142,6 +154,8 @@ class Amd(Vendor):
     def check_machine(self, machine: Topology) -> None:
         cards = [_card(device.pci_address) for device in machine.devices]
         for (a, b), link in machine._peer_links().items():
+            if link._refusal not in (None, *self.refusals):
+                raise MachineFileError(f"the link from {a} to {b} has a refusal that amd lacks")
             if (link.kind == "same_card") != (cards[a] == cards[b]):
                 raise MachineFileError(
                     f"the link from {a} to {b} must have the kind same_card if, and only if, the "
@@ -175,6 +189,11 @@ class _KfdWiring(Wiring):
         super().__init__(identities)
         by_address = {node.pci_address: node for node in kfd.gpus()}
         self._nodes = {i: by_address.get(found.key or "") for i, found in identities.items()}
+
+    def traits(self, device: int) -> tuple[str, ...]:
+        # HIP has no error that means this.
+        card = _card(self.identities[device].key)
+        return (LOST,) if card and sysfs.has_left_the_bus(f"{card}.0") else ()
 
     def route(self, device: int, peer: int) -> Route:
         cards = [_card(self.identities[end].key) for end in (device, peer)]

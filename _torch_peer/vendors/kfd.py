@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from typing import NamedTuple
 
 from .. import sysfs
@@ -29,6 +30,7 @@ class Node:
 
     def __init__(self, number: int, properties: dict[str, int]) -> None:
         self.number = number
+        self.render_node = f"/dev/dri/renderD{properties.get('drm_render_minor')}"
         self.hive = properties.get("hive_id", 0)
         self.uuid = f"GPU-{properties.get('unique_id', 0):016x}"
         domain, place = properties.get("domain", 0), properties.get("location_id", 0)
@@ -50,9 +52,10 @@ def _edge(link: dict[str, int]) -> Edge:
 
 
 def gpus() -> list[Node]:
-    """In HIP's order, without those that a cgroup denies. No mask applies here."""
+    """In HIP's order, without those that this process may not open. No mask applies here."""
     tables = sysfs.numbered_tables(NODES).items()
-    return [Node(number, table) for number, table in tables if table.get("simd_count")]
+    nodes = (Node(number, table) for number, table in tables if table.get("simd_count"))
+    return [node for node in nodes if os.access(node.render_node, os.R_OK | os.W_OK)]
 
 
 def gpus_under_rocr_mask() -> list[Node]:
@@ -63,7 +66,7 @@ def gpus_under_rocr_mask() -> list[Node]:
     chosen: list[Node] = []
     for entry in (entry.strip().lower() for entry in mask.split(",")):
         by_uuid = len(entry) > 4 and [n for n in nodes if n.uuid.lower().startswith(entry)]
-        matches = by_uuid or [node for index, node in enumerate(nodes) if entry == str(index)]
+        matches = by_uuid or (nodes[int(entry) :][:1] if re.fullmatch(r"\+?[0-9]+", entry) else [])
         if len(matches) != 1 or matches[0] in chosen:
             break
         chosen += matches

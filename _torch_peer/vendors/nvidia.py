@@ -120,7 +120,9 @@ class Nvidia(Vendor):
             return bool(self.physical_keys([0]))
         return False
 
-    def expose(self, printed_names: Sequence[str], all_visible: bool) -> Changes:
+    def expose(
+        self, own: str, printed_names: Sequence[str], visible_under: Changes | None
+    ) -> Changes:
         return {MASK: ",".join(dict.fromkeys(printed_names))}
 
     def isolation(self, printed_name: str) -> str | None:

@@ -9,9 +9,11 @@ from .rules import Cause, Finding
 
 def advice(vendor: Vendor, finding: Finding, kind: str, addresses: Sequence[str]) -> str:
     """`kind` is that of the pair's link, and `addresses` are its GPUs' on PCI, where known."""
-    if finding.cause is Cause.LOST_GPU:
-        return "To try: read the kernel log; reset the GPU, or reboot"
     tips = [vendor.advice_for(finding.error_name, addresses)]
+    if finding.cause is Cause.LOST_GPU:
+        tips.append("read the kernel log; reset the GPU, or reboot")
+        if not finding.checks:  # it was not the link that did it
+            return f"To try: {tips[-1]}"
     if finding.cause is Cause.LINK_ERROR:
         tips.append("check that the driver supports peer access on these GPUs, and is stock")
     if kind in vendor.fast_links:

@@ -46,11 +46,8 @@ def _folder() -> Path:
 def scope_of(vendor: Vendor, driver: str) -> str:
     """New for each boot of a host, driver and probe version."""
     modules = [sysfs.module_version(name) for name in vendor.kernel_modules]
-    settings = [os.environ.get(name) for name in vendor.transfer_variables]
     boot = host.boot_id() or _NO_BOOT_ID
-    return _digest(
-        [PROBE_VERSION, vendor.name, driver, modules, settings, boot, host.simulation()]
-    )[:32]
+    return _digest([PROBE_VERSION, vendor.name, driver, modules, boot, host.simulation()])[:32]
 
 
 class Cache:

@@ -1,10 +1,12 @@
 """All that this process knows about pairs: its own findings, and those in the cache."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..deadline import Background, Deadline
 from ..native import NativeBackend
+from ..vendor import Vendor
 from . import rules
 from .cache import Cache, Entry, KeyPair, scope_of
 from .rules import Cause, Finding, Request
@@ -20,7 +22,7 @@ _by_scope: dict[str, "Evidence"] = {}
 
 def evidence_for(backend: NativeBackend) -> "Evidence":
     scope = scope_of(backend.vendor, backend.driver())
-    return _by_scope.get(scope) or _by_scope.setdefault(scope, Evidence(scope))
+    return _by_scope.get(scope) or _by_scope.setdefault(scope, Evidence(scope, backend.vendor))
 
 
 def fingerprint() -> str:
@@ -32,7 +34,8 @@ def fingerprint() -> str:
 class Evidence:
     """It has no lock, which a fork could leave held: findings are only added, in any order."""
 
-    def __init__(self, scope: str) -> None:
+    def __init__(self, scope: str, vendor: Vendor) -> None:
+        self._variables = vendor.transfer_variables
         self.scope = scope
         self.vetoed: set[KeyPair] = set()
         self._histories: dict[KeyPair, dict[Cause, Finding]] = {}
@@ -46,13 +49,13 @@ class Evidence:
         histories = {pair: self._history(pair) for pair in pairs}
         faults = (rules.live_fault(history, now) for history in histories.values())
         others_hang = any(fault and fault.cause is Cause.HUNG for fault in faults)
-        found = {}
+        found, settings = {}, self._settings()
         for pair, history in histories.items():
             finding = rules.standing(history, request, now, others_hang)
             earlier = self._untested.get(pair) if request.is_repeated else None
             if not finding and earlier and earlier.found_at > now - rules.TEN_MINUTES:
                 finding = earlier
-            if finding:
+            if finding and (finding.rule.vetoes or finding.settings == settings):
                 found[pair] = finding
         return found
 
@@ -67,7 +70,9 @@ class Evidence:
         """Keeps callers that ask again and again from repeating a test that could not run."""
         for pair, finding in found.items():
             if finding.is_untested and not finding.rule.vetoes:
-                self._untested[pair] = finding._replace(found_at=finding.found_at or time.time())
+                self._untested[pair] = finding._replace(
+                    found_at=finding.found_at or time.time(), settings=self._settings()
+                )
 
     def record(self, findings: Mapping[KeyPair, Finding]) -> dict[KeyPair, Finding]:
         """Adds what has just been found, and returns it with its time."""
@@ -75,7 +80,9 @@ class Evidence:
         for pair, finding in findings.items():
             # Later than all that is known, even if the clock was set back.
             known = [earlier.found_at + 1e-3 for earlier in self._history(pair).values()]
-            dated[pair] = finding._replace(found_at=max([time.time(), *known]))
+            dated[pair] = finding._replace(
+                found_at=max([time.time(), *known]), settings=self._settings()
+            )
         self.merge(dated.items())
         return dated
 
@@ -95,6 +102,11 @@ class Evidence:
 
     def save(self, deadline: Deadline) -> None:
         self._on_disk(lambda: self._save(Cache(self.scope)), deadline)
+
+    def _settings(self) -> str:
+        return " ".join(
+            f"{name}={os.environ[name]}" for name in self._variables if name in os.environ
+        )
 
     def _history(self, pair: KeyPair) -> rules.History:
         return self._histories.get(pair, {}).copy()

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ..errors import (
     DeadlineError,
     ErrorKind,
+    HiddenGpuError,
     NoHelperError,
     PeerError,
     StalledError,
@@ -39,6 +40,7 @@ class Gpu:
     key: str
     #: The step that gives it a context and a buffer in some helper.
     preparation: Step
+    environment: Changes = field(default_factory=dict)
     helper: process.Helper | None = None
     #: Why each engine that does not work even within this GPU does not.
     broken_engines: dict[str, str] = field(default_factory=dict)
@@ -86,20 +88,19 @@ class Probe(Generic[Result]):
         self,
         vendor: Vendor,
         keys: Sequence[str],
-        environment: Changes,
+        environments: Sequence[Changes],
         request: Request,
         job: Job[Result],
         buffer_bytes: int,
     ) -> None:
         self._vendor = vendor
-        self._environment = environment
         self._job = job
         self._deadline = request.deadline
         self._gpus = []
         for slot, key in enumerate(keys):
             arguments = slot, vendor.name, key, buffer_bytes, request.may_take_exclusive
             step = Step(f"preparing GPU {key}", (worker.prepare, arguments), Pace.START)
-            self._gpus.append(Gpu(slot, key, step))
+            self._gpus.append(Gpu(slot, key, step, environments[slot]))
         self._pending: dict[Pair, None] = {}
         self._suspect: set[Pair] = set()
         self._results: dict[Pair, Result | StepError] = {}
@@ -163,6 +164,12 @@ class Probe(Generic[Result]):
             self._idle.add(gpu.slot)
         except StepError as failure:
             self._retire(gpu)
+            if (
+                isinstance(failure.error, HiddenGpuError)
+                and gpu.environment != self._vendor.unmask()
+            ):
+                gpu.environment = self._vendor.unmask()  # the narrower mask was only a good guess
+                return
             concerns_all = isinstance(failure.error, NoHelperError) and not self._helpers_start
             for pair in [pair for pair in self._pending if concerns_all or gpu.slot in pair]:
                 del self._pending[pair]
@@ -171,7 +178,7 @@ class Probe(Generic[Result]):
     def _start_helper(self, gpu: Gpu) -> _Task:
         step = Step("starting a helper process", (worker.ping, ()), Pace.START)
         try:
-            gpu.helper = process.Helper(self._environment)
+            gpu.helper = process.Helper(gpu.environment)
             yield Batch(gpu, [step])
         except NoHelperError as error:
             raise StepError(step, error) from None
@@ -183,9 +190,10 @@ class Probe(Generic[Result]):
 
     def _try(self, gpu: Gpu, engine: str) -> Generator[Batch, Any, bool]:
         """Whether an engine works within the GPU. It raises if the GPU is of no use at all."""
-        step = Step(
-            f"trying a {engine} within GPU {gpu.key}", (worker.try_engine, (gpu.slot, engine))
-        )
+        # The copy checks must keep enough time if the kernel's compiler sticks.
+        pace = Pace.OPTIONAL if engine == "kernel" else Pace.SLOW
+        call = worker.try_engine, (gpu.slot, engine)
+        step = Step(f"trying a {engine} within GPU {gpu.key}", call, pace)
         try:
             (seconds,) = yield Batch(gpu, [step])
         except StepError as failure:
@@ -263,7 +271,7 @@ class Probe(Generic[Result]):
             if waited < _TICK or helper in ready:
                 continue
             pace = running.step.pace
-            if pace is Pace.SLOW:  # it may only be queued behind one of our own starts
+            if pace is not Pace.QUICK:  # it may only be queued behind one of our own starts
                 waited = min(waited, now - self._last_start)
             limit = patience(pace, self._deadline.timeout, running.batch.gpu.own_transfer_seconds)
             if waited >= limit:

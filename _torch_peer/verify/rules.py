@@ -91,6 +91,8 @@ class Finding(NamedTuple):
     error_name: str = ""
     #: On the wall clock, which other processes share.
     found_at: float = 0.0
+    #: The variables under which it was found. Only a fault holds under others too.
+    settings: str = ""
 
     @property
     def rule(self) -> Rule:
@@ -106,11 +108,11 @@ class Finding(NamedTuple):
 
     @staticmethod
     def from_json(fields: Iterable[object]) -> "Finding":
-        cause, reason, checks, error_name, found_at = fields
+        cause, reason, checks, error_name, found_at, settings = fields
         if not (isinstance(checks, list) and isinstance(found_at, float)):
             raise TypeError("not a finding")
         text = None if reason is None else str(reason)
-        return Finding(Cause(cause), text, tuple(checks), str(error_name), found_at)
+        return Finding(Cause(cause), text, tuple(checks), str(error_name), found_at, str(settings))
 
 
 #: The newest finding of each cause, for one pair.
@@ -173,6 +175,8 @@ class Pace(enum.Enum):
     START = enum.auto()
     #: It may queue behind any process's start, or behind a neighbour's work.
     SLOW = enum.auto()
+    #: As slow, but other checks can run without it, and so need time left.
+    OPTIONAL = enum.auto()
     #: Moving a few bytes with an engine that has just been seen to work.
     QUICK = enum.auto()
 
@@ -181,6 +185,8 @@ def patience(pace: Pace, timeout: float, own_transfer: float = 0.0) -> float:
     """Seconds until a step counts as stuck. `own_transfer` is what one took within the GPU."""
     if pace is Pace.START:
         return math.inf
+    if pace is Pace.OPTIONAL:
+        return timeout / 2
     if pace is Pace.SLOW:
         return max(20.0, timeout / 4)
     # Long enough to be evidence under any timeout, and short enough to leave time for the rest.

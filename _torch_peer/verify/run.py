@@ -155,7 +155,7 @@ def _test(
 ) -> None:
     """Adds to `found` as it goes, and saves often, as other processes may be waiting."""
     with unforkable("an import"):  # a cached answer needs none of this
-        from .session import run_test
+        from .trial import run_test
 
     next_save, is_unsaved = 0.0, False
     with closing(run_test(backend, pairs, addresses, request)) as news:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .. import _C, vendors
-from ..errors import DriverError, ErrorKind, PeerError, WrongBytesError
+from ..errors import DriverError, ErrorKind, HiddenGpuError, PeerError, WrongBytesError
 from ..native import handles_by_key
 
 #: How many different patterns one seed gives.
@@ -64,7 +64,7 @@ def prepare(slot: int, vendor_name: str, key: str, size: int, may_take_exclusive
     vendor = vendors.BY_NAME[vendor_name]
     handle = _handles(vendor_name).get(key)
     if handle is None:
-        raise PeerError("the helper process cannot see it")
+        raise HiddenGpuError("the helper process cannot see it")
     vendor.check_safe_to_test(handle)
     if not may_take_exclusive and _C.is_exclusive(vendor_name, handle):
         raise PeerError("it is in an exclusive compute mode, and a test would lock the job out")

@@ -18,7 +18,8 @@ extern "C" __attribute__((global)) void copy_words(volatile unsigned* to,
 )hip";
 
 void fail_to_compile(const SharedLibrary&, const char* function, int status) {
-  throw Error(Kind::kUnsupported, function + (" failed with " + std::to_string(status)));
+  throw Error(Kind::kUnsupported, function + (" failed with " + std::to_string(status)) +
+                                      ": hiprtc may not know this GPU's architecture");
 }
 
 // The one beside HIP belongs with it. Some releases have its functions in HIP itself.

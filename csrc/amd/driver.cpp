@@ -35,7 +35,13 @@ std::string find_hip() {
     throw Error(Kind::kAbsent, "torch's libc10_hip.so does not lead to HIP");
   }
   // _torch_peer/vendors/amd.py sets it for helpers.
-  if (const char* callers = std::getenv("_TORCH_PEER_HIP")) return callers;
+  if (const char* callers = std::getenv("_TORCH_PEER_HIP")) {
+    // HIP opens comgr by a versioned name, which in a wheel only a copy that is already loaded has.
+    const std::string path = callers;
+    const std::string comgr = path.substr(0, path.rfind('/') + 1) + "libamd_comgr.so";
+    dlopen(comgr.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    return path;
+  }
   std::string first_reason;
   for (const char* folder : {"", "/opt/rocm/lib/"}) {
     for (const char* name : {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"}) {

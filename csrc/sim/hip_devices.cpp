@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -15,6 +16,17 @@ namespace {
 
 std::atomic<HipState*> started{nullptr};
 
+// It trims spaces, ignores case, and reads a number as strtol does.
+std::string as_rocr_reads(std::string entry) {
+  entry.erase(0, entry.find_first_not_of(' ')).erase(entry.find_last_not_of(' ') + 1);
+  char* end = nullptr;
+  const long number = std::strtol(entry.c_str(), &end, 0);
+  if (!entry.empty() && *end == 0) return std::to_string(number);
+  for (std::size_t at = 0; at < entry.size(); ++at)
+    entry[at] = static_cast<char>((at < 3 ? ::toupper : ::tolower)(entry[at]));
+  return entry;
+}
+
 std::string mask_name(int device) {
   const Uuid& uuid = machine().devices[device].uuid;
   return "GPU-" + std::string(uuid.begin(), std::find(uuid.begin(), uuid.end(), 0));
@@ -25,7 +37,8 @@ std::string mask_name(int device) {
 std::vector<int> masked(const std::vector<int>& devices, const char* mask, bool is_rocr) {
   if (!mask) return devices;
   std::vector<int> chosen;
-  for (const std::string& entry : split(mask, ',')) {
+  for (const std::string& given : split(mask, ',')) {
+    const std::string entry = is_rocr ? as_rocr_reads(given) : given;
     std::vector<int> matches;
     for (std::size_t position = 0; position < devices.size(); ++position) {
       const bool by_uuid =

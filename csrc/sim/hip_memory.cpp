@@ -1,7 +1,6 @@
 // HIP: device memory, IPC, copies, and a model of hiprtc and of one kernel.
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -49,8 +48,6 @@ bool reaches(int device, const HipBlock& block) {
 [[noreturn]] void page_fault(int device) {
   std::fprintf(stderr, "Memory access fault by GPU node-%d. Reason: Page not present.\n",
                device + 1);
-  const rlimit no_core{0, 0};
-  setrlimit(RLIMIT_CORE, &no_core);
   std::abort();
 }
 
@@ -60,6 +57,9 @@ void move_bytes(int device, void* target, const void* source, std::size_t size, 
   const HipBlock* from = block_holding(source, size);
   for (const HipBlock* block : {to, from}) {
     if (engine == Engine::kKernel && !(block && reaches(device, *block))) page_fault(device);
+    // HIP takes imported memory for the importer's own, and so does not stage a copy of it.
+    const bool is_foreign = block && block->importer >= 0 && block->owner != device;
+    if (is_foreign && !machine().link(device, block->owner).access) page_fault(device);
   }
   for (const HipBlock* block : {to, from}) {
     if (!to || !from || block->owner == device || !reaches(device, *block)) continue;
@@ -113,6 +113,12 @@ SIM_API int hipIpcOpenMemHandle(void** address, hipIpcMemHandle_t in, unsigned f
     require(handle.exporter != getpid(), hipErrorInvalidContext);
     require(machine().link(device, handle.owner).fault != "ipc_refused",
             hipErrorInvalidDevicePointer);
+    // It maps the memory into every visible GPU that reaches this one, or fails for them all.
+    for (int other : hip_state().visible) {
+      const bool is_mapped = other != handle.owner && machine().link(other, device).access;
+      require(!is_mapped || machine().link(other, handle.owner).access,
+              hipErrorInvalidDevicePointer);
+    }
     const std::string path =
         "/proc/" + std::to_string(handle.exporter) + "/fd/" + std::to_string(handle.file);
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);

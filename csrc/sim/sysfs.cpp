@@ -1,5 +1,5 @@
-// Shows the simulated GPUs' folders under /sys, by redirecting libc's calls that take a path.
-// It is preloaded with runtime.cpp, and so uses nothing from libstdc++.
+// Shows the simulated GPUs' folders under /sys, and AMD's render nodes, by redirecting libc's calls
+// that take a path. It is preloaded with runtime.cpp, and so uses nothing from libstdc++.
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -20,10 +20,10 @@ namespace {
 
 // An entry of one of these folders is simulated, with all below it, if the simulation has it.
 const char* redirected(const char* path, char (&buffer)[PATH_MAX]) {
-  if (!path || std::strncmp(path, "/sys/", 5) != 0) return path;
+  if (!path || (std::strncmp(path, "/sys/", 5) && std::strncmp(path, "/dev/dri", 8))) return path;
   const char* folder = std::getenv("TORCH_PEER_SIMULATION");
   for (const char* parent :
-       {"/sys/bus/pci/devices/", "/sys/class/", "/sys/devices/", "/sys/module/"}) {
+       {"/sys/bus/pci/devices/", "/sys/class/", "/sys/devices/", "/sys/module/", "/dev/"}) {
     const std::size_t start = std::strlen(parent);
     if (!folder || std::strncmp(path, parent, start) != 0) continue;
     const std::size_t length = std::strcspn(path + start, "/");

@@ -74,7 +74,7 @@ def _open_native(device_type: str, candidates: list[Vendor]) -> Backend:
         except UnmatchedError as error:
             why_not.append(error)
     if without_devices:
-        raise without_devices[0]
+        raise NoDevicesError("; ".join(map(str, without_devices)))
     logger.debug("Leaving %s to torch: %s", device_type, why_not[0])
     if not hasattr(torch, device_type):
         raise no_devices(device_type, why_not[0])

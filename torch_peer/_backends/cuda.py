@@ -63,7 +63,7 @@ class CudaBackend(NativeBackend):
             if pair in self._enabled:
                 _C.disable_peer(vendor, device, peer)
                 self._enabled.pop(pair).close()
-            elif _is_enabled(vendor, device, peer):
+            elif not self.vendor.enabling_leaves_traces and _is_enabled(vendor, device, peer):
                 raise PeerError(f"{refusal}: torch or another library enabled it, and relies on it")
 
     def _allocator_with_grants(self) -> str | None:

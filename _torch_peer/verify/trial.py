@@ -31,8 +31,10 @@ def run_test(
     ends = {(a, b): ((a, False), (b, a == b)) for a, b in pairs if (a, b) not in obstacles}
     slots = {end: n for n, end in enumerate(dict.fromkeys(e for p in ends.values() for e in p))}
     keys = [key for key, _ in slots]
-    environment = vendor.expose([survey.printed_names[key] for key in keys], survey.all_visible)
-    probe = Probe(vendor, keys, environment, request, TransferTest(vendor.transfer), BUFFER_BYTES)
+    names = [survey.printed_names[key] for key in keys]
+    masks = backend.masks if survey.all_visible else None
+    environments = [vendor.expose(name, names, masks) for name in names]
+    probe = Probe(vendor, keys, environments, request, TransferTest(vendor.transfer), BUFFER_BYTES)
     obstructed = []
     with closing(probe.run([(slots[a], slots[b]) for a, b in ends.values()])) as news:
         for results in news:
