@@ -161,8 +161,8 @@ SIM_API int zeDeviceGetCommandQueueGroupProperties(ze_device_handle_t handle, st
     check_pointers(count);
     *count = 1;
     if (!out) return;
-    out->flags =
-        ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE | ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY;
+    out->flags = int{ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE} |
+                 ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY;
     out->maxMemoryFillPatternSize = 128;
     out->numQueues = 1;
   });
