@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
-from . import _C, vendors
+from . import _C, log, vendors
 from .backend import Backend
 from .deadline import Deadline
 from .describe import note_on
 from .errors import DriverError, PeerError
 from .helper import process
-from .log import logger
 from .model import Fabric, Topology
 from .native import handles_by_key
 from .vendor import Vendor
@@ -56,7 +55,7 @@ def with_handles_tried(backend: Backend, machine: Topology, deadline: Deadline) 
     try:
         outcomes = _try_in_helper(vendor, gpus, deadline)
     except PeerError as error:
-        logger.warning("Fabric handles were not tried: %s", error)
+        log.logger().warning("Fabric handles were not tried: %s", error)
         return machine
     traits = list(machine._traits)
     for device, outcome in zip(joined, outcomes, strict=True):
@@ -83,6 +82,6 @@ def _try_handles(vendor_name: str, keys: Sequence[str]) -> list[bool | DriverErr
         try:
             outcomes.append(_C.exchange_fabric_handle(vendor_name, handles[key]))
         except DriverError as error:
-            logger.debug("A fabric handle does not work on GPU %s: %s", key, error)
+            log.debug("A fabric handle does not work on GPU %s: %s", key, error)
             outcomes.append(False if error.is_not_offered else error)
     return outcomes

@@ -1,14 +1,27 @@
 """The one logger, and warnings. What helps to explain a result is logged at DEBUG."""
 
-import logging
 import sys
 import warnings
+from typing import TYPE_CHECKING
 
 from .errors import PeerWarning
 
+if TYPE_CHECKING:
+    import logging
+
 _PACKAGES = ("torch_peer", "_torch_peer")
 
-logger = logging.getLogger("torch_peer")
+
+def logger() -> "logging.Logger":
+    import logging
+
+    return logging.getLogger("torch_peer")
+
+
+def debug(message: str, *arguments: object) -> None:
+    # Otherwise nobody is listening, and the import would be a fifth of a helper's start.
+    if "logging" in sys.modules:
+        logger().debug(message, *arguments, stacklevel=2)
 
 
 def warn(message: str) -> None:

@@ -3,20 +3,19 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from . import _C
+from . import _C, log
 from .backend import Backend, no_devices
 from .errors import DriverError, ErrorKind, NoDevicesError
-from .log import logger
 from .vendor import Identity, Vendor, if_offered, normal_pci_address
 
 
 def missing_library(vendor: Vendor) -> DriverError | None:
     """Why the vendor's library cannot be loaded, if it cannot. This does not start the driver."""
     try:
-        logger.debug("Bound %s for %s", _C.library_path(vendor.name), vendor.name)
+        log.debug("Bound %s for %s", _C.library_path(vendor.name), vendor.name)
     except DriverError as error:
         if error.kind == ErrorKind.ABSENT:
-            logger.debug("No library for %s: %s", vendor.name, error)
+            log.debug("No library for %s: %s", vendor.name, error)
             return error
     return None
 
@@ -50,7 +49,7 @@ class NativeBackend(Backend):
         #: As the driver read them, whatever they become.
         self.masks = {name: os.environ.get(name) for name in vendor.masks}
         self.handles = vendor.torch_order(all_handles(vendor)) if handles is None else handles
-        logger.debug("The %s driver gives %d devices", vendor.name, len(self.handles))
+        log.debug("The %s driver gives %d devices", vendor.name, len(self.handles))
         # Neither changes while the driver runs, and known faults are found by them.
         self._keys: dict[int, str | None] = {}
         self._driver: str | None = None

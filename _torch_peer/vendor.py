@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from . import _C
+from . import _C, log
 from .errors import DriverError
-from .log import logger
 
 if TYPE_CHECKING:  # helpers need none of these, and they are slow to make
     from .model import Device, Fabric, Link, Topology
@@ -92,7 +91,7 @@ class Wiring:
         return None
 
     def unknown(self, device: int, peer: int, why: object, pcie_path: str | None = None) -> Route:
-        logger.debug("The link between devices %d and %d is unknown: %s", device, peer, why)
+        log.debug("The link between devices %d and %d is unknown: %s", device, peer, why)
         return Route("unknown", None, pcie_path)
 
 

@@ -56,7 +56,7 @@ def warm_to_empty() -> float:
     torch.version.cuda = None  # as a CPU build, on which cuda may mean either vendor
     torch.backends.cuda.is_built = lambda: False
     names = {"ours": torch_peer.can_device_access_peer, "empty": lambda device, peer: None}
-    timers = [timeit.Timer(f"{name}(0, 1);" * 10, globals=names) for name in names]
+    timers = [timeit.Timer(f"{name}(0, 1);" * 10, globals=dict(names)) for name in names]
     ours, empty = map(min, zip(*([t.timeit(200) for t in timers] for _ in range(200)), strict=True))
     return float(ours / empty)
 

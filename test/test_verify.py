@@ -121,7 +121,9 @@ def test_no_two_checks_share_a_pattern():
             next(job)
             while isinstance(batch := job.send([b""]), probe.Batch):
                 calls = [step.call for step in batch.steps]
-                patterns += [given[2].copy() for call, given in calls if call is worker.compare]
+                patterns += [
+                    worker.bytes_of(given[2]) for call, given in calls if call is worker.compare
+                ]
     assert len(patterns) == 16 and not any(0 in pattern for pattern in patterns)
     for first, second in itertools.combinations(patterns, 2):
         assert sum(map(operator.eq, first, second)) < len(first) / 100

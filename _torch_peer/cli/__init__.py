@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from .. import __version__, built
+from .. import __version__, built, log
 from ..deadline import check_timeout
 from ..errors import NoDevicesError, PeerError
-from ..log import logger
 
 if TYPE_CHECKING:
     from ..backend import Backend
@@ -152,15 +151,15 @@ def _print(output: str) -> None:
 
 @contextmanager
 def _logging(verbose: bool) -> Iterator[None]:
-    handler, level = logging.StreamHandler(), logger.level
+    handler, level = logging.StreamHandler(), log.logger().level
     handler.setFormatter(logging.Formatter("torch-peer: %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG if verbose else level)
+    log.logger().addHandler(handler)
+    log.logger().setLevel(logging.DEBUG if verbose else level)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        log.logger().removeHandler(handler)
+        log.logger().setLevel(level)
 
 
 def _simulate(machine: str, command: Sequence[str]) -> int:

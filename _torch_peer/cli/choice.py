@@ -5,10 +5,9 @@ import importlib.util
 import os
 from types import ModuleType
 
-from .. import plugins, vendors
+from .. import log, plugins, vendors
 from ..backend import Backend
 from ..errors import NoDevicesError
-from ..log import logger
 from ..native import first_with_devices
 
 
@@ -22,13 +21,13 @@ def torch_version() -> dict[str, object] | None:
         with open(os.path.join(os.path.dirname(found.origin), "version.py")) as file:
             exec(file.read(), names)
     except OSError as error:
-        logger.debug("Cannot tell which build of torch is installed: %s", error)
+        log.debug("Cannot tell which build of torch is installed: %s", error)
     return names
 
 
 def torch_side(why: str) -> ModuleType:
     """The one place where this package calls up into torch_peer."""
-    logger.debug("Loading torch, as %s", why)
+    log.debug("Loading torch, as %s", why)
     return importlib.import_module("torch_peer._cli")
 
 

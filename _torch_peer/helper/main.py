@@ -5,8 +5,9 @@ own, so that the caller knows which one is stuck, and the first that fails ends 
 """
 
 import ctypes
+import functools
 import gc
-import logging
+import importlib
 import os
 import pickle
 import resource
@@ -17,15 +18,21 @@ PR_SET_PDEATHSIG, SIGKILL = 1, 9
 M_TOP_PAD = -2
 
 
-class _Notes(logging.Handler):
-    """Log records, which travel with the next reply."""
+def _keep_debug_lines(lines: list[str]) -> None:
+    """They travel with the next reply."""
+    import logging
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: list[tuple[int, str]] = []
+    class Keeper(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            lines.append(record.getMessage())
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append((record.levelno, record.getMessage()))
+    logging.getLogger("torch_peer").addHandler(Keeper())
+    logging.getLogger("torch_peer").setLevel(logging.DEBUG)
+
+
+@functools.cache
+def _function(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 def _stand_alone(parent: int, dependencies: list[str]) -> None:
@@ -46,25 +53,24 @@ def _stand_alone(parent: int, dependencies: list[str]) -> None:
     sys.path[:] = path + dependencies
 
 
-def _serve(log_level: int) -> None:
+def _serve(is_verbose: bool) -> None:
     from _torch_peer.errors import PeerError
-    from _torch_peer.log import logger
 
-    notes = _Notes()
-    logger.addHandler(notes)
-    logger.setLevel(log_level)
+    notes: list[str] = []
+    if is_verbose:
+        _keep_debug_lines(notes)
     with open(0, "rb", closefd=False) as requests, open(0, "wb", closefd=False) as replies:
         while requests.peek(1):
-            for function, arguments in pickle.load(requests):
+            for module, name, arguments in pickle.load(requests):
                 result: Any
                 try:
-                    result = function(*arguments)
+                    result = _function(module, name)(*arguments)
                 except PeerError as error:
                     result = error
                 except Exception as error:
                     result = PeerError(f"the helper process failed: {error!r}")
-                reply = pickle.dumps((result, notes.lines))
-                notes.lines.clear()
+                reply = pickle.dumps((result, notes))
+                notes.clear()
                 replies.write(len(reply).to_bytes(4, "little") + reply)
                 replies.flush()
                 if isinstance(result, PeerError):
@@ -74,5 +80,5 @@ def _serve(log_level: int) -> None:
 if __name__ == "__main__":
     gc.disable()  # it makes little garbage, and does not live long
     _stand_alone(int(sys.argv[1]), sys.argv[3:])
-    _serve(int(sys.argv[2]))
+    _serve(sys.argv[2] == "True")
     os._exit(0)

@@ -1,5 +1,6 @@
 """Starts, asks and stops helper processes."""
 
+import logging
 import os
 import pickle
 import select
@@ -12,10 +13,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from .. import vendors
+from .. import log, vendors
 from ..deadline import Deadline
 from ..errors import DeadlineError, HelperDiedError, HelperKilledError, NoHelperError, PeerError
-from ..log import logger
 
 #: A function of this package, and its arguments.
 Call = tuple[Callable[..., Any], tuple[object, ...]]
@@ -51,8 +51,10 @@ class Helper:
             raise NoHelperError(f"cannot start a helper process: {error}") from error
 
     def send(self, calls: Sequence[Call]) -> None:
+        # By name, which the helper looks up once. Pickle would do so each time, on both sides.
+        named = [(function.__module__, function.__name__, given) for function, given in calls]
         with suppress(OSError):  # `receive` reports a dead helper
-            self.socket.sendall(pickle.dumps(calls), socket.MSG_NOSIGNAL)
+            self.socket.sendall(pickle.dumps(named), socket.MSG_NOSIGNAL)
 
     def receive(self) -> list[Any]:
         """Call it when readable. The results that have come whole, with an error for a failure."""
@@ -68,8 +70,8 @@ class Helper:
             result, notes = pickle.loads(self._received[4:end])
             self._received = self._received[end:]
             results.append(result)
-            for level, line in notes:
-                logger.log(level, "Helper %d: %s", self._pid, line)
+            for line in notes:
+                log.debug("Helper %d: %s", self._pid, line)
         return results
 
     def read_output(self) -> None:
@@ -117,7 +119,7 @@ class Helper:
         if status < 0:
             ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         message = f"the helper process {ending}{self.last_words()}"
-        logger.debug("Helper %d: %s", self._pid, message)
+        log.debug("Helper %d: %s", self._pid, message)
         from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
         return HelperKilledError(message) if from_outside else HelperDiedError(message)
 
@@ -132,8 +134,9 @@ def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, soc
 def _spawn(environment: Mapping[str, str], requests: int, output: int) -> int:
     if not sys.executable or getattr(sys, "frozen", False) or _MARK in os.environ:
         raise ValueError(f"sys.executable is {sys.executable!r}, which is not a Python interpreter")
+    is_verbose = log.logger().isEnabledFor(logging.DEBUG)
     # -S: no start-up hooks of site-packages, which could import anything.
-    command = [sys.executable, "-S", _SCRIPT, str(os.getpid()), str(logger.getEffectiveLevel())]
+    command = [sys.executable, "-S", _SCRIPT, str(os.getpid()), str(is_verbose)]
     command += [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
     # Through a spare number first, since a caller without standard streams gets 0 to 2 for ours.
     spare = max(requests, output, 2) + 1

@@ -9,10 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from .. import _C, sysfs
+from .. import _C, log, sysfs
 from ..errors import DriverError, ErrorKind, InvalidDeviceError, MachineFileError, PeerError
 from ..fork import unforkable
-from ..log import logger
 from ..vendor import (
     DASHED_UUID,
     LOST,
@@ -228,7 +227,7 @@ class _NvmlWiring(Wiring):
             try:
                 state = self._failures.get(device) or self._gpus[device].fabric_state()
             except DriverError as error:
-                logger.debug("The fabric of device %d is unknown: %s", device, error)
+                log.debug("The fabric of device %d is unknown: %s", device, error)
                 state = error
             self._fabric_states[device] = state
         return self._fabric_states[device]

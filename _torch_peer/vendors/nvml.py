@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+from .. import log
 from ..errors import DriverError, ErrorKind, InvalidDeviceError
 from ..fork import unforkable
-from ..log import logger
 from ..model import Fabric
 from ..vendor import Route, dashed, normal_pci_address
 
@@ -91,7 +91,7 @@ def session() -> Iterator[None]:
         raise DriverError(problem)
     with unforkable("NVML"):
         required(pynvml.nvmlInit)
-        logger.debug("Started NVML through %s", pynvml.__file__)
+        log.debug("Started NVML through %s", pynvml.__file__)
         try:
             yield
         finally:

@@ -13,9 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .. import host, sysfs
+from .. import host, log, sysfs
 from ..deadline import Deadline
-from ..log import logger
 from ..vendor import Vendor
 from .rules import Finding
 
@@ -84,7 +83,7 @@ class Cache:
             finally:
                 Path(temporary).unlink(missing_ok=True)
         except OSError as error:
-            logger.debug("Verdicts cannot be cached: %s", error)
+            log.debug("Verdicts cannot be cached: %s", error)
             return False
         with suppress(OSError):
             self._remove_old_files()

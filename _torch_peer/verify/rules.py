@@ -79,6 +79,7 @@ RULES = {
     Cause.OBSTRUCTED: Rule("inconclusive"),
     Cause.NO_TESTER: Rule("inconclusive", is_shared=False),
 }
+_FAULTS = {cause for cause, rule in RULES.items() if rule.vetoes and rule.lasts}
 
 
 class Finding(NamedTuple):
@@ -100,7 +101,7 @@ class Finding(NamedTuple):
 
     @property
     def is_fault(self) -> bool:
-        return self.rule.vetoes and self.rule.lasts > 0
+        return self.cause in _FAULTS
 
     @property
     def is_untested(self) -> bool:
@@ -223,6 +224,8 @@ def after_test(findings: Mapping[AnyPair, Finding], began: float) -> dict[AnyPai
 
 def live_fault(history: History, now: float) -> Finding | None:
     """Only time, or a later pass of the check that failed, ends a fault. Corruption comes first."""
+    if _FAULTS.isdisjoint(history):
+        return None
 
     def is_mended(fault: Finding) -> bool:
         whole, part = (

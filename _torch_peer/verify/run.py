@@ -41,7 +41,7 @@ def judge(
     if evidence:
         # What is known to be faulty needs no asking, which on some drivers can itself hang.
         evidence.load(deadline)
-        known = evidence.standing(list(keys.values()), request)
+        known = evidence.standing([k for k in keys.values() if k in evidence.vetoed], request)
         found = {p: known[k] for p, k in keys.items() if k in known and known[k].is_fault}
     if not found.keys().isdisjoint(all_needed):
         return found

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from .. import log
 from ..deadline import Background, Deadline
 from ..errors import PeerError
-from ..log import logger
 from ..native import NativeBackend
 from ..vendor import LOST, Identity
 from .cache import KeyPair
@@ -29,7 +29,7 @@ class Survey:
         try:
             Background(self._read).result(deadline.at_most(min(deadline.left() / 5, 10.0)))
         except PeerError as error:
-            logger.debug("Testing without a full description of the GPUs: %s", error)
+            log.debug("Testing without a full description of the GPUs: %s", error)
 
     def _read(self) -> None:
         backend = self._backend

@@ -60,7 +60,7 @@ class TransferTest:
     def __call__(self, accessor: Gpu, owner: Gpu) -> Generator[Batch | Finding, Any, bool]:
         checks = [check for check in CHECKS if check.engine in self._set_up.engines]
         checks = [check for check in checks if check.engine not in accessor.broken_engines]
-        patterns = [worker.Pattern(self._seed, next(self._starts), CHECK_BYTES) for _ in checks]
+        patterns = [(self._seed, next(self._starts), CHECK_BYTES) for _ in checks]
         owners_host = accessor if self._set_up.in_one_process else owner
         plan: list[_Planned] = []
         try:

@@ -19,18 +19,13 @@ _INVERTED = bytes(reversed(range(256)))
 _TRIAL_BYTES = 4096
 
 
-class Pattern(NamedTuple):
-    """Random bytes: a window on the seed's stream, which is far cheaper than a stream each."""
+#: A seed, a start and a size: a window on the seed's random bytes, far cheaper than new ones.
+Pattern = tuple[int, int, int]
 
-    seed: int
-    start: int
-    size: int
 
-    def view(self, inverted: bool = False) -> tuple[bytes, int, int]:
-        return _stream(self.seed, self.size, inverted), self.start, self.size
-
-    def copy(self, inverted: bool = False) -> bytes:
-        return self.view(inverted)[0][self.start : self.start + self.size]
+def bytes_of(pattern: Pattern, inverted: bool = False) -> bytes:
+    seed, start, size = pattern
+    return _stream(seed, size, inverted)[start : start + size]
 
 
 @functools.lru_cache(maxsize=4)
@@ -103,9 +98,9 @@ def try_engine(slot: int, engine: str) -> float:
 def fill(slot: int, parts: Sequence[tuple[Pattern, bool]]) -> None:
     """Fills the buffer with patterns, or with what differs from them in every bit."""
     vendor, handle, address, _ = _buffers[slot]
-    for pattern, inverted in parts:
-        _C.upload(vendor, handle, address, pattern.view(inverted))
-        address += pattern.size
+    for (seed, start, size), inverted in parts:
+        _C.upload(vendor, handle, address, (_stream(seed, size, inverted), start, size))
+        address += size
 
 
 def share(slot: int) -> bytes:
@@ -141,12 +136,13 @@ def _move(slot: int, engine: str, target: int, source: int, size: int) -> None:
 def compare(slot: int, offset: int, pattern: Pattern) -> None:
     """Judges the GPU's own buffer, as its own copy to the host shows it."""
     vendor, handle, address, _ = _buffers[slot]
-    found = _C.download(vendor, handle, address + offset, pattern.size)
-    if pattern.view()[0].startswith(found, pattern.start):
+    seed, start, size = pattern
+    found = _C.download(vendor, handle, address + offset, size)
+    if _stream(seed, size, False).startswith(found, start):
         return
     if not any(found):
         raise WrongBytesError("the bytes arrived as zeros")
-    if found == pattern.copy(inverted=True):
+    if found == bytes_of(pattern, inverted=True):
         raise WrongBytesError("the bytes never arrived")
-    wrong = sum(a != b for a, b in zip(found, pattern.copy(), strict=True))
-    raise WrongBytesError(f"{wrong} of {pattern.size} bytes arrived wrong")
+    wrong = sum(a != b for a, b in zip(found, bytes_of(pattern), strict=True))
+    raise WrongBytesError(f"{wrong} of {size} bytes arrived wrong")

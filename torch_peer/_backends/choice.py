@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from _torch_peer import plugins, vendors
+from _torch_peer import log, plugins, vendors
 from _torch_peer.backend import Backend, no_devices
 from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError
 from _torch_peer.fork import unforkable
-from _torch_peer.log import logger
 from _torch_peer.native import NativeBackend, missing_library
 from _torch_peer.vendor import Vendor
 
@@ -75,7 +74,7 @@ def _open_native(device_type: str, candidates: list[Vendor]) -> Backend:
             why_not.append(error)
     if without_devices:
         raise NoDevicesError("; ".join(map(str, without_devices)))
-    logger.debug("Leaving %s to torch: %s", device_type, why_not[0])
+    log.debug("Leaving %s to torch: %s", device_type, why_not[0])
     if not hasattr(torch, device_type):
         raise no_devices(device_type, why_not[0])
     return TorchFallback(device_type, why_not[0])

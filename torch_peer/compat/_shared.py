@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from _torch_peer import vendors
+from _torch_peer import log, vendors
 from _torch_peer.errors import DriverError, InvalidDeviceError, PeerError
-from _torch_peer.log import logger
 from _torch_peer.vendor import Vendor
 
 from .._access import driver_claim
@@ -79,5 +78,5 @@ def all_on_fast_links(physical_ids: Sequence[int]) -> bool:
     try:
         return physical_vendor().all_on_fast_links(physical_ids)
     except DriverError as error:
-        logger.warning("Assuming that there is no NVLink or XGMI: %s", error)
+        log.logger().warning("Assuming that there is no NVLink or XGMI: %s", error)
         return False
