@@ -34,11 +34,13 @@ def seconds_to_test(site: Path) -> float:
 def main() -> bool:
     installs: dict[str, list[float]] = {"HEAD": [], BASELINE: []}
     tests: dict[str, list[float]] = {"HEAD": [], BASELINE: []}
-    for revision in [*installs] * 2:
-        with tempfile.TemporaryDirectory() as name:
-            site = Path(name, "site")
-            installs[revision].append(install(checkout_of(revision, Path(name, "source")), site))
-            tests[revision].append(seconds_to_test(site))
+    with tempfile.TemporaryDirectory() as name:
+        sites = {}
+        for turn, revision in enumerate([*installs] * 2):
+            source, sites[revision] = Path(name, f"source{turn}"), Path(name, f"site{turn}")
+            installs[revision].append(install(checkout_of(revision, source), sites[revision]))
+        for revision in [*tests] * 4:  # in turn, so that drift hits both alike
+            tests[revision].append(seconds_to_test(sites[revision]))
     ours, before = map(min, installs.values())
     figure = f"{ours:.1f} s against {before:.1f} s: {1 - ours / before:.0%} less"
     met = [report("installing beside torch", figure, "a third less", ours <= before * 2 / 3)]
