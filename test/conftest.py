@@ -6,7 +6,10 @@ So a fork server starts with them, imports torch once, and forks a child for eac
 
 import ast
 import contextlib
+import functools
+import gc
 import importlib.util
+import marshal
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -39,6 +42,8 @@ SETTINGS = (
     "TORCH_PEER_HOST_ID",
     "PYTORCH_CUDA_ALLOC_CONF",
     "NO_COLOR",
+    "NCCL_P2P_LEVEL",
+    "NCCL_P2P_DISABLE",
 )
 
 
@@ -47,7 +52,8 @@ def fork_server(tmp_path_factory):
     from _torch_peer.sim.stand_ins import link_libraries
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "expecttest", "torch_peer", "torch._dynamo"])
+    of_support = ["unittest.mock", "torch_peer.sim", "_torch_peer.sim.machines"]
+    context.set_forkserver_preload(["pytest", "expecttest", "torch._dynamo", *of_support])
     with mock.patch.dict(os.environ, link_libraries(tmp_path_factory.mktemp("lib"), os.environ)):
         for name in (*MASKS, *SETTINGS):
             os.environ.pop(name, None)
@@ -62,7 +68,7 @@ def pytest_pyfunc_call(pyfuncitem):
     context = pyfuncitem._request.getfixturevalue("fork_server")
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     with tempfile.TemporaryDirectory() as scratch:
-        test = (str(pyfuncitem.path), pyfuncitem.originalname, arguments, scratch)
+        test = (compiled(str(pyfuncitem.path)), pyfuncitem.originalname, arguments, scratch)
         child = context.Process(target=run_test, args=test)
         child.start()
         try:
@@ -79,19 +85,27 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def run_test(path, name, arguments, scratch):
+@functools.cache
+def compiled(path):
+    source = Path(path).read_bytes()
+    tree = ast.parse(source, path)
+    rewrite_asserts(tree, source, path)
+    return marshal.dumps(compile(tree, path, "exec"))
+
+
+def run_test(code, name, arguments, scratch):
+    gc.freeze()  # or a collection visits, and so copies, all of torch
     os.setsid()
     output = os.open(Path(scratch, "output"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.environ["TEST_SCRATCH"] = scratch
     try:
-        source = Path(path).read_bytes()
-        tree = ast.parse(source, path)
-        rewrite_asserts(tree, source, path)
+        code = marshal.loads(code)
+        path = code.co_filename
         module = sys.modules[Path(path).stem] = types.ModuleType(Path(path).stem)
         module.__file__ = path
-        exec(compile(tree, path, "exec"), module.__dict__)
+        exec(code, module.__dict__)
         getattr(module, name)(**arguments)
         outcome = "passed"
     except BaseException:

@@ -263,7 +263,7 @@ def test_a_waiter_gets_an_answer_as_soon_as_it_is_found():
 
 def test_pairs_that_another_jobs_hangs_crowded_out_are_tested_afresh():
     simulate(healthy(6, between(range(5), fault="hang"), between((3, 4), fault=None)))
-    first = forked(lambda: verify(timeout=3))
+    first = forked(lambda: verify(timeout=5))
     assert first[4, 3].status in ("inconclusive", "verified") and "inconclusive" in statuses(first)
     started = len(events("context_created"))
     assert not forked(vllm._can_p2p, 0, 6) and len(events("context_created")) == started
