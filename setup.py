@@ -52,7 +52,8 @@ def without_torch(name: str, units: list[str], soname: str, *flags: str) -> Exte
 
 
 def stand_in(name: str, pattern: str, soname: str) -> Extension:
-    shared = unit("machine", "sim/machine.cpp", "sim/host_state.cpp", "sim/link_faults.cpp")
+    parts = ("machine", "host_state", "link_faults", "streams")
+    shared = unit("machine", *(f"sim/{part}.cpp" for part in parts))
     return without_torch(f"sim._{name}", [unit(name, f"sim/{pattern}"), shared], soname, "-O1")
 
 

@@ -48,3 +48,15 @@ def index_among(device: object, device_type: str | None, indices: Sequence[int])
             f"{device!r:.120} is not one of this result's devices: {device_type} {list(indices)}"
         )
     return index
+
+
+def pair_among(
+    pair: object, device_type: str | None, indices: Sequence[int], result: str
+) -> tuple[int, int]:
+    """As `index_among`, for the subscript of a result that has a value for each ordered pair."""
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise TypeError(f"index a {result} by two devices, as in [0, 1], not {pair!r:.120}")
+    a, b = (index_among(device, device_type, indices) for device in pair)
+    if a == b:
+        raise InvalidDeviceError(f"a device is not tested against itself, as [{a}, {b}] asks")
+    return a, b

@@ -1,15 +1,15 @@
 """Builds a Topology from the driver's answers and the wiring."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from . import vendors
+from . import pci, vendors
 from .backend import Backend
 from .deadline import Deadline
 from .helper import process
 from .model import Device, Link, Topology
 from .native import NativeBackend, first_with_devices, handles_by_key
-from .vendor import LOST, Route, Vendor, Wiring
+from .vendor import LOST, Identity, Route, Vendor, Wiring
 
 _LOST = "has stopped responding or fallen off the bus: read the kernel log, and reset it"
 
@@ -23,14 +23,12 @@ def note_on(vendor: Vendor | None, traits: Sequence[str]) -> str | None:
 def describe(backend: Backend, indices: Sequence[int]) -> Topology:
     """Asks only about the given devices: asking some drivers about a pair runs a copy."""
     identities = {index: backend.identity(index) for index in indices}
+    places, nics = places_of(backend.vendor, identities), pci.rdma_nics()
     with backend.wiring(identities) as wiring:
-        devices = tuple(
-            Device(i, found.name, wiring.printed_uuid(i), found.pci_address, wiring.fabric(i))
-            for i, found in identities.items()
-        )
+        devices = tuple(_device(wiring, index, places.get(index), nics) for index in indices)
         routes = {(a, a): Route("same_card") for a in indices}
         for a, b in itertools.combinations(indices, 2):
-            routes[a, b] = routes[b, a] = wiring.route(a, b)
+            routes[a, b] = routes[b, a] = _route(backend.vendor, wiring, places, a, b)
         rows = tuple(
             tuple(_link(backend, wiring, a, b, routes[a, b]) for b in indices) for a in indices
         )
@@ -40,15 +38,57 @@ def describe(backend: Backend, indices: Sequence[int]) -> Topology:
 def links_from(backend: Backend, device: int, peers: Sequence[int]) -> list[Link]:
     """One row of a topology, without asking about any other pair."""
     identities = {index: backend.identity(index) for index in (device, *peers)}
+    places = places_of(backend.vendor, identities)
     with backend.wiring(identities) as wiring:
-        return [_link(backend, wiring, device, b, wiring.route(device, b)) for b in peers]
+        routes = {b: _route(backend.vendor, wiring, places, device, b) for b in peers}
+        return [_link(backend, wiring, device, b, routes[b]) for b in peers]
+
+
+def places_of(vendor: Vendor | None, identities: Mapping[int, Identity]) -> dict[int, pci.Place]:
+    places = {
+        index: pci.place_of(vendor.card_address(found.pci_address), vendor.own_bridge_makers)
+        for index, found in identities.items()
+        if vendor and found.pci_address
+    }
+    return {index: place for index, place in places.items() if place}
+
+
+def _device(
+    wiring: Wiring, index: int, place: pci.Place | None, nics: dict[str, pci.Place]
+) -> Device:
+    found = wiring.identities[index]
+    identity = (
+        index,
+        found.name,
+        wiring.printed_uuid(index),
+        found.pci_address,
+        wiring.fabric(index),
+    )
+    if place is None:
+        return Device(*identity)
+    return Device(*identity, place.numa_node, place.cpus(), place.pcie(), place.paths_to(nics))
+
+
+def _route(
+    vendor: Vendor | None, wiring: Wiring, places: Mapping[int, pci.Place], device: int, peer: int
+) -> Route:
+    """The vendor's account of it, with what the PCI tree adds."""
+    route = wiring.route(device, peer)
+    if not vendor or route.kind == "same_card" or device not in places or peer not in places:
+        return route
+    if not vendor.reports_pcie_paths:
+        route = route._replace(pcie_path=places[device].path_to(places[peer]))
+    if route.kind == "pcie":
+        route = route._replace(bandwidth=places[device].bandwidth_to(places[peer]))
+    return route
 
 
 def _link(backend: Backend, wiring: Wiring, device: int, peer: int, route: Route) -> Link:
+    path = route.kind, route.links, route.pcie_path
     if backend.can_access(device, peer):
-        return Link(True, backend.has_atomics(device, peer), *route, None)
+        return Link(True, backend.has_atomics(device, peer), *path, None, route.bandwidth)
     if device == peer:
-        return Link(False, False, *route, "a device is not its own peer")
+        return Link(False, False, *path, "a device is not its own peer")
     refusal = wiring.refusal(device, peer)
     reason = "the driver gives no access"
     notes = [
@@ -63,7 +103,7 @@ def _link(backend: Backend, wiring: Wiring, device: int, peer: int, route: Route
     elif route.kind == "pcie":
         across = ", across CPU sockets" if route.pcie_path == "SYS" else ""
         reason += f"; only PCIe joins them{across}"
-    return Link(False, False, *route, reason, refusal)
+    return Link(False, False, *path, reason, None, refusal)
 
 
 def describe_in_helper(candidates: Sequence[Vendor]) -> Topology:

@@ -22,6 +22,10 @@ class NoDevicesError(InvalidDeviceError):
     """A device type has no devices here."""
 
 
+class NoSuchSetError(PeerError):
+    """Fewer devices than were asked for all reach each other."""
+
+
 class MachineFileError(PeerError):
     """A machine file cannot be read."""
 

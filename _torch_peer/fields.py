@@ -1,4 +1,4 @@
-"""Reads JSON values, and names the field when one is wrong."""
+"""Reads JSON values, naming the field when one is wrong, and writes them for people to read."""
 
 import difflib
 import json
@@ -38,6 +38,15 @@ def integer(least: int, most: int) -> Reader:
         if type(value) not in (int, float) or not least <= value <= most or value != int(value):
             raise wrong(where, f"a whole number from {least} to {most}", value)
         return int(value)
+
+    return read
+
+
+def number(least: float, most: float) -> Reader:
+    def read(value: Any, where: str) -> Any:
+        if type(value) not in (int, float) or not least <= value <= most:
+            raise wrong(where, f"a number from {least:g} to {most:g}", value)
+        return float(value)
 
     return read
 
@@ -85,3 +94,26 @@ def record(fields: Mapping[str, Reader], required: Collection[str] = ()) -> Read
         return {name: fields[name](item, prefix + name) for name, item in value.items()}
 
     return read
+
+
+def table(read_key: Reader, read_value: Reader, most: int) -> Reader:
+    """An object whose names are data."""
+
+    def read(value: Any, where: str) -> Any:
+        if not isinstance(value, dict):
+            raise wrong(where, "an object", value)
+        names = list_of(read_key, most)(list(value), where)
+        return {name: read_value(value[name], f"{where}[{name[:80]!r}]") for name in names}
+
+    return read
+
+
+def one_per_line(document: Mapping[str, object]) -> str:
+    """A line for each field, and for each item of a field that is a list."""
+
+    def written(value: object) -> str:
+        if not isinstance(value, list):
+            return json.dumps(value)
+        return "[" + ",".join(f"\n    {json.dumps(item)}" for item in value) + "\n  ]"
+
+    return "{\n" + ",\n".join(f'  "{name}": {written(v)}' for name, v in document.items()) + "\n}"

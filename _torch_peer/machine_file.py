@@ -4,19 +4,34 @@ import hashlib
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from . import vendors
+from . import ranges, sysfs, vendors
 from .errors import MachineFileError
-from .fields import anything, flag, integer, list_of, one_of, or_null, record, text
+from .fields import (
+    anything,
+    flag,
+    integer,
+    list_of,
+    number,
+    one_of,
+    one_per_line,
+    or_null,
+    record,
+    table,
+    text,
+)
 from .model import (
     COMMON_KINDS,
+    ECHO,
+    LARGE_CHECK,
     PCIE_PATHS,
     Device,
     Fabric,
     Link,
     Pair,
+    Pcie,
     Topology,
     Verdict,
 )
@@ -26,6 +41,9 @@ FORMAT, VERSION = "torch_peer.machine", 2
 MAX_BYTES, MAX_DEVICES, MAX_PAIR_SETTINGS = 32 << 20, 128, 200_000
 # Memory goes by values, not bytes. A verified dump of 128 faulty devices has fewer.
 MAX_VALUES = 1_000_000
+MAX_NICS = 512
+#: What a link may say of copies over it: GB/s, microseconds, and GB/s through the host.
+TIMINGS = ("rate", "latency", "staged_rate")
 
 TRAITS = sorted(
     {"acs", "busy", "full", "hidden", "iommu", LOST, *(t for v in vendors.ALL for t in v.traits)}
@@ -33,11 +51,14 @@ TRAITS = sorted(
 FAULTS = (
     "copy_refused",
     "corrupt",
+    "corrupt_large",
     "crash",
     "dropped_kernel_stores",
     "dropped_writes",
     "hang",
     "ipc_refused",
+    "link_errors",
+    "pcie_errors",
     "staged",
     "unkillable",
     "zeros",
@@ -57,6 +78,13 @@ class Machine:
     #: What the simulator should do wrong.
     faults: Mapping[Pair, str] = field(default_factory=dict)
     simulation: Mapping[str, Any] = field(default_factory=dict)
+    #: Those of `TIMINGS` that are known.
+    timings: Mapping[Pair, Mapping[str, float]] = field(default_factory=dict)
+    #: For devices that the simulator should keep nearly full.
+    free_mib: Mapping[int, int] = field(default_factory=dict)
+    #: For readers: the driver's version, and the masks that were in force.
+    driver: str | None = None
+    masks: Mapping[str, str] = field(default_factory=dict)
 
 
 def fault_that_replays(vendor: Vendor | None, verdict: Verdict) -> str | None:
@@ -64,35 +92,46 @@ def fault_that_replays(vendor: Vendor | None, verdict: Verdict) -> str | None:
     if verdict.status == "failed" and vendor:
         at_mapping = verdict.checks[-1:] == (vendor.transfer.map_check,)
         return "ipc_refused" if at_mapping and vendor.transfer.mapping_tries_link else "crash"
-    return {"corrupt": "corrupt", "timeout": "hang"}.get(verdict.status)
+    corrupt = "corrupt_large" if verdict.checks[-1:] == (LARGE_CHECK,) else "corrupt"
+    return {"corrupt": corrupt, "timeout": "hang"}.get(verdict.status)
 
 
 def dump(machine: Machine) -> str:
     topology = machine.topology
-    devices = map(_device_fields, topology.devices, topology._traits)
+    devices = (_device_fields(machine, device) for device in topology.devices)
     links = (_link_fields(machine, pair, link) for pair, link in topology._peer_links().items())
-    fields = {
-        "format": json.dumps(FORMAT),
-        "version": json.dumps(VERSION),
-        "simulated": json.dumps(machine.is_simulated),
-        "vendor": json.dumps(machine.vendor and machine.vendor.name),
-        "device_type": json.dumps(topology.device_type),
-        "devices": _one_per_line(list(devices)),
-        "links": _one_per_line(list(links)),
-    }
-    if machine.simulation:
-        fields["simulation"] = json.dumps(machine.simulation)
-    return "{\n" + ",\n".join(f'  "{name}": {value}' for name, value in fields.items()) + "\n}"
+    return one_per_line(
+        {
+            "format": FORMAT,
+            "version": VERSION,
+            "simulated": machine.is_simulated,
+            **({"description": ECHO} if machine.is_simulated else {}),
+            "vendor": machine.vendor and machine.vendor.name,
+            "device_type": topology.device_type,
+            "driver": machine.driver,
+            "masks": machine.masks,
+            "devices": list(devices),
+            "links": list(links),
+            **({"simulation": machine.simulation} if machine.simulation else {}),
+        }
+    )
 
 
-def _device_fields(device: Device, traits: tuple[str, ...]) -> dict[str, Any]:
-    fabric = device.fabric
+def _device_fields(machine: Machine, device: Device) -> dict[str, Any]:
+    fabric, traits = device.fabric, machine.topology._traits[device.index]
     return {
         "name": device.name,
         "uuid": device.uuid,
         "pci_address": device.pci_address,
         "fabric": fabric and {"cluster_uuid": fabric.cluster_uuid, "clique_id": fabric.clique_id},
+        "numa_node": device.numa_node,
+        "cpus": device.cpus and ranges.as_text(device.cpus),
+        "pcie": device.pcie and asdict(device.pcie),
+        "nics": None if device.nics is None else dict(device.nics),
         **({"traits": traits} if traits else {}),
+        **(
+            {"free_mib": machine.free_mib[device.index]} if device.index in machine.free_mib else {}
+        ),
     }
 
 
@@ -105,8 +144,10 @@ def _link_fields(machine: Machine, pair: Pair, link: Link) -> dict[str, Any]:
         "kind": link.kind,
         "count": link.count,
         "pcie_path": link.pcie_path,
+        "bandwidth": link.bandwidth,
         "reason": link.reason,
         "refusal": link._refusal,
+        **machine.timings.get(pair, {}),
     }
     if verdict := machine.verdicts.get(pair):
         fields["verdict"] = {
@@ -119,16 +160,17 @@ def _link_fields(machine: Machine, pair: Pair, link: Link) -> dict[str, Any]:
     return fields
 
 
-def _one_per_line(items: list[dict[str, Any]]) -> str:
-    return "[" + ",".join(f"\n    {json.dumps(item)}" for item in items) + "\n  ]"
-
-
 _any_text = or_null(text(r"(?s).*", "text"))
 _index = integer(0, MAX_DEVICES - 1)
 _fabric = record(
     {"cluster_uuid": text(DASHED_UUID, "a UUID"), "clique_id": integer(0, 2**32 - 1)},
     required=("cluster_uuid", "clique_id"),
 )
+_generation, _width = or_null(integer(1, len(sysfs.LANE_SPEEDS))), or_null(integer(1, 32))
+_pcie_fields = {"generation": _generation, "width": _width}
+_pcie = record(_pcie_fields | {f"max_{name}": read for name, read in _pcie_fields.items()})
+_nic_name = text(r"(?!\.\.?$)[^\0/\ud800-\udfff]{1,63}", "the name of a NIC")
+_speed = or_null(number(0.001, 100_000))
 _device = record(
     {
         "name": _any_text,
@@ -137,6 +179,11 @@ _device = record(
             text(r"(?i)[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]", "like 0000:1b:00.0")
         ),
         "fabric": or_null(_fabric),
+        "numa_node": or_null(integer(-1, 1023)),
+        "cpus": or_null(text(ranges.PATTERN, 'a list of CPUs, like "0-15,32-47"')),
+        "pcie": or_null(_pcie),
+        "nics": or_null(table(_nic_name, one_of(*PCIE_PATHS), MAX_NICS)),
+        "free_mib": integer(0, 2**20),
         "traits": list_of(one_of(*TRAITS), len(TRAITS)),
     },
     required=("name",),
@@ -153,6 +200,10 @@ _link = record(
         "kind": one_of(*vendors.FAST_LINKS, *COMMON_KINDS),
         "count": or_null(integer(1, 36)),
         "pcie_path": or_null(one_of(*PCIE_PATHS)),
+        "bandwidth": _speed,
+        "rate": _speed,
+        "staged_rate": _speed,
+        "latency": or_null(number(0.001, 1e6)),
         "refusal": or_null(one_of(*(code for v in vendors.ALL for code in v.refusals))),
         "fault": or_null(one_of(*FAULTS)),
         "reason": anything,
@@ -178,6 +229,8 @@ _machine = record(
         "simulated": flag,
         "vendor": or_null(one_of(*vendors.BY_NAME)),
         "device_type": text(r"[^\W\d]\w{0,79}", "the name of a device type"),
+        "driver": _any_text,
+        "masks": table(_any_text, _any_text, 100),
         "devices": list_of(_device, MAX_DEVICES),
         "links": list_of(_link, MAX_PAIR_SETTINGS),
         "simulation": record(
@@ -211,7 +264,18 @@ def parse(data: bytes) -> Machine:
         if "device" in call:
             _check_indices(f"simulation.calls[{position}]", [call["device"]], len(devices))
     faults = {pair: entry["fault"] for pair, entry in entries.items() if entry.get("fault")}
-    return Machine(topology, vendor, fields.get("simulated", False), {}, faults, simulation)
+    timings = {p: {n: entry[n] for n in TIMINGS if entry.get(n)} for p, entry in entries.items()}
+    return Machine(
+        topology,
+        vendor,
+        fields.get("simulated", False),
+        faults=faults,
+        simulation=simulation,
+        timings={pair: given for pair, given in timings.items() if given},
+        free_mib={i: d["free_mib"] for i, d in enumerate(fields["devices"]) if "free_mib" in d},
+        driver=fields.get("driver"),
+        masks=fields.get("masks", {}),
+    )
 
 
 def _decode(data: bytes) -> Any:
@@ -274,7 +338,29 @@ def _read_device(vendor: Vendor | None, index: int, given: Mapping[str, Any]) ->
         address = address or vendor.default_pci_address(index)
     fabric = given.get("fabric")
     fabric = fabric and Fabric(fabric["cluster_uuid"], fabric["clique_id"])
-    return Device(index, name, uuid, address and normal_pci_address(address), fabric)
+    node, cpus, pcie, nics = map(given.get, ("numa_node", "cpus", "pcie", "nics"))
+    return Device(
+        index,
+        name,
+        uuid,
+        address and normal_pci_address(address),
+        fabric,
+        None if node == -1 else node,
+        cpus and ranges.from_text(cpus),
+        _read_pcie(pcie, f"devices[{index}].pcie") if pcie else None,
+        None if nics is None else tuple(nics.items()),
+    )
+
+
+def _read_pcie(given: Mapping[str, Any], where: str) -> Pcie:
+    """A value and its maximum stand for each other, if only one is given."""
+    values = {}
+    for name, limit in ((name, f"max_{name}") for name in _pcie_fields):
+        values[name] = now = given.get(name, given.get(limit))
+        values[limit] = most = given.get(limit, now)
+        if now and most and now > most:
+            raise MachineFileError(f"{where}.{name} is {now}, which is above its {limit}")
+    return Pcie(**values)
 
 
 def _read_link(entry: Mapping[str, Any]) -> Link:
@@ -285,6 +371,7 @@ def _read_link(entry: Mapping[str, Any]) -> Link:
         count=entry.get("count"),
         pcie_path=entry.get("pcie_path"),
         reason=None,
+        bandwidth=entry.get("bandwidth"),
         _refusal=entry.get("refusal"),
     )
 
@@ -308,13 +395,22 @@ def _expand_links(entries: list[dict[str, Any]], count: int) -> dict[Pair, dict[
         ends = entry["between"] if "between" in entry else [entry["from"], entry["to"]]
         _check_indices(where, ends, count)
         for pair in itertools.permutations(ends, 2) if "between" in entry else [tuple(ends)]:
-            links[pair].update(entry)
+            links[pair] = _with_speeds_following(links[pair], entry) | entry
             settings += 1
         if settings > MAX_PAIR_SETTINGS:
             raise MachineFileError(
                 f"links sets pairs more than the limit of {MAX_PAIR_SETTINGS} times"
             )
     return links
+
+
+def _with_speeds_following(link: dict[str, Any], entry: Mapping[str, Any]) -> dict[str, Any]:
+    """What a link's speeds become when a later entry changes its kind or its count."""
+    speeds = [name for name in ("bandwidth", "rate") if link.get(name)]
+    before, after = link.get("count"), entry.get("count", link.get("count"))
+    if entry.get("kind", link.get("kind")) != link.get("kind") and "kind" in link:
+        return link | dict.fromkeys(speeds)
+    return link | {name: link[name] * after / before for name in speeds if before and after}
 
 
 def _check(topology: Topology, vendor: Vendor | None) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .arguments import index_among
-from .errors import InvalidDeviceError
+from .arguments import index_among, pair_among
 
 Pair = tuple[int, int]
 Status = Literal["verified", "unsupported", "corrupt", "failed", "timeout", "inconclusive"]
@@ -14,6 +13,10 @@ Status = Literal["verified", "unsupported", "corrupt", "failed", "timeout", "inc
 COMMON_KINDS = ("same_card", "pcie", "unknown")
 #: Nearest first.
 PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS")
+#: The check that a measurement makes, in a verdict's `checks`.
+LARGE_CHECK = "large_copy"
+#: It goes with every rate that comes from the simulator.
+ECHO = "simulated rates only echo the machine file"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,17 @@ class Fabric:
 
     cluster_uuid: str
     clique_id: int
+
+
+@dataclass(frozen=True)
+class Pcie:
+    """A card's link to its slot. The maxima are those of card and slot together."""
+
+    #: An idle card lowers it, so it plays no part in comparisons.
+    generation: int | None = field(compare=False)
+    width: int | None
+    max_generation: int | None
+    max_width: int | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,12 @@ class Device:
     uuid: str | None
     pci_address: str | None
     fabric: Fabric | None = None
+    #: The nearest node of the host, and its CPUs.
+    numa_node: int | None = None
+    cpus: tuple[int, ...] | None = field(default=None, repr=False)
+    pcie: Pcie | None = None
+    #: RDMA NICs as (name, PCIe path), nearest first.
+    nics: tuple[tuple[str, str], ...] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -49,6 +69,8 @@ class Link:
     pcie_path: str | None
     #: Why there is no access.
     reason: str | None
+    #: Nominal, in GB/s one way. None without access.
+    bandwidth: float | None = None
     # The driver's code behind `reason`. Machine files hold it, so that reasons can be reworded.
     _refusal: str | None = field(default=None, repr=False)
 
@@ -131,12 +153,7 @@ class Verification:
         return self.ok
 
     def __getitem__(self, pair: tuple[object, object]) -> Verdict:
-        if not isinstance(pair, tuple) or len(pair) != 2:
-            raise TypeError(f"index a Verification by two devices, as in [0, 1], not {pair!r:.120}")
-        a, b = (index_among(device, self._device_type, self._indices) for device in pair)
-        if a == b:
-            raise InvalidDeviceError(f"a device is not tested against itself, as [{a}, {b}] asks")
-        return self._verdicts[a, b]
+        return self._verdicts[pair_among(pair, self._device_type, self._indices, "Verification")]
 
     def __iter__(self) -> Iterator[Pair]:
         return iter(self._verdicts)

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from . import _C, log
+from . import _C, log, sysfs
 from .backend import Backend, no_devices
 from .errors import DriverError, ErrorKind, NoDevicesError
 from .vendor import Identity, Vendor, if_offered, normal_pci_address
@@ -86,6 +87,14 @@ class NativeBackend(Backend):
         if self._driver is None:
             self._driver = if_offered(lambda: _C.driver_identity(self.vendor.name)) or "unknown"
         return self._driver
+
+    def driver_version(self) -> str:
+        """For people: the kernel driver's, where it gives one, and the library's."""
+        modules = {name: sysfs.module_version(name) for name in self.vendor.kernel_modules}
+        versions = [f"{name} {version}" for name, version in modules.items() if version]
+        with suppress(DriverError, ValueError):
+            versions.append(self.vendor.driver_version(self.driver()))
+        return ", ".join(versions) or "unknown"
 
 
 def first_with_devices(vendors: Iterable[Vendor]) -> NativeBackend:

@@ -56,6 +56,14 @@ class Route(NamedTuple):
     kind: str = "unknown"
     links: int | None = None
     pcie_path: str | None = None
+    #: Nominal, in GB/s one way.
+    bandwidth: float | None = None
+
+
+class ErrorCount(NamedTuple):
+    value: int
+    #: By how much it may rise during a measurement on a healthy link.
+    tolerance: int = 0
 
 
 class Wiring:
@@ -90,6 +98,10 @@ class Wiring:
         """A key of `Vendor.refusals`, if the driver says why it gives no access."""
         return None
 
+    def error_counts(self, device: int) -> dict[str, ErrorCount]:
+        """Those of the vendor's own counters that can be read, by what they count."""
+        return {}
+
     def unknown(self, device: int, peer: int, why: object, pcie_path: str | None = None) -> Route:
         log.debug("The link between devices %d and %d is unknown: %s", device, peer, why)
         return Route("unknown", None, pcie_path)
@@ -104,6 +116,15 @@ class FastLink(NamedTuple):
     advice: str
     #: The name of the switch that it passes through, if it does.
     hub: str | None = None
+    #: GB/s above which its nominal rate says nothing about what a healthy one reaches.
+    most_expected: float = float("inf")
+
+
+class TraitFinding(NamedTuple):
+    """What a health check makes of a trait. The trait's note is the evidence."""
+
+    code: str
+    remedy: str
 
 
 class FabricTerms(NamedTuple):
@@ -126,6 +147,8 @@ class TransferSetUp(NamedTuple):
     query_crosses_link: bool = False
     #: Whether a failure to map the owner's memory says anything about the link.
     mapping_tries_link: bool = True
+    #: Whether the driver copies through the host between GPUs that are not enabled as peers.
+    driver_stages_copies: bool = False
 
 
 class Vendor:
@@ -146,6 +169,15 @@ class Vendor:
     refusals: Mapping[str, str] = {}
     #: Traits that its devices may have in a machine file, with what a report says of each.
     traits: Mapping[str, str | None] = {}
+    trait_findings: Mapping[str, TraitFinding] = {}
+    #: Whether its library gives PCIe paths. Otherwise they come from sysfs.
+    reports_pcie_paths = False
+    #: The PCI vendor ids of a switch that its cards carry between the slot and the GPU.
+    own_bridge_makers: tuple[int, ...] = ()
+    #: How many peers a GPU may have at a time, without a switch of the vendor's own.
+    peer_limit: int | None = None
+    #: The words that its build of NCCL takes for NCCL_P2P_LEVEL. The second means its fast links.
+    nccl_levels: tuple[str, ...] = ()
     #: How a machine file may spell a UUID.
     uuid_pattern = DASHED_UUID
     #: Whether enabling a pair changes anything that disabling it does not put back.
@@ -167,6 +199,10 @@ class Vendor:
         """Why only torch's own runtime can tell which devices it lists, if that is so."""
         return None
 
+    def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
+        """A variable and the value that would leave only these of the GPUs that it sees now."""
+        raise DriverError(f"{self.name} has no variable that hides devices")
+
     # Identity.
 
     def uuid_text(self, uuid: bytes) -> str | None:
@@ -184,6 +220,14 @@ class Vendor:
     def printed_name(self, key: str) -> str:
         """How the vendor's tools and masks name a GPU, as far as its key tells."""
         return key
+
+    def card_address(self, pci_address: str) -> str:
+        """Where sysfs has the card of a device."""
+        return pci_address
+
+    def driver_version(self, identity: str) -> str:
+        """For people, from the text of the extension's `driver_identity`."""
+        return identity
 
     # Links.
 
@@ -223,6 +267,10 @@ class Vendor:
         `visible_under` has the masks under which this process sees them all, if it does.
         """
         return self.unmask() if visible_under is None else visible_under
+
+    def expose_for_timing(self, printed_names: Sequence[str], visible_under: Changes) -> Changes:
+        """Lets one helper time copies between all these GPUs."""
+        return self.expose(printed_names[0], printed_names, visible_under)
 
     def isolation(self, printed_name: str) -> str | None:
         """Why this device cannot share memory with another process's, if it cannot."""

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from benchmarks import command, install, merge, query, topology, verify
+from benchmarks import command, install, measure, merge, query, selection, topology, verify
 from benchmarks.harness import ROOT
 
 BENCHMARKS = {
@@ -15,6 +15,8 @@ BENCHMARKS = {
     "command": command,
     "topology": topology,
     "verify": verify,
+    "measure": measure,
+    "select": selection,
     "merge": merge,
     "install": install,
 }

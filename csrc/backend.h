@@ -18,6 +18,19 @@ struct ByteView {
   std::size_t size;
 };
 
+// Copies of one size, back to back.
+struct CopyRun {
+  std::uint64_t size;
+  std::uint64_t count;
+};
+
+struct FabricEdge {
+  // The vendor's name for its technology.
+  std::string model;
+  // By design, in GB/s; zero if unknown.
+  int bandwidth;
+};
+
 // Device memory, as the transfer probe uses it. Each call runs on `device`, which needs a held
 // context, and returns once the device has finished.
 class Memory {
@@ -32,6 +45,15 @@ class Memory {
   virtual Bytes share(int device, Address address) = 0;
   virtual Address map(int device, Bytes handle, std::uint64_t size) = 0;
   virtual void unmap(int device, Address address, std::uint64_t size) = 0;
+
+  // Queues all the runs at once, and returns the seconds that each took by the device's clock.
+  // `owner` is the device that has the target, or `device` if one end is on the host.
+  virtual std::vector<double> time_copies(int device, int owner, Address target, Address source,
+                                          std::vector<CopyRun> runs) = 0;
+  // Pinned host memory that all devices reach, for a driver that does not stage copies itself.
+  virtual Address allocate_on_host(int, std::uint64_t) {
+    throw Error(Kind::kUnsupported, "this back end has no host memory");
+  }
 
   virtual Address load_kernel(int) {
     throw Error(Kind::kUnsupported, "this back end has no kernel");
@@ -63,8 +85,7 @@ class Backend {
   // Which of the installed drivers serves the device.
   virtual int platform(int) { return 0; }
   virtual bool is_integrated(int) { return false; }
-  // The vendor's model name for each fabric edge between two devices.
-  virtual std::vector<std::string> fabric_edges(int, int) { unsupported("fabric edges"); }
+  virtual std::vector<FabricEdge> fabric_edges(int, int) { unsupported("fabric edges"); }
 
   virtual int current_device() { return 0; }
   // Whether a context here would keep other processes off the device.

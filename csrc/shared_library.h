@@ -64,6 +64,21 @@ class Function {
   Pointer address_;
 };
 
+// A vendor's handle, destroyed with this object.
+class Owned {
+ public:
+  explicit Owned(const Function<void*>& destroy) : destroy_(destroy) {}
+  Owned(const Owned&) = delete;
+  ~Owned() {
+    if (handle) destroy_.quietly(handle);
+  }
+
+  void* handle = nullptr;
+
+ private:
+  const Function<void*>& destroy_;
+};
+
 // Turns one entry of a symbol list into a member, bound through the `library` member above it.
 #define TORCH_PEER_BIND(name, ...) const Function<__VA_ARGS__> name{library, #name};
 

@@ -26,6 +26,8 @@ from torch_peer import sim
 
 ROOT = Path(__file__).parents[1]
 CUDA_BUILD = bool(torch.version.cuda)
+VENDORS = ["nvidia", "amd", "intel"]
+SHIPPED = machines.shipped_names()
 SHIPPED_CUDA = [n for n in machines.shipped_names() if machines.load(n).vendor.name == "nvidia"]
 SHIPPED_AMD = [n for n in machines.shipped_names() if machines.load(n).vendor.name == "amd"]
 
@@ -106,6 +108,19 @@ def as_cpu_build():
     """Only a CPU build of torch lets the system's HIP answer, and CI's is a CUDA build."""
     torch.version.cuda = None
     torch.backends.cuda.is_built = lambda: False
+
+
+def on(vendor, document):
+    """Simulates one of the tests' machines as a vendor's, and returns its device type."""
+    as_cpu_build()
+    if vendor == "intel":
+        document = {**document, "device_type": "xpu"}
+    return simulate(as_amd(document) if vendor == "amd" else document)["device_type"]
+
+
+def with_fields(document, fields_by_device):
+    devices = [{**d, **fields_by_device.get(i, {})} for i, d in enumerate(document["devices"])]
+    return {**document, "devices": devices}
 
 
 def mixed_models():

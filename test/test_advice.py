@@ -38,8 +38,8 @@ def test_a_translating_iommu_and_a_redirecting_bridge_are_named():
     simulate(document)
     bridges = ", ".join(sysfs.bridges_above(GPU))
     corrupt, timeout = tips(Cause.WRONG_BYTES), tips(Cause.HUNG)
-    assert corrupt.startswith(f"To try: the IOMMU translates for {GPU} (mode DMA-FQ)")
-    assert timeout.startswith(f"To try: ACS redirects peer traffic at {bridges}, so") and bridges
+    assert corrupt.startswith(f"the IOMMU translates for {GPU} (mode DMA-FQ)")
+    assert timeout.startswith(f"ACS redirects peer traffic at {bridges}, so") and bridges
 
 
 def test_what_is_seen_to_be_off_is_not_blamed():
@@ -48,7 +48,7 @@ def test_what_is_seen_to_be_off_is_not_blamed():
     space = bytearray(4096)
     struct.pack_into("<IHH", space, 0x100, 0x1_000D, 0x1F, 0x01)
     set_bridges(space)
-    assert tips(Cause.WRONG_BYTES) == "To try: another driver release"
+    assert tips(Cause.WRONG_BYTES) == "another driver release"
 
 
 @pytest.mark.parametrize("readable", [64, 0])
@@ -73,7 +73,7 @@ def test_a_looping_capability_list_ends():
 def test_the_simulated_tree_follows_the_machines_pcie_paths():
     addresses = [device["pci_address"] for device in simulate("acs-hang")["devices"]]
     above = [set(sysfs.bridges_above(address)) for address in addresses]
-    assert [len(above[a] & above[b]) for a, b in [(2, 3), (0, 1), (1, 2)]] == [2, 1, 0]
+    assert [len(above[a] & above[b]) for a, b in [(2, 3), (0, 1), (1, 2)]] == [4, 2, 0]
 
 
 @pytest.mark.parametrize(

@@ -49,10 +49,11 @@ def test_public_names():
     assert_expected_inline(
         "\n".join(lines),
         """\
-Device: fabric index name pci_address uuid
+Device: cpus fabric index name nics numa_node pci_address pcie uuid
 Fabric: clique_id cluster_uuid
 InvalidDeviceError(PeerError, ValueError, AssertionError)
-Link: access atomics count kind pcie_path reason
+Link: access atomics bandwidth count kind pcie_path reason
+Measurements: __getitem__(pair) __iter__() __len__()
 PeerError(RuntimeError)
 PeerWarning(UserWarning)
 Topology: device_type devices link(device, peer_device)
@@ -62,9 +63,11 @@ can_device_access_peer(device, peer_device=Ellipsis, *, peer=Ellipsis)
 disable_peer_access(device, peer_device)
 enable_peer_access(device, peer_device)
 is_fully_connected(devices=None)
+measure_links(devices=None, *, timeout=60.0)
 patch_torch(*, verify=False)
 peer_access_matrix(device_type=None)
 register_backend(device_type, backend)
+select_devices(count, *, among=None, verify=False)
 supports_fabric(device=None)
 supports_peer_atomics(device, peer_device)
 topology(device_type=None, *, fork_safe=False)
@@ -107,11 +110,14 @@ def test_command_line():
 -h|--help
 --version
 --verify
+--measure
 --timeout
 --format['text', 'json', 'dot']
 --verbose
 simulate: -h|--help MACHINE --verbose
 selfcheck: -h|--help --verbose
+check: -h|--help --expect --measure --timeout --format['text', 'json'] --verbose
+select: -h|--help COUNT --verify --timeout --verbose
 OK=0
 FAULT=1
 USAGE=2

@@ -53,6 +53,14 @@ Devices (cuda)
   5  Tesla V100-SXM2-32GB  0000:86:00.0  GPU-dab6b30d-ed6b-277e-965e-608cba446cf2
   6  Tesla V100-SXM2-32GB  0000:89:00.0  GPU-aa4e99b2-8273-f549-a9ce-f3e9417597db
   7  Tesla V100-SXM2-32GB  0000:8a:00.0  GPU-ba97f894-c792-f69a-9b74-207059ec50fe
+  Driver: nvidia simulated-13000, CUDA 13.0
+
+Places
+  Devices  NUMA node  CPUs         PCIe        Nearest NICs
+  0-1      0          0-19,40-59   gen 3, x16  mlx5_0 (PIX)
+  2-3      0          0-19,40-59   gen 3, x16  mlx5_1 (PIX)
+  4-5      1          20-39,60-79  gen 3, x16  mlx5_2 (PIX)
+  6-7      1          20-39,60-79  gen 3, x16  mlx5_3 (PIX)
 
 Links: can code on the row's device reach memory on the column's?
        0    1    2    3    4    5    6    7
@@ -68,6 +76,9 @@ Links: can code on the row's device reach memory on the column's?
   !    no peer access
   NVn  n bonded NVLinks, direct or through NVSwitch
   SYS  the interconnect between CPU sockets
+
+Nominal GB/s, one way (simulated rates only echo the machine file)
+  NV1 25, NV2 50
 
 Groups whose members all reach each other
   [0-3]  [4-7]
@@ -93,6 +104,12 @@ Devices (xpu)
   1  Intel(R) Data Center GPU Max 1550  0000:29:00.0  02000000-0000-0029-0000-002f0bd58086
   2  Intel(R) Data Center GPU Max 1550  0000:9a:00.0  01000000-0000-009a-0000-002f0bd58086
   3  Intel(R) Data Center GPU Max 1550  0000:9a:00.0  02000000-0000-009a-0000-002f0bd58086
+  Driver: i915 simulated-13000, Level Zero 1.3.13000
+
+Places
+  Devices  NUMA node  CPUs            PCIe
+  0-1      0          0-51,104-155    gen 5, x16
+  2-3      1          52-103,156-207  gen 5, x16
 
 Links: can code on the row's device reach memory on the column's?
        0    1    2    3
@@ -104,6 +121,9 @@ Links: can code on the row's device reach memory on the column's?
   XL   a direct Xe Link
   XL*  Xe Link, through another tile
   CARD the same card
+
+Nominal GB/s, one way (simulated rates only echo the machine file)
+  XL 26, XL* 26
 
 Groups whose members all reach each other
   [0-3]
@@ -125,6 +145,12 @@ Devices (cuda)
   2  NVIDIA GB200  0018:01:00.0  GPU-f3b25ed4-9735-1393-8289-daab786a8dfd
   3  NVIDIA GB200  0019:01:00.0  GPU-4268fb89-9c51-5c21-2c5b-a0c2d8f98b6e
   NVLink fabric b6407ea6-f380-6207-c16d-327124b5f9cc, clique 32766: devices 0-3
+  Driver: nvidia simulated-13000, CUDA 13.0
+
+Places
+  Devices  NUMA node  CPUs
+  0-1      0          0-71
+  2-3      1          72-143
 
 Links: can code on the row's device reach memory on the column's?
        0    1    2    3
@@ -134,6 +160,9 @@ Links: can code on the row's device reach memory on the column's?
   3 NV18 NV18 NV18    X
 
   NVn  n bonded NVLinks, direct or through NVSwitch
+
+Nominal GB/s, one way (simulated rates only echo the machine file)
+  NV18 900
 
 Groups whose members all reach each other
   [0-3]
@@ -153,6 +182,7 @@ Devices (cuda)
   0  Test GPU 0  0000:c8:00.0  GPU-01abcdef-0000-1111-2222-333344445555
   1  Test GPU 1  0000:c7:00.0  GPU-02abcdef-0000-1111-2222-333344445555
   2  Test GPU 2  0000:c6:00.0  GPU-03abcdef-0000-1111-2222-333344445555
+  Driver: nvidia simulated-13000, CUDA 13.0
 
 Links: can code on the row's device reach memory on the column's?
        0    1    2
@@ -184,6 +214,14 @@ Problems
   1->2
     corrupt: reading the owner's memory by copy: the bytes arrived as zeros. To try: check for ACS
     on the PCIe bridges (ACSCtl in 'sudo lspci -vvv'), and turn it off; another driver release
+
+Without root
+  These groups have only verified pairs:
+    [0]  CUDA_VISIBLE_DEVICES=0
+    [1]  CUDA_VISIBLE_DEVICES=1
+    [2]  CUDA_VISIBLE_DEVICES=2
+  Or, to use all GPUs and keep NCCL off the faulty pairs:
+    NCCL_P2P_DISABLE=1
 """,
     )
 

@@ -90,6 +90,7 @@ def test_hip(hip_headers, source):
     code += (
         "\nstatic_assert(torch_peer::amd::kLazyEnablePeerAccess == hipIpcMemLazyEnablePeerAccess);"
     )
+    code += "\nstatic_assert(torch_peer::amd::kPortable == hipHostMallocPortable);"
     # Without the overloads that the header adds for C++.
     settings = "#define __HIP_PLATFORM_AMD__\n#define __HIP_DISABLE_CPP_FUNCTIONS__\n"
     assert compile_errors(settings + code, hip_headers) == ""
@@ -138,6 +139,8 @@ def test_the_nvml_constants_that_python_spells_out(cuda13):
     names = {
         "NVML_NVLINK_MAX_LINKS": nvml.MAX_LINKS,
         "NVML_FI_DEV_NVLINK_GET_STATE": nvml.FIELD_LINK_STATE,
+        "NVML_FI_DEV_NVLINK_GET_SPEED": nvml.FIELD_LINK_SPEED,
+        "NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON": nvml.FIELD_COMMON_SPEED,
         "NVML_NVLINK_STATE_ACTIVE": nvml.ACTIVE,
         "NVML_NVLINK_STATE_SLEEP": nvml.ASLEEP,
         "NVML_P2P_CAPS_INDEX_READ": nvml.READ,
@@ -151,6 +154,12 @@ def test_the_nvml_constants_that_python_spells_out(cuda13):
         "NVML_GPU_FABRIC_STATE_COMPLETED": nvml.FABRIC_COMPLETED,
         "nvmlGpuFabricInfo_v2": nvml.FABRIC_INFO_V2,
     }
+    counters = """NVLINK_REPLAY_ERROR_COUNT_TOTAL NVLINK_ERROR_DL_REPLAY
+        NVLINK_RECOVERY_ERROR_COUNT_TOTAL NVLINK_ERROR_DL_RECOVERY NVLINK_COUNT_LINK_RECOVERY_EVENTS
+        NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL NVLINK_CRC_DATA_ERROR_COUNT_TOTAL NVLINK_ERROR_DL_CRC
+        PCIE_REPLAY_COUNTER"""
+    fields = [field for whole, each, _ in nvml.COUNTERS.values() for field in whole + each]
+    names |= {f"NVML_FI_DEV_{n}": field for n, field in zip(counters.split(), fields, strict=True)}
     code = "".join(f"static_assert({name} == {value});\n" for name, value in names.items())
     assert compile_errors(f"#include <nvml.h>\n{code}", cuda13 / "include") == ""
 

@@ -59,7 +59,9 @@ def test_sessions(machine, text):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("name", ["can_device_access_peer", "topology", "verify_peer_access"])
+@pytest.mark.parametrize(
+    "name", ["can_device_access_peer", "topology", "verify_peer_access", "select_devices"]
+)
 def test_docstrings(name):
     simulate("dgx1-v100")
     run_doctest(getattr(torch_peer, name).__doc__, {"torch_peer": torch_peer})

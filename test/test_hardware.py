@@ -63,3 +63,12 @@ def test_claimed_pairs_carry_data_and_can_be_enabled(nvidia):
     kernel = _C.load_kernel("nvidia", a)
     _C.kernel_copy("nvidia", a, kernel, target.data_ptr(), source.data_ptr(), 4096)
     assert target.cpu().equal(values)
+
+
+def test_measured_rates_are_plausible():
+    machine = torch_peer.topology()
+    result = torch_peer.measure_links(range(min(len(machine.devices), 3)))
+    for pair in result:
+        found, link = result[pair], machine.link(*pair)
+        assert found.staged != link.access and 0 < found.latency < 1000, (pair, found)
+        assert 0.1 < found.bandwidth < 1.1 * (link.bandwidth or 10_000), (pair, found)

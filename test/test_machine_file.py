@@ -75,6 +75,11 @@ def with_device(**fields):
         (with_device(uuid="GPU-1"), r"devices\[1\].uuid must be a UUID"),
         (with_device(uuid=healthy(1)["devices"][0]["uuid"]), r"uuid repeats that of devices\[0\]"),
         (with_device(pci_address="0000:c8:00.0"), "pci_address repeats"),
+        (with_device(cpus="0-"), r"devices\[1\].cpus must be a list of CPUs"),
+        (with_device(nics={"../x": "PIX"}), r"nics\[0\] must be the name of a NIC"),
+        (with_device(nics={"a": "NV1"}), r"nics\['a'\] must be one of PIX"),
+        (with_device(pcie={"width": 16, "max_width": 8}), "width is 16, which is above"),
+        (healthy(2, link(0, 1, rate=0)), "rate must be a number from 0.001"),
         (with_device(name="a\0b"), r"devices\[1\].name must be text"),
         (with_device(traits=["slow"]), r"traits\[0\] must be one of acs, busy"),
         (
@@ -128,6 +133,21 @@ def test_version_2_opens_whole_for_amd():
         ("pcie", None),
     ]
     assert "lists no link" in row[2].reason and "without peer DMA" in machine.link(3, 0).reason
+
+
+@pytest.mark.simulated
+def test_version_2_opens_whole_with_places_and_speeds():
+    data = VERSION_1.with_name("machine-v2-node.json").read_bytes()
+    loaded = machines.parse(data)
+    assert machines.parse(machine_file.dump(loaded).encode()) == loaded and loaded.masks
+    simulate(json.loads(data))
+    machine, speeds = torch_peer.topology(), torch_peer.measure_links()
+    first, second = machine.devices
+    assert (first.numa_node, first.cpus, first.nics) == (1, (2, 3, 6), (("mlx5_0", "PXB"),))
+    assert dataclasses.astuple(first.pcie) == (1, 8, 5, 16) and second.numa_node is None
+    assert machine._traits[1] == ("fabric_degraded",) and machine.link(0, 1).bandwidth == 40
+    assert (speeds[0, 1].bandwidth, speeds[0, 1].latency) == pytest.approx((36.4, 1.5), rel=0.02)
+    assert "4 MiB" in speeds[0, 1].reason and "arrived wrong" in speeds[1, 0].reason
 
 
 @pytest.mark.parametrize("device_type", ["cuda", "xpu", "npu"])

@@ -19,6 +19,7 @@ from ._access import (
 )
 from ._backends.registry import register_backend
 from ._describe import is_fully_connected, supports_fabric, topology
+from ._measure import measure_links, select_devices
 from ._patch import patch_torch
 from ._verify import verify_peer_access
 
@@ -27,6 +28,7 @@ __all__ = [
     "Fabric",
     "InvalidDeviceError",
     "Link",
+    "Measurements",
     "PeerError",
     "PeerWarning",
     "Topology",
@@ -36,9 +38,11 @@ __all__ = [
     "disable_peer_access",
     "enable_peer_access",
     "is_fully_connected",
+    "measure_links",
     "patch_torch",
     "peer_access_matrix",
     "register_backend",
+    "select_devices",
     "supports_fabric",
     "supports_peer_atomics",
     "topology",
@@ -51,16 +55,16 @@ InvalidDeviceError.__module__ = PeerError.__module__ = PeerWarning.__module__ = 
 if _typing.TYPE_CHECKING:
     from . import compat as compat
     from . import distributed as distributed
+    from ._measurements import Measurements
     from ._model import Device, Fabric, Link, Topology, Verdict, Verification
 else:  # hidden from type checkers, which would take it to allow any name
 
     def __getattr__(name: str) -> object:
         if name not in ("compat", "distributed", *__all__):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = "_measurements" if name == "Measurements" else "_model" if name in __all__ else name
         with _unforkable("an import"):
-            module = _importlib.import_module(
-                "._model" if name in __all__ else f".{name}", __name__
-            )
+            module = _importlib.import_module(f".{home}", __name__)
         return getattr(module, name) if name in __all__ else module
 
     def __dir__() -> list[str]:

@@ -7,11 +7,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import __version__, built, log
-from ..deadline import check_timeout
-from ..errors import NoDevicesError, PeerError
+from ..deadline import Deadline, check_timeout
+from ..errors import MachineFileError, NoDevicesError, NoSuchSetError, PeerError
 
 if TYPE_CHECKING:
     from ..backend import Backend
@@ -33,13 +33,27 @@ class Exit(enum.IntEnum):
     NO_ANSWER = 4
 
 
+_STATUSES = {True: Exit.OK, False: Exit.FAULT, None: Exit.INCONCLUSIVE}
 _EXIT_CODES = """exit codes:
   0  done; with --verify, every pair that the driver claims is verified
-  1  --verify found a corrupt, failed or hung pair, or selfcheck found one or a difference
+  1  a pair is corrupt, failed or hung; check found a fault; select found no such set; or
+     selfcheck found a difference
   2  a bad argument or machine file
-  3  some pair could not be tested, or selfcheck had nothing to compare with
+  3  something could not be read, tested or measured, or selfcheck had nothing to compare with
   4  no GPU, or the driver failed
 simulate exits as its command does."""
+#: The options that each command takes, whether before or after its name.
+_OPTIONS = {
+    "selfcheck": (),
+    "check": ("measure", "timeout", "format"),
+    "select": ("verify", "timeout"),
+}
+
+
+def _count(value: str) -> int:
+    if not (value.isascii() and value.isdecimal() and len(value) < 10 and int(value) > 0):
+        raise argparse.ArgumentTypeError(f"it must be a whole number from 1, not {value[:80]!r}")
+    return int(value)
 
 
 def _seconds(value: str) -> float:
@@ -59,7 +73,12 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"torch_peer {__version__}")
     parser.add_argument("--verify", action="store_true", help="test every pair with real transfers")
-    parser.add_argument("--timeout", type=_seconds, help="seconds for --verify (default: 30)")
+    parser.add_argument("--measure", action="store_true", help="time copies over every pair")
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        help="seconds in all (default: 30 for --verify, and 60 more for --measure)",
+    )
     parser.add_argument("--format", choices=["text", "json", "dot"], help="default: text")
     _add_verbose(parser, False)
     commands = parser.add_subparsers(dest="command")
@@ -79,7 +98,29 @@ def build_parser() -> argparse.ArgumentParser:
     selfcheck = commands.add_parser(
         "selfcheck", help="run the transfer test, and compare our answers with torch's"
     )
-    for command in (simulate, selfcheck):
+    # An option that is not given here must not undo the same one before the command's name.
+    later: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+    check = commands.add_parser("check", help="say whether this node is healthy", **later)
+    check.add_argument(
+        "--expect",
+        metavar="FILE",
+        default=None,
+        help="a known-good node's 'torch-peer --format json'",
+    )
+    check.add_argument("--measure", action="store_true", help="judge speeds and error counters too")
+    check.add_argument(
+        "--timeout", type=_seconds, help="seconds in all (default: 60, or 120 with --measure)"
+    )
+    check.add_argument("--format", choices=["text", "json"], help="default: text")
+    select = commands.add_parser(
+        "select", help="print the mask that leaves the best COUNT GPUs visible", **later
+    )
+    select.add_argument("count", metavar="COUNT", type=_count)
+    select.add_argument(
+        "--verify", action="store_true", help="test every pair, and avoid faulty ones"
+    )
+    select.add_argument("--timeout", type=_seconds, help="seconds in all (default: 60)")
+    for command in (simulate, selfcheck, check, select):
         _add_verbose(command, argparse.SUPPRESS)
     return parser
 
@@ -98,15 +139,18 @@ def main(
     parser = build_parser()
     options, extra = parser.parse_known_args(words[:split])
     command = words[split + 1 :]
-    has_flags = options.verify or options.format or options.timeout
-    if options.command == "simulate" and (extra or has_flags):
+    flags = [name for name in ("verify", "measure", "timeout", "format") if getattr(options, name)]
+    if options.command == "simulate" and (extra or flags):
         parser.error("put the command after '--', as in: simulate acs-hang -- torch-peer --verify")
     if extra or (command and options.command != "simulate"):
         parser.error(f"unrecognized arguments: {' '.join(extra or command)}")
-    if options.command == "selfcheck" and has_flags:
-        parser.error("selfcheck takes no options but --verbose")
-    if options.timeout and not options.verify:
-        parser.error("--timeout applies only to --verify")
+    if not set(allowed := _OPTIONS.get(options.command, flags)).issuperset(flags):
+        names = ", ".join(f"--{name}" for name in (*allowed, "verbose"))
+        parser.error(f"{options.command} takes no options but {names}")
+    if options.format == "dot" and (options.command or options.measure):
+        parser.error("--format dot draws only links, and the verdicts of --verify")
+    if options.timeout and not (options.verify or options.measure or options.command):
+        parser.error("--timeout applies only to --verify and --measure")
     if sys.stdout is None:
         parser.error("standard output is closed")
     try:
@@ -118,7 +162,8 @@ def main(
 
         opener = open_backend or choice.open_backend
         with _logging(options.verbose):
-            status = _selfcheck(opener) if options.command else _report(opener, options)
+            commands = {"selfcheck": _selfcheck, "check": _check, "select": _select}
+            status = commands.get(options.command, _report)(opener, options)
         sys.stdout.flush()
         return status
     except NoDevicesError as error:
@@ -127,6 +172,12 @@ def main(
             "There is no GPU to show. To try a simulated one: torch-peer simulate dgx1-v100",
             file=sys.stderr,
         )
+    except MachineFileError as error:
+        _complain(error)
+        return Exit.USAGE
+    except NoSuchSetError as error:
+        _complain(error)
+        return Exit.FAULT
     except (PeerError, ImportError) as error:
         _complain(error)
     except KeyboardInterrupt:
@@ -172,7 +223,7 @@ def _simulate(machine: str, command: Sequence[str]) -> int:
         return Exit.USAGE
 
 
-def _selfcheck(open_backend: "Callable[[], Backend]") -> int:
+def _selfcheck(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
     from ..verify.rules import Request
     from . import selfcheck
 
@@ -183,24 +234,57 @@ def _selfcheck(open_backend: "Callable[[], Backend]") -> int:
         return Exit.USAGE
     report, outcome = selfcheck.check(open_backend)
     _print(report)
-    return {True: Exit.OK, False: Exit.FAULT, None: Exit.INCONCLUSIVE}[outcome]
+    return _STATUSES[outcome]
 
 
 def _report(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
-    from .. import machine_file
-    from . import dot, report, text
+    if options.verify or options.measure:
+        from . import node
 
-    if options.verify:
-        machine, verification, problem = report.verified(open_backend, options.timeout or 30.0)
-    else:
-        machine, verification, problem = report.plain(open_backend())
+        timeout = options.timeout or 30.0 * options.verify + 60.0 * options.measure
+        output, outcome, problem = node.report(
+            open_backend, timeout, options.verify, options.measure, options.format
+        )
+        _print(output)
+        if problem:
+            _complain(problem)
+        return _STATUSES[outcome]
+    from .. import machine_file
+    from ..helper.process import DEFAULT_TIMEOUT
+    from ..snapshot import snapshot
+    from . import dot, text
+
+    machine = snapshot(open_backend(), Deadline(DEFAULT_TIMEOUT))
     if options.format == "json":
         _print(machine_file.dump(machine))
     else:
-        _print((dot if options.format == "dot" else text).render(machine, verification))
-    if problem:
-        _complain(problem)
-    statuses = {verdict.status for verdict in machine.verdicts.values()}
-    if statuses - {"verified", "unsupported", "inconclusive"}:
-        return Exit.FAULT
-    return Exit.INCONCLUSIVE if "inconclusive" in statuses or problem else Exit.OK
+        _print((dot if options.format == "dot" else text).render(machine, None))
+    return Exit.OK
+
+
+def _check(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
+    from ..sim import machines
+    from . import node
+
+    known_good = None if options.expect is None else machines.load(options.expect).topology
+    timeout = options.timeout or 60.0 * (1 + options.measure)
+    output, outcome = node.check(open_backend, timeout, options.measure, known_good, options.format)
+    _print(output)
+    return _STATUSES[outcome]
+
+
+def _select(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
+    from .. import host
+    from . import layout, select
+
+    arguments, doubt = (open_backend, options.count, options.timeout or 60.0), None
+    if options.verify:
+        line, doubt = select.by_test(*arguments)
+    else:
+        line = select.by_claims(*arguments)
+    _print(line)
+    if host.simulation():
+        _complain(layout.SIMULATED)
+    if doubt:
+        _complain(f"the set rests on the driver's word, as it could not be tested: {doubt}")
+    return Exit.INCONCLUSIVE if doubt else Exit.OK

@@ -1,7 +1,10 @@
-"""Short names that the text and the drawing share."""
+"""Short names that the commands share."""
 
 from ..model import Link
 from ..vendors import FAST_LINKS
+
+#: True if all is well, False if something is wrong, None if something could not be checked.
+Outcome = bool | None
 
 #: The labels that any vendor may have, in the legend's order.
 COMMON = {

@@ -13,11 +13,8 @@ from ..verify import rules, run
 from ..verify.rules import Finding
 from ..verify.trial import run_test
 from . import choice
-from .labels import printable
-from .text import SIMULATED
-
-#: True if all is well, False if something is wrong, None if something could not be checked.
-Outcome = bool | None
+from .labels import Outcome, printable
+from .layout import SIMULATED
 
 
 def check(open_backend: Callable[[], Backend]) -> tuple[str, Outcome]:

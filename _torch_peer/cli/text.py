@@ -1,22 +1,14 @@
 """The report for people."""
 
-import os
-import sys
-import textwrap
-from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Sequence
 
+from .. import ranges
 from ..describe import note_on
 from ..machine_file import Machine
-from ..model import Pair, Topology, Verification, islands
+from ..model import ECHO, Device, Topology, Verification, islands
 from ..vendor import LOST
 from .labels import legend, link_label, printable
-
-Item = TypeVar("Item")
-
-WIDTH = 100
-GREEN, YELLOW, RED, DIM = 32, 33, 31, 2
-SIMULATED = "SIMULATED: no real GPU was involved."
+from .layout import DIM, GREEN, RED, YELLOW, explained, grouped, matrix, page, table, wrap
 
 _VERDICT_CELLS = {
     "verified": "ok",
@@ -28,17 +20,37 @@ _VERDICT_CELLS = {
 }
 
 
-def render(machine: Machine, verification: Verification | None) -> str:
+def render(
+    machine: Machine, verification: Verification | None, more: Sequence[list[str]] = ()
+) -> str:
     topology = machine.topology
-    sections = [[SIMULATED]] if machine.is_simulated else []
-    sections.append(_devices(topology) + _notes(machine))
+    sections = [_devices(topology) + _notes(machine) + driver_and_masks(machine), _places(topology)]
     if len(topology.devices) == 1:
         sections.append(["There is one device, so there are no pairs."])
     else:
-        sections += [_links(topology), _groups(topology, verification), _refusals(topology)]
+        sections += [_links(topology), _nominal(machine)]
+        sections += [_groups(topology, verification), _refusals(topology)]
         if verification is not None:
             sections += _verdicts(len(topology.devices), verification)
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return page([*sections, *more], machine.is_simulated)
+
+
+def driver_and_masks(machine: Machine) -> list[str]:
+    lines = wrap(f"Driver: {machine.driver}", 2) if machine.driver else []
+    for name, value in machine.masks.items():
+        lines += wrap(f"Mask: {name}={value}", 2)
+    return lines
+
+
+def rates_title(title: str, machine: Machine) -> str:
+    return title + f" ({ECHO})" * machine.is_simulated
+
+
+def span(values: Sequence[float | None], digits: int = 3) -> str:
+    """Of those that are known."""
+    known = [value for value in values if value]
+    ends = (f"{float(f'{end(known):.{digits}g}'):g}" for end in (min, max)) if known else ()
+    return " to ".join(dict.fromkeys(ends))
 
 
 def _devices(machine: Topology) -> list[str]:
@@ -53,17 +65,53 @@ def _devices(machine: Topology) -> list[str]:
 def _notes(machine: Machine) -> list[str]:
     vendor, topology = machine.vendor, machine.topology
     name = vendor.fabric.name if vendor and vendor.fabric else "Fabric"
-    fabrics = _by_text(
+    fabrics = grouped(
         (f"{name} {device.fabric.cluster_uuid}, clique {device.fabric.clique_id}", device.index)
         for device in topology.devices
         if device.fabric
     )
-    lines = [f"  {fabric}: devices {_ranges(members)}" for fabric, members in fabrics.items()]
+    lines = [
+        f"  {fabric}: devices {ranges.as_text(members)}" for fabric, members in fabrics.items()
+    ]
     notes = ((note_on(vendor, traits), index) for index, traits in enumerate(topology._traits))
-    for note, members in _by_text((note, index) for note, index in notes if note).items():
+    for note, members in grouped((note, index) for note, index in notes if note).items():
         subject = "Each of devices" if len(members) > 1 else "Device"
-        lines += _wrap(f"{subject} {_ranges(members)} {note}", 2)
+        lines += wrap(f"{subject} {ranges.as_text(members)} {note}", 2)
     return lines
+
+
+def _places(machine: Topology) -> list[str]:
+    rows = grouped((_place(device), device.index) for device in machine.devices)
+    if not any(map(any, rows)):
+        return []
+    heading = "Devices", "NUMA node", "CPUs", "PCIe", "Nearest NICs"
+    return ["Places", *table([heading, *((ranges.as_text(i), *row) for row, i in rows.items())])]
+
+
+def _place(device: Device) -> tuple[str, ...]:
+    def with_maximum(label: str, now: int | None, most: int | None) -> str:
+        return f"{label}{now or '?'}" + (f" of {most}" if most and most != now else "")
+
+    pcie, nics = "", ""
+    if link := device.pcie:
+        pcie = with_maximum("gen ", link.generation, link.max_generation)
+        pcie += with_maximum(", x", link.width, link.max_width)
+    if device.nics:
+        nearest = [printable(name) for name, path in device.nics if path == device.nics[0][1]]
+        others = f" and {len(nearest) - 2} more" if len(nearest) > 2 else ""
+        nics = f"{' '.join(nearest[:2])}{others} ({device.nics[0][1]})"
+    # Some hosts number their CPUs alternately, which takes hundreds of characters.
+    cpus = ranges.as_text(device.cpus or ())
+    if len(cpus) > 24:
+        cpus = f"{cpus[:12].rpartition(',')[0]},... ({len(device.cpus or ())})"
+    return "" if device.numa_node is None else str(device.numa_node), cpus, pcie, nics
+
+
+def _nominal(machine: Machine) -> list[str]:
+    links = machine.topology._peer_links().values()
+    rates = grouped((link_label(link), link.bandwidth) for link in links if link.bandwidth)
+    shown = ", ".join(f"{label} {span(values, 4)}" for label, values in sorted(rates.items()))
+    return [rates_title("Nominal GB/s, one way", machine), *wrap(shown, 2)] if rates else []
 
 
 def _links(machine: Topology) -> list[str]:
@@ -76,23 +124,9 @@ def _links(machine: Topology) -> list[str]:
         meanings = {"!": "no peer access", **meanings}
     return [
         "Links: can code on the row's device reach memory on the column's?",
-        *_matrix(len(machine.devices), cells),
+        *matrix(len(machine.devices), cells),
         "",
         *(f"  {label:5}{meaning}" for label, meaning in meanings.items()),
-    ]
-
-
-def _matrix(count: int, cells: Mapping[Pair, tuple[str, int]]) -> list[str]:
-    width = 1 + max(4, *(len(cell) for cell, _ in cells.values()))
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    coloured = coloured and os.environ.get("TERM") != "dumb"
-
-    def paint(cell: str, colour: int) -> str:
-        return f"\x1b[{colour}m{cell:>{width}}\x1b[0m" if coloured else f"{cell:>{width}}"
-
-    return ["   " + "".join(f"{b:>{width}}" for b in range(count))] + [
-        f"{a:>3}" + "".join(paint(*cells.get((a, b), ("X", DIM))) for b in range(count))
-        for a in range(count)
     ]
 
 
@@ -101,13 +135,13 @@ def _groups(machine: Topology, verification: Verification | None) -> list[str]:
     vetoed = frozenset() if verification is None else verification._vetoed
     working = [index for index, traits in enumerate(machine._traits) if LOST not in traits]
     groups = islands(working, lambda a, b: links[a, b].access and (a, b) not in vetoed)
-    listed = "  ".join(f"[{_ranges(group)}]" for group in groups)
-    return ["Groups whose members all reach each other", *_wrap(listed, 2)]
+    listed = "  ".join(f"[{ranges.as_text(group)}]" for group in groups)
+    return ["Groups whose members all reach each other", *wrap(listed, 2)]
 
 
 def _refusals(machine: Topology) -> list[str]:
     links = machine._peer_links().items()
-    return _explained("No access", ((link.reason, pair) for pair, link in links if link.reason))
+    return explained("No access", ((link.reason, pair) for pair, link in links if link.reason))
 
 
 def _verdicts(count: int, verification: Verification) -> list[list[str]]:
@@ -122,37 +156,6 @@ def _verdicts(count: int, verification: Verification) -> list[list[str]]:
         if verdict.status not in ("verified", "unsupported")
     )
     return [
-        ["Transfer test", *_matrix(count, cells), "", *totals],
-        _explained("Problems", problems),
+        ["Transfer test", *matrix(count, cells), "", *totals],
+        explained("Problems", problems),
     ]
-
-
-def _explained(title: str, reasons: Iterable[tuple[str, Pair]]) -> list[str]:
-    """Each reason once, with its pairs. Devices that have the same peers share an entry."""
-    lines = []
-    for reason, pairs in _by_text(reasons).items():
-        peers = {a: _ranges([peer for device, peer in pairs if device == a]) for a, _ in pairs}
-        sources = _by_text((targets, a) for a, targets in peers.items())
-        listed = "  ".join(f"{_ranges(a)}->{targets}" for targets, a in sources.items())
-        lines += _wrap(listed, 2) + _wrap(printable(reason), 4)
-    return [title, *lines] if lines else []
-
-
-def _by_text(items: Iterable[tuple[str, Item]]) -> dict[str, list[Item]]:
-    grouped: dict[str, list[Item]] = {}
-    for key, item in items:
-        grouped.setdefault(key, []).append(item)
-    return grouped
-
-
-def _ranges(indices: list[int]) -> str:
-    starts = [index for index in indices if index - 1 not in indices]
-    ends = [index for index in indices if index + 1 not in indices]
-    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
-
-
-def _wrap(line: str, indent: int) -> list[str]:
-    margin = " " * indent
-    return textwrap.wrap(
-        line, WIDTH, initial_indent=margin, subsequent_indent=margin, break_on_hyphens=False
-    )

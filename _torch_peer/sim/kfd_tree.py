@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..model import Device, Link, Topology, islands
+from ..machine_file import Machine
+from ..model import Device, Link, islands
 from ..vendors import kfd
+from . import rates
 
 _CPU = {
     "cpu_cores_count": 1,
@@ -37,11 +39,11 @@ _GPU = {
     "sdma_fw_version": 24,
     "num_xcc": 1,
 }
-_LINK_SPEED = 50_000
 
 
-def write(root: Path, topology: Topology) -> None:
+def write(root: Path, machine: Machine) -> None:
     """Node 0 is the CPU, and device n is node n + 1."""
+    topology, speeds = machine.topology, rates.speeds(machine)
     _put(root / "generation_id", "1\n")
     _put(root / "system_properties", {"platform_oem": 0, "platform_id": 0, "platform_rev": 0})
     indices = range(len(topology.devices))
@@ -55,8 +57,11 @@ def write(root: Path, topology: Topology) -> None:
         ):  # as under a cgroup, its files cannot be read
             (root / f"nodes/{number}").mkdir()
             continue
-        row = enumerate(topology._rows[device.index], start=1)
-        edges = [_link(number, peer, link) for peer, link in row if peer != number]
+        edges = [
+            _link(number, peer + 1, link, speeds[device.index, peer].bandwidth)
+            for peer, link in enumerate(topology._rows[device.index])
+            if peer != device.index
+        ]
         in_hive = [edge for edge in edges if edge and edge["type"] == kfd.XGMI]
         outside = [edge for edge in edges if edge and edge["type"] != kfd.XGMI]
         properties = _GPU | _identity(device) | {"hive_id": hive_of.get(device.index, 0)}
@@ -75,7 +80,7 @@ def _identity(device: Device) -> dict[str, int]:
     }
 
 
-def _link(node: int, peer: int, link: Link) -> dict[str, int] | None:
+def _link(node: int, peer: int, link: Link, gigabytes: float) -> dict[str, int] | None:
     if link.kind == "pcie" and not link.access and link._refusal != "no_dma":
         return None
     kind, weight = {
@@ -85,8 +90,8 @@ def _link(node: int, peer: int, link: Link) -> dict[str, int] | None:
     }.get(link.kind, (0, 40))
     flags = kfd.FLAGS_VALID | kfd.NO_PEER_DMA * (not link.access)
     flags |= (kfd.NO_32_BIT_ATOMICS | kfd.NO_64_BIT_ATOMICS) * (not link.atomics)
-    speed = _LINK_SPEED * (link.count or 0)
-    bandwidth = {"min_bandwidth": min(speed, _LINK_SPEED), "max_bandwidth": speed}
+    each = round(gigabytes * 1000 / (link.count or 1)) if link.kind == "xgmi" else 0
+    bandwidth = {"min_bandwidth": each, "max_bandwidth": each * (link.count or 1)}
     return _edge(node, peer, kind, weight) | bandwidth | {"flags": flags}
 
 

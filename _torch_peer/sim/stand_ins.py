@@ -10,7 +10,7 @@ from .. import built
 from ..host import SIMULATION_VARIABLE
 from ..machine_file import Machine
 from ..model import Device
-from . import registered, sysfs_tree
+from . import rates, registered, sysfs_tree
 
 # All are always present, so that no real GPU shows through.
 _DRIVERS = {
@@ -82,11 +82,13 @@ def _words(machine: Machine) -> list[object]:
         traits = topology._traits[device.index] + ("mig",) * (device.uuid or "").startswith("MIG-")
         words += [vendor.uuid_bytes(device.uuid), device.name or "", _pci_number(device)]
         words += [bool(device.fabric), cluster, device.fabric.clique_id if device.fabric else 0]
-        words += [",".join(traits)]
+        words += [machine.free_mib.get(device.index, 16 << 10) << 20, ",".join(traits)]
+    speeds = rates.speeds(machine)
     for device in devices:
         for peer, link in enumerate(topology._rows[device.index]):
-            words += [link.access, bool(link.atomics), link.count or 0, link.kind]
-            words += [link.pcie_path or "", link._refusal or ""]
+            words += [link.access, bool(link.atomics), link.count or 0]
+            words += [round(speed * 1e6) for speed in speeds.get((device.index, peer), (0,) * 5)]
+            words += [link.kind, link.pcie_path or "", link._refusal or ""]
             words += [machine.faults.get((device.index, peer), "")]
     for call in calls:
         words += [call["function"], call.get("error", 0), call.get("device", -1)]

@@ -1,87 +1,133 @@
 """Writes the simulated GPUs' part of sysfs, which csrc/sim/sysfs.cpp shows under /sys."""
 
-import itertools
+import dataclasses
 import os
 import shutil
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 
+from .. import ranges, sysfs
 from ..machine_file import Machine
-from ..model import PCIE_PATHS, Device, Topology, islands
+from ..model import Device, Pcie
+from ..vendor import Vendor
 from . import kfd_tree
+from .pci_layout import Layout, Slot
 
 _BAR1_BYTES = 256 << 20
+# Counters do not start at zero, as on a host that has been up for a while.
+_PAST_ERRORS = 7
 
 
 def write(root: Path, machine: Machine) -> None:
     shutil.rmtree(root, ignore_errors=True)
-    (root / "bus/pci/devices").mkdir(parents=True)
-    topology = machine.topology
-    (root / "class/kfd").mkdir(parents=True)  # always, so that no real GPU shows through
-    if machine.vendor and machine.vendor.name == "amd":
-        kfd_tree.write(root / "class/kfd/kfd/topology", topology)
-        (render_nodes := root.parent / "dev/dri").mkdir(parents=True, exist_ok=True)
+    # Always, so that no real GPU or NIC shows through.
+    for folder in "bus/pci/devices", "class/kfd", "class/infiniband", "counters":
+        (root / folder).mkdir(parents=True)
+    vendor, topology = machine.vendor, machine.topology
+    if vendor is None:
+        return
+    if vendor.name == "amd":
+        kfd_tree.write(root / "class/kfd/kfd/topology", machine)
         for device in topology.devices:
-            (render_nodes / f"renderD{128 + device.index}").touch()
-    for module in machine.vendor.kernel_modules if machine.vendor else ():
-        (root / "module" / module).mkdir(parents=True)
-        version = machine.simulation.get("driver_version", 13000)
-        (root / "module" / module / "version").write_text(f"simulated-{version}\n")
-    for device, names in _places(topology) if machine.vendor else ():
-        traits = topology._traits[device.index]
-        folder = root / "devices" / names[0]
-        for name in names[1:]:
-            folder = _add(root, folder / name)
-            if "acs" in traits and name != device.pci_address:
-                (folder / "config").write_bytes(_config_with_acs())
-        start = 0x38_0000_0000 + device.index * _BAR1_BYTES
-        windows = (0, 0, 0), (start, start + _BAR1_BYTES - 1, 0x14220C)
-        lines = (" ".join(f"0x{number:016x}" for number in window) for window in windows)
-        (folder / "resource").write_text("\n".join(lines) + "\n")
-        if "lost" in traits:
-            (folder / "config").write_bytes(b"\xff" * 64)
-        if "iommu" in traits:
-            (folder / "iommu_group").mkdir(exist_ok=True)
-            (folder / "iommu_group/type").write_text("DMA-FQ\n")
-        if any(link.kind == "xelink" for link in topology._rows[device.index]):
-            (folder / f"i915.iaf.{device.index}").mkdir()
+            _put(root.parent / f"dev/dri/renderD{128 + device.index}", "")
+    for module in vendor.kernel_modules:
+        (root / "bus/pci/drivers" / module).mkdir(parents=True)
+    version = machine.simulation.get("driver_version", 13000)
+    _put(root / "module" / vendor.kernel_modules[0] / "version", f"simulated-{version}")
+    layout = Layout(vendor, topology)
+    folders = {a: _add_card(root, machine, vendor, layout, a) for a in layout.cards}
+    for port, link in layout.uplinks.items():
+        _put_link(root / "bus/pci/devices" / port, link)
+    for device in topology.devices:
+        if device.pci_address:
+            _add_state(
+                root, machine, vendor, device, folders[vendor.card_address(device.pci_address)]
+            )
+    for name, slot in layout.nics().items():
+        (root / "class/infiniband" / name).mkdir()
+        _link(
+            root / "class/infiniband" / name / "device", _plug(root, slot, [layout.new_address()])
+        )
 
 
-def _add(root: Path, folder: Path) -> Path:
-    if not folder.exists():
-        folder.mkdir(parents=True)
-        (folder / "config").write_bytes(bytes(64))  # all that a user other than root may read
-        listed = root / "bus/pci/devices"
-        (listed / folder.name).symlink_to(os.path.relpath(folder, listed))
+def _add_card(root: Path, machine: Machine, vendor: Vendor, layout: Layout, address: str) -> Path:
+    device = layout.cards[address]
+    slot = layout.slots[device.index]
+    own_bridges = [layout.new_address() for _ in range(2)] if vendor.own_bridge_makers else []
+    folder = _plug(root, slot, [*own_bridges, address])
+    _link(root / "bus/pci/drivers" / vendor.kernel_modules[0] / address, folder)
+    if device.cpus:
+        _put(folder / "local_cpulist", ranges.as_text(device.cpus))
+    outermost = folder.parents[1] if own_bridges else folder
+    if own_bridges:
+        _put(outermost / "vendor", f"{vendor.own_bridge_makers[0]:#06x}")
+        _put_link(folder, Pcie(1, 1, 1, 1))  # as Intel's cards show, whatever their slot gives
+    if device.pcie:
+        # The card itself could use sixteen lanes. Its slot sets the limit.
+        _put_link(outermost.parent, device.pcie)
+        widest = device.pcie.max_width and max(device.pcie.max_width, 16)
+        _put_link(outermost, dataclasses.replace(device.pcie, max_width=widest))
+    start = 0x38_0000_0000 + device.index * _BAR1_BYTES
+    windows = (0, 0, 0), (start, start + _BAR1_BYTES - 1, 0x14220C)
+    _put(folder / "resource", "\n".join(" ".join(f"0x{n:016x}" for n in w) for w in windows))
     return folder
 
 
-def _places(topology: Topology) -> Iterator[tuple[Device, list[str]]]:
-    """Each GPU's folders, from the host bridge down. GPUs share as many as their paths imply."""
-    first_on_card = {device.pci_address: device.index for device in reversed(topology.devices)}
+def _add_state(root: Path, machine: Machine, vendor: Vendor, device: Device, card: Path) -> None:
+    """What one of a card's devices adds to its folder."""
+    traits = machine.topology._traits[device.index]
+    if "acs" in traits:
+        for bridge in card.parents[: len(card.relative_to(root / "devices").parts) - 2]:
+            (bridge / "config").write_bytes(_config_with_acs())
+    if "lost" in traits:
+        (card / "config").write_bytes(b"\xff" * 64)
+    if "iommu" in traits:
+        _put(card / "iommu_group/type", "DMA-FQ")
+    # csrc/sim/link_faults.cpp raises the number that ends each of these files.
+    link_counter, label = root / f"counters/of-link{device.index}", ""
+    if any(link.kind == "xelink" for link in machine.topology._rows[device.index]):
+        link_counter = card / f"i915.iaf.{device.index}/sd.0/port.1/link_degrades"
+    elif vendor.name == "amd":
+        link_counter, label = card / "ras/xgmi_wafl_err_count", "ue: 0\nce: "
+    counters = {
+        "link": (link_counter, label),
+        "pcie": (card / "aer_dev_correctable", "RxErr 0\nTOTAL_ERR_COR "),
+    }
+    for name, (path, text) in counters.items():
+        _put(path, f"{text}{_PAST_ERRORS}")
+        _link(root / f"counters/{name}{device.index}", path)
 
-    def group_numbers(farthest: str) -> dict[int, int]:
-        near = PCIE_PATHS[: PCIE_PATHS.index(farthest) + 1]
-        cards = sorted(first_on_card.values())
-        groups = islands(cards, lambda a, b: topology._rows[a][b].pcie_path in near)
-        return {member: group[0] for group in groups for member in group}
 
-    host_bridges, outer, inner = map(group_numbers, ("PHB", "PXB", "PIX"))
-    # In a domain of their own, so that they hide none of the host's real devices.
-    addresses = (f"fffe:{n >> 5:02x}:{n & 31:02x}.0" for n in itertools.count())
-    bridges: dict[tuple[int, ...], str] = {}
-    for device in topology.devices:
-        if device.pci_address is None:
-            continue
-        card = first_on_card[device.pci_address]
-        place = host_bridges[card], outer[card], inner[card], card
-        names = [f"pcifffe:{place[0]:02x}"]
-        for depth in range(2, len(place) + 1):
-            if place[:depth] not in bridges:
-                bridges[place[:depth]] = next(addresses)
-            names.append(bridges[place[:depth]])
-        yield device, [*names, device.pci_address]
+def _plug(root: Path, slot: Slot, addresses: list[str]) -> Path:
+    """Makes the folders down to a card's last function, and returns that."""
+    folder = root / "devices" / slot.ancestors[0]
+    for name in [*slot.ancestors[1:], *addresses]:
+        folder /= name
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            (folder / "config").write_bytes(bytes(64))  # all that a user other than root may read
+            _link(root / "bus/pci/devices" / name, folder)
+    _put(folder / "numa_node", -1 if slot.numa_node is None else slot.numa_node)
+    return folder
+
+
+def _put_link(folder: Path, link: Pcie) -> None:
+    for which, generation, width in (
+        ("current", link.generation, link.width),
+        ("max", link.max_generation, link.max_width),
+    ):
+        speed = f"{sysfs.LANE_SPEEDS[generation - 1]:.1f} GT/s PCIe" if generation else "Unknown"
+        _put(folder / f"{which}_link_speed", speed)
+        _put(folder / f"{which}_link_width", width or 255)
+
+
+def _put(path: Path, value: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{value}\n")
+
+
+def _link(path: Path, target: Path) -> None:
+    path.symlink_to(os.path.relpath(target, path.parent))
 
 
 def _config_with_acs() -> bytes:

@@ -15,6 +15,7 @@ from ..errors import DriverError, InvalidDeviceError, MachineFileError
 from ..vendor import (
     LOST,
     Changes,
+    ErrorCount,
     FastLink,
     Identity,
     Route,
@@ -37,6 +38,12 @@ _REFUSALS = {
         "BAR that covers the owner's memory and lies within the accessor's reach, and a chipset "
         "that Linux allows for peer DMA"
     ),
+}
+#: Each counter's file and label, and its tolerance. Reading xgmi_error would reset it.
+_COUNTERS = {
+    "uncorrectable XGMI errors": (("ras/xgmi_wafl_err_count", "ue:"), 0),
+    "correctable XGMI errors": (("ras/xgmi_wafl_err_count", "ce:"), 0),
+    "PCIe replays": (("pcie_replay_count", ""), 80),
 }
 
 
@@ -76,6 +83,8 @@ class Amd(Vendor):
     )
     fast_links = _FAST_LINKS
     refusals = _REFUSALS
+    own_bridge_makers = (0x1002, 0x1022)
+    nccl_levels = ("LOC", "XGMI", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
     enabling_leaves_traces = True  # it maps memory into peers, and disabling unmaps none
     uuid_pattern = "GPU-[0-9a-f]{16}"
     transfer = TransferSetUp(
@@ -104,9 +113,27 @@ class Amd(Vendor):
     ) -> Changes:
         # Its own GPU alone: HIP maps an import into each visible GPU that reaches the importer, and
         # fails if one of those cannot reach the owner.
-        addresses = [node.pci_address for node in kfd.gpus()]
-        alone = str(addresses.index(own)) if own in addresses else None
-        return self.unmask() | {"HIP_VISIBLE_DEVICES": alone}
+        return self.unmask() | {"HIP_VISIBLE_DEVICES": _positions([own], kfd.gpus())}
+
+    def expose_for_timing(self, printed_names: Sequence[str], visible_under: Changes) -> Changes:
+        # A copy engine stops at about 50 GB/s on MI250X, whatever the link. Copy kernels do not.
+        mask = _positions(printed_names, kfd.gpus())
+        return self.unmask() | {"HIP_VISIBLE_DEVICES": mask, "HSA_ENABLE_PEER_SDMA": "0"}
+
+    def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
+        value = _positions([self.key(handle) for handle in handles], kfd.gpus_under_rocr_mask())
+        if value is None:
+            raise DriverError(f"{kfd.NODES} does not list the GPUs that HIP does")
+        # HIP takes the first that is set. Frameworks refuse to start if both are, and differ.
+        names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+        return next((name for name in names if os.environ.get(name)), names[0]), value
+
+    def card_address(self, pci_address: str) -> str:
+        return f"{_card(pci_address)}.0"
+
+    def driver_version(self, identity: str) -> str:
+        major, rest = divmod(int(identity.split()[0]), 10**7)
+        return f"HIP {major}.{rest // 10**5}.{rest % 10**5}"
 
     # The bytes are already text: the card's unique id in hex.
     def uuid_text(self, uuid: bytes) -> str | None:
@@ -163,6 +190,13 @@ class Amd(Vendor):
                 )
 
 
+def _positions(addresses: Sequence[str | None], nodes: Sequence[kfd.Node]) -> str | None:
+    """As a mask would list them."""
+    known = {node.pci_address: str(position) for position, node in enumerate(nodes)}
+    positions = [known[address] for address in addresses if address in known]
+    return ",".join(positions) if len(positions) == len(addresses) else None
+
+
 def _physical_nodes(physical_ids: Sequence[int]) -> list[kfd.Node]:
     nodes = kfd.gpus_under_rocr_mask()
     if not nodes:
@@ -195,6 +229,13 @@ class _KfdWiring(Wiring):
         card = _card(self.identities[device].key)
         return (LOST,) if card and sysfs.has_left_the_bus(f"{card}.0") else ()
 
+    def error_counts(self, device: int) -> dict[str, ErrorCount]:
+        card = f"{_card(self.identities[device].key)}.0"
+        read = {
+            name: (sysfs.number(card, *place), most) for name, (place, most) in _COUNTERS.items()
+        }
+        return {name: ErrorCount(n, most) for name, (n, most) in read.items() if n is not None}
+
     def route(self, device: int, peer: int) -> Route:
         cards = [_card(self.identities[end].key) for end in (device, peer)]
         if cards[0] and cards[0] == cards[1]:
@@ -206,7 +247,11 @@ class _KfdWiring(Wiring):
         if edge is None and not (a.hive and a.hive == b.hive):
             return Route("pcie")
         if edge and edge.type in (kfd.XGMI, kfd.PCIE):
-            return Route("xgmi", edge.links) if edge.type == kfd.XGMI else Route("pcie")
+            return (
+                Route("xgmi", edge.links, None, edge.bandwidth)
+                if edge.type == kfd.XGMI
+                else Route("pcie")
+            )
         return self.unknown(device, peer, f"the kernel lists their link as {edge}")
 
     def refusal(self, device: int, peer: int) -> str | None:

@@ -2,13 +2,25 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from .. import _C, sysfs
 from ..errors import DriverError
-from ..vendor import DASHED_UUID, Changes, FastLink, Identity, Route, TransferSetUp, Vendor, Wiring
+from ..vendor import (
+    DASHED_UUID,
+    LOST,
+    Changes,
+    ErrorCount,
+    FastLink,
+    Identity,
+    Route,
+    TransferSetUp,
+    Vendor,
+    Wiring,
+)
 
 if TYPE_CHECKING:
     from ..model import Link
@@ -22,7 +34,11 @@ def _label(link: "Link") -> tuple[str, str, str]:
     return "XL*", "XL*", "Xe Link, through another tile"
 
 
-_FAST_LINKS = {"xelink": FastLink(_label, "look for Xe Link port errors in the kernel log")}
+# Intel's own diagnostic expects 19 GB/s of a card with two tiles, whatever its ports signal at.
+_FAST_LINKS = {
+    "xelink": FastLink(_label, "look for Xe Link port errors in the kernel log", most_expected=19)
+}
+_PORT_DRIVERS = ("iaf.", "i915.iaf.")
 _TRAITS = {"integrated": None}
 
 
@@ -40,9 +56,10 @@ class Intel(Vendor):
     device_type = "xpu"
     torch_build = "xpu"
     masks = (MASK, "ZE_FLAT_DEVICE_HIERARCHY", SELECTOR)
-    kernel_modules = ("i915",)
+    kernel_modules = ("i915", "xe")
     fast_links = _FAST_LINKS
     traits = _TRAITS
+    own_bridge_makers = (0x8086,)
     uuid_pattern = f"([A-Z]{{3}}-)?{DASHED_UUID}"  # version 1 of the format allowed it
     transfer = TransferSetUp(
         "make_resident",
@@ -62,6 +79,23 @@ class Intel(Vendor):
         if selector in ("", "*:*", "*:gpu", "level_zero:*", "level_zero:gpu"):
             return None
         return f"{SELECTOR}={selector!r}, which only torch reads: use {MASK} instead"
+
+    def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
+        if why := self.selection_by_torch():
+            raise DriverError(f"no mask can be given under {why}")
+        # A mask selects and never reorders. Entries such as 0.0 and 0.1 make one device together.
+        by_root: dict[int, list[str]] = {}
+        for entry in re.findall(r"[0-9]+(?:\.[0-9]+)*", os.environ.get(MASK, "")):
+            if "." not in entry or os.environ.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE":
+                by_root.setdefault(int(entry.partition(".")[0]), []).append(entry)
+        entries = [",".join(by_root[root]) for root in sorted(by_root)]
+        return MASK, ",".join(entries[handle] if entries else str(handle) for handle in handles)
+
+    def driver_version(self, identity: str) -> str:
+        codes = [int(word) for word in identity.split() if word.isdecimal()]
+        return "Level Zero " + " and ".join(
+            f"{c >> 24}.{c >> 16 & 255}.{c & 0xFFFF}" for c in codes
+        )
 
     # xpu-smi prints the bytes last to first.
     def uuid_text(self, uuid: bytes) -> str | None:
@@ -88,12 +122,17 @@ class _FabricWiring(Wiring):
     def _handles(self) -> dict[str | None, int]:
         return {self._vendor.key(h): h for h in range(_C.device_count(self._vendor.name))}
 
+    def traits(self, device: int) -> tuple[str, ...]:
+        address = self.identities[device].pci_address
+        return (LOST,) if address and sysfs.has_left_the_bus(address) else ()
+
     def route_between_cards(self, device: int, peer: int) -> Route:
         try:
             ends = [self._handles.get(self.identities[end].key) for end in (device, peer)]
             if ends[0] is None or ends[1] is None:
                 return self.unknown(device, peer, "a mask hides one of them from this process")
-            models = _C.fabric_edges(self._vendor.name, ends[0], ends[1])
+            edges = _C.fabric_edges(self._vendor.name, ends[0], ends[1])
+            models = [model for model, _ in edges]
             doubtful = not models and self._may_have_ports(device) and self._may_have_ports(peer)
             doubtful = doubtful and not self._has_xelink(ends[0])
         except DriverError as error:  # the calls are experimental, and not every device is a vertex
@@ -102,7 +141,8 @@ class _FabricWiring(Wiring):
             return Route("same_card")
         if any("XeLink" in model for model in models):
             # An edge through another tile has a joined name, such as MDFI-XeLink, and no count.
-            return Route("xelink", models.count("XeLink") or None)
+            bandwidth = float(sum(rate for _, rate in edges))
+            return Route("xelink", models.count("XeLink") or None, None, bandwidth or None)
         if models:
             return self.unknown(device, peer, f"its edges are of the models {models}")
         if doubtful:
@@ -110,13 +150,26 @@ class _FabricWiring(Wiring):
             return self.unknown(device, peer, why)
         return Route("pcie")
 
+    def error_counts(self, device: int) -> dict[str, ErrorCount]:
+        address, ports = self.identities[device].pci_address or "", [""]
+        for prefixes in _PORT_DRIVERS, "sd.", "port.":
+            below = ((port, name) for port in ports for name in sysfs.entries(address, port) or ())
+            ports = [f"{port}{name}/" for port, name in below if name.startswith(prefixes)]
+        return {
+            f"Xe Link {kind}": ErrorCount(
+                sum(sysfs.number(address, f"{p}link_{kind}") or 0 for p in ports)
+            )
+            for kind in ("failures", "degrades")
+            if ports
+        }
+
     def _may_have_ports(self, device: int) -> bool:
         address = self.identities[device].pci_address
         names = sysfs.entries(address) if address else []
-        return names is None or any(name.startswith(("iaf.", "i915.iaf.")) for name in names)
+        return names is None or any(name.startswith(_PORT_DRIVERS) for name in names)
 
     def _has_xelink(self, handle: int) -> bool:
         """One such edge shows that the driver can read them."""
         others = [other for other in self._handles.values() if other != handle]
         edges = (_C.fabric_edges(self._vendor.name, handle, other) for other in others)
-        return any("XeLink" in model for models in edges for model in models)
+        return any("XeLink" in model for found in edges for model, _ in found)

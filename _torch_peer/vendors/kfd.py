@@ -23,6 +23,8 @@ class Edge(NamedTuple):
     flags: int
     #: Bonded links, known only for a direct XGMI link between whole cards.
     links: int | None
+    #: GB/s one way, where the kernel knows it.
+    bandwidth: float | None
 
 
 class Node:
@@ -48,7 +50,10 @@ def _edge(link: dict[str, int]) -> Edge:
     flags, least = link.get("flags", 0), link.get("min_bandwidth", 0)
     is_direct = link.get("type") == XGMI and link.get("weight") == ONE_HOP and least > 0
     count = link.get("max_bandwidth", 0) // least if is_direct else 0
-    return Edge(link.get("type", 0), flags if flags & FLAGS_VALID else 0, count or None)
+    bandwidth = link.get("max_bandwidth", 0) / 1000
+    return Edge(
+        link.get("type", 0), flags if flags & FLAGS_VALID else 0, count or None, bandwidth or None
+    )
 
 
 def gpus() -> list[Node]:

@@ -16,10 +16,12 @@ from ..vendor import (
     DASHED_UUID,
     LOST,
     Changes,
+    ErrorCount,
     FabricTerms,
     FastLink,
     Identity,
     Route,
+    TraitFinding,
     TransferSetUp,
     Vendor,
     Wiring,
@@ -50,10 +52,18 @@ _TRAITS = {
     "mps": None,
     "fabric_failed": f"failed to join the NVLink fabric: {_MANAGER}",
     "fabric_pending": f"is still waiting to join the NVLink fabric: {_MANAGER}",
+    "fabric_degraded": f"reports a degraded or misconfigured NVLink fabric: {_MANAGER}",
     "no_imex": (
         "cannot use fabric handles: look at the nvidia-imex daemon, and at access to "
         "/dev/nvidia-caps-imex-channels"
     ),
+}
+_FABRIC_STATE = "read the Fabric section of 'nvidia-smi -q'"
+_TRAIT_FINDINGS = {
+    "fabric_failed": TraitFinding("fabric_failed", f"{_FABRIC_STATE}, and restart the manager"),
+    "fabric_pending": TraitFinding("fabric_pending", "check again once the manager has started"),
+    "fabric_degraded": TraitFinding("fabric_degraded", f"{_FABRIC_STATE}; {_LINK_ERRORS}"),
+    "no_imex": TraitFinding("fabric_handles", "nothing, if no job spans hosts"),
 }
 
 
@@ -92,12 +102,34 @@ class Nvidia(Vendor):
     fast_links = _FAST_LINKS
     refusals = _REFUSALS
     traits = _TRAITS
+    trait_findings = _TRAIT_FINDINGS
+    reports_pcie_paths = True
+    peer_limit = 8
+    nccl_levels = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
     uuid_pattern = f"(GPU-|MIG-)?{DASHED_UUID}"
     fabric = FabricTerms("NVLink fabric", "nvswitch", "no_imex")
-    transfer = TransferSetUp("ipc_open", "opening the owner's memory by IPC", ("copy", "kernel"))
+    transfer = TransferSetUp(
+        "ipc_open",
+        "opening the owner's memory by IPC",
+        ("copy", "kernel"),
+        driver_stages_copies=True,
+    )
 
     def serves(self, torch_version: Mapping[str, object]) -> bool:
         return not torch_version.get("hip")
+
+    def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
+        if MASK not in os.environ:
+            return MASK, ",".join(map(str, handles))
+        # The driver lists a mask's entries in order. Numbers if possible: frameworks assume them.
+        entries = os.environ[MASK].split(",")
+        chosen = [entry.strip() for handle in handles for entry in entries[handle : handle + 1]]
+        are_numbers = len(chosen) == len(handles) and all(map(str.isdecimal, chosen))
+        return MASK, ",".join(chosen if are_numbers else printed_names)
+
+    def driver_version(self, identity: str) -> str:
+        major, rest = divmod(int(identity.split()[0]), 1000)
+        return f"CUDA {major}.{rest // 10}"
 
     def printed_name(self, key: str) -> str:
         # Without NVML, only the mask tells a MIG instance from a GPU.
@@ -220,7 +252,14 @@ class _NvmlWiring(Wiring):
         state = self._fabric_state(device)
         if isinstance(state, DriverError):
             return (LOST,) if state.kind == ErrorKind.LOST else ()
-        return (state,) if isinstance(state, str) else ()
+        if isinstance(state, str):
+            return (state,)
+        return ("fabric_degraded",) if self._gpus[device].is_fabric_degraded else ()
+
+    def error_counts(self, device: int) -> dict[str, ErrorCount]:
+        with suppress(KeyError, DriverError):
+            return self._gpus[device].error_counts()
+        return {}
 
     def _fabric_state(self, device: int) -> Fabric | str | DriverError | None:
         if device not in self._fabric_states:

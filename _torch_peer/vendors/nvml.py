@@ -16,11 +16,12 @@ from .. import log
 from ..errors import DriverError, ErrorKind, InvalidDeviceError
 from ..fork import unforkable
 from ..model import Fabric
-from ..vendor import Route, dashed, normal_pci_address
+from ..vendor import ErrorCount, Route, dashed, normal_pci_address
 
 # Spelled out, because nvidia-ml-py lacks some of these or, for READ, misdefines them.
 MAX_LINKS = 36
 FIELD_LINK_STATE, ACTIVE, ASLEEP = 165, 1, 2
+FIELD_COMMON_SPEED, FIELD_LINK_SPEED = 90, 164
 READ, WRITE, NVLINK = 0, 1, 2
 STATUS_OK, STATUS_NOT_SUPPORTED = 0, 5
 REMOTE_GPU, REMOTE_SWITCH, REMOTE_UNKNOWN = 0, 2, 255
@@ -28,6 +29,16 @@ FABRIC_NOT_SUPPORTED, FABRIC_COMPLETED, FABRIC_INFO_V2 = 0, 3, 0x02000024
 
 PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 REFUSAL_CODES = {1: "chipset", 2: "gpu", 3: "topology", 4: "disabled", 5: "unsupported"}
+#: GB/s of one link, by NVML's number for its version. Version 5 has links of more than one speed.
+LINK_SPEEDS = {1: 20.0, 2: 25.0, 3: 25.0, 4: 25.0, 6: 25.0, 7: 50.0}
+#: Each counter's fields for a whole GPU and for one link, and DCGM's tolerance for it. A GPU has
+#: those of its own generation.
+COUNTERS = {
+    "NVLink replays": ((52,), (161,), 0),
+    "NVLink recoveries": ((59,), (162, 215), 0),
+    "NVLink CRC errors": ((38, 45), (163,), 100),
+    "PCIe replays": ((94,), (), 80),
+}
 
 # The address of a far end that a virtual machine or container hides.
 _UNPLACED = "ffffffff:ff:ff.0"
@@ -112,6 +123,28 @@ class Ends(NamedTuple):
 
     gpus: Counter[str]
     switches: int
+    #: The nominal GB/s of each.
+    speed: float | None
+
+
+def _number_in(field: Any) -> int | None:
+    if field.nvmlReturn != 0:
+        return None
+    is_short = field.valueType == pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
+    return int(field.value.uiVal if is_short else field.value.ullVal)
+
+
+def _nominal(megabytes: int) -> float:
+    """Some GPUs report the signalling rate, which is up to 17/16 of the nominal one."""
+    speed = megabytes / 1000
+    round_figure = 25.0 * (speed // 25)
+    return round_figure if speed <= round_figure * 1.07 else speed
+
+
+def _is_degraded(health: int) -> bool:
+    """In each field 0 means "not supported". The first four have 1 for a fault and 2 for none."""
+    is_misconfigured, is_limited = health >> 8 & 15 > 1, health >> 18 & 7 == 2
+    return is_misconfigured or is_limited or any(health >> at & 3 == 1 for at in (0, 2, 4, 6))
 
 
 class Gpu:
@@ -122,6 +155,8 @@ class Gpu:
         self.uuid = uuid
         # An instance does not inherit its parent's links, so it is asked nothing more.
         self.is_mig = uuid.startswith("MIG-")
+        #: As of the last `fabric_state`.
+        self.is_fabric_degraded = False
 
     @staticmethod
     def find(key: str, pci_address: str | None) -> "Gpu":
@@ -163,6 +198,7 @@ class Gpu:
             return "fabric_pending"
         if info.status != 0:
             return "fabric_failed"
+        self.is_fabric_degraded = _is_degraded(info.healthMask)
         # Hosts without multi-node NVLink report a completed fabric with a UUID of zeros.
         cluster = bytes(info.clusterUuid)
         return Fabric(dashed(cluster), info.cliqueId) if any(cluster) else None
@@ -176,29 +212,31 @@ class Gpu:
             level = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, self._handle, peer._handle)
             pcie_path = PCIE_PATHS.get(level)
         try:
-            return Route(*self._kind_and_count(peer, pcie_path), pcie_path), None
+            return self._route(peer, pcie_path), None
         except DriverError as error:
             return Route("unknown", None, pcie_path), str(error)
 
-    def _kind_and_count(self, peer: "Gpu", pcie_path: str | None) -> tuple[str, int | None]:
+    def _route(self, peer: "Gpu", pcie_path: str | None) -> Route:
         ours, theirs = self._ends, peer._ends
         if isinstance(ours, DriverError) or isinstance(theirs, DriverError):
             raise DriverError(str(ours if isinstance(ours, DriverError) else theirs))
+        speed = ours.speed and theirs.speed and min(ours.speed, theirs.speed)
         if ours.gpus and theirs.gpus:
             direct = min(ours.gpus[peer._address], theirs.gpus[self._address])
             if direct:
-                return "nvlink", direct
+                return Route("nvlink", direct, pcie_path, speed and speed * direct)
         # Live links say nothing about this pair: they may go to another GPU, or another switch.
         status = self._status(peer, NVLINK)
         if ours.switches and theirs.switches and status != STATUS_NOT_SUPPORTED:
-            return "nvswitch", min(ours.switches, theirs.switches)
+            count = min(ours.switches, theirs.switches)
+            return Route("nvswitch", count, pcie_path, speed and speed * count)
         if STATUS_OK in (status, peer._status(self, NVLINK)):
-            return "nvlink", None
+            return Route("nvlink", None, pcie_path)
         if ours.gpus[_UNPLACED] and theirs.gpus[_UNPLACED] and status != STATUS_NOT_SUPPORTED:
             raise DriverError("both have NVLinks whose far ends are hidden")
         if not pcie_path:
             raise DriverError("NVML withholds even the PCIe path, as it does under WSL")
-        return "pcie", None
+        return Route("pcie", None, pcie_path)
 
     def grants(self, peer: "Gpu") -> bool:
         return all(self._status(peer, capability) == STATUS_OK for capability in (READ, WRITE))
@@ -209,6 +247,21 @@ class Gpu:
         return REFUSAL_CODES.get(self._status(peer, READ)) or REFUSAL_CODES.get(
             self._status(peer, WRITE)
         )
+
+    def error_counts(self) -> dict[str, ErrorCount]:
+        counts = {}
+        for name, (of_gpu, of_link, tolerance) in () if self.is_mig else COUNTERS.items():
+            whole = self._fields([(field, 0) for field in of_gpu])
+            read = whole or self._fields(list(itertools.product(of_link, range(MAX_LINKS))))
+            if read:
+                counts[name] = ErrorCount(sum(read.values()), tolerance)
+        return counts
+
+    def _fields(self, wanted: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
+        """Those of the (field, link)s that this GPU has."""
+        fields = wanted and optional(pynvml.nvmlDeviceGetFieldValues, self._handle, wanted)
+        values = zip(wanted, map(_number_in, fields or ()), strict=False)
+        return {key: value for key, value in values if value is not None}
 
     def _status(self, peer: "Gpu", capability: int) -> Any:
         return optional(pynvml.nvmlDeviceGetP2PStatus, self._handle, peer._handle, capability)
@@ -223,7 +276,8 @@ class Gpu:
         gpus: Counter[str] = Counter()
         switches = 0
         try:
-            for link in self._live_links():
+            live, speed = self._live_links()
+            for link in live:
                 address = self._gpu_behind(link)
                 if address is None:
                     switches += 1
@@ -231,16 +285,26 @@ class Gpu:
                     gpus[address] += 1
         except DriverError as error:
             return error
-        return Ends(gpus, switches)
+        return Ends(gpus, switches, speed)
 
-    def _live_links(self) -> list[int]:
+    def _live_links(self) -> tuple[list[int], float | None]:
+        """Their numbers, and the nominal speed of one."""
         links = range(MAX_LINKS)
-        wanted = [(FIELD_LINK_STATE, link) for link in links]
-        fields = optional(pynvml.nvmlDeviceGetFieldValues, self._handle, wanted) or ()
-        states = {link: f.value.uiVal for link, f in enumerate(fields) if f.nvmlReturn == 0}
+        wanted = [*itertools.product((FIELD_LINK_STATE, FIELD_LINK_SPEED), links)]
+        read = self._fields([*wanted, (FIELD_COMMON_SPEED, 0)])
+        states = {
+            link: read.pop(key) for link in links if (key := (FIELD_LINK_STATE, link)) in read
+        }
         if states:
-            return [link for link, state in states.items() if state in (ACTIVE, ASLEEP)]
-        return [n for n in links if optional(pynvml.nvmlDeviceGetNvLinkState, self._handle, n)]
+            live = [link for link, state in states.items() if state in (ACTIVE, ASLEEP)]
+        else:
+            live = [n for n in links if optional(pynvml.nvmlDeviceGetNvLinkState, self._handle, n)]
+        if megabytes := max(read.values(), default=0):
+            return live, _nominal(megabytes)
+        with suppress(DriverError, IndexError):
+            version = required(pynvml.nvmlDeviceGetNvLinkVersion, self._handle, live[0])
+            return live, LINK_SPEEDS.get(version)
+        return live, None
 
     def _gpu_behind(self, link: int) -> str | None:
         """The PCI address of the GPU at the far end, None for a switch, "" for anything else."""

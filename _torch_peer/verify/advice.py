@@ -13,7 +13,7 @@ def advice(vendor: Vendor, finding: Finding, kind: str, addresses: Sequence[str]
     if finding.cause is Cause.LOST_GPU:
         tips.append("read the kernel log; reset the GPU, or reboot")
         if not finding.checks:  # it was not the link that did it
-            return f"To try: {tips[-1]}"
+            return str(tips[-1])
     if finding.cause is Cause.LINK_ERROR:
         tips.append("check that the driver supports peer access on these GPUs, and is stock")
     if kind in vendor.fast_links:
@@ -23,7 +23,7 @@ def advice(vendor: Vendor, finding: Finding, kind: str, addresses: Sequence[str]
         on_pcie = [_iommu(addresses), _acs(addresses)]
         tips += reversed(on_pcie) if finding.cause is Cause.HUNG else on_pcie
     tips.append("another driver release")
-    return "To try: " + "; ".join(tip for tip in tips if tip)
+    return "; ".join(tip for tip in tips if tip)
 
 
 def _iommu(addresses: Sequence[str]) -> str | None:

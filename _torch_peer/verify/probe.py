@@ -1,4 +1,4 @@
-"""Runs a job on many pairs side by side, with one helper process for each GPU."""
+"""Runs a job on many pairs, in helper processes: side by side, or one pair at a time."""
 
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -45,6 +45,18 @@ class Gpu:
     #: Why each engine that does not work even within this GPU does not.
     broken_engines: dict[str, str] = field(default_factory=dict)
     own_transfer_seconds: float = 0.0
+    buffer_bytes: int = 0
+
+
+class Needs(NamedTuple):
+    """What a job asks of each GPU."""
+
+    #: Its buffer gets the first of these that there is room for.
+    buffer_sizes: Sequence[int]
+    #: Each is first tried within the GPU.
+    engines: Sequence[str]
+    #: Whether one helper acts for all GPUs, and so for one pair at a time. Otherwise each has one.
+    one_helper: bool = False
 
 
 class Batch(NamedTuple):
@@ -91,14 +103,15 @@ class Probe(Generic[Result]):
         environments: Sequence[Changes],
         request: Request,
         job: Job[Result],
-        buffer_bytes: int,
+        needs: Needs,
     ) -> None:
         self._vendor = vendor
         self._job = job
+        self._needs = needs
         self._deadline = request.deadline
         self._gpus = []
         for slot, key in enumerate(keys):
-            arguments = slot, vendor.name, key, buffer_bytes, request.may_take_exclusive
+            arguments = slot, vendor.name, key, needs.buffer_sizes, request.may_take_exclusive
             step = Step(f"preparing GPU {key}", (worker.prepare, arguments), Pace.START)
             self._gpus.append(Gpu(slot, key, step, environments[slot]))
         self._pending: dict[Pair, None] = {}
@@ -141,14 +154,17 @@ class Probe(Generic[Result]):
         return results
 
     def _schedule(self) -> None:
+        one_helper = self._needs.one_helper
         for gpu in self._gpus:
             # One at first: if sys.executable is no Python, it should not run once for each GPU.
-            may_start = self._helpers_start or not self._running
+            may_start = (self._helpers_start and not one_helper) or not self._running
             if not gpu.helper and may_start and any(gpu.slot in pair for pair in self._pending):
                 self._advance(self._prepare(gpu))
+        if one_helper and self._running:
+            return
         ready = [(a, b) for a in self._idle for b in self._idle if (a, b) in self._pending]
         for pair in sorted(ready, key=lambda pair: (pair in self._suspect, pair)):
-            if self._idle.issuperset(pair):
+            if self._idle.issuperset(pair) and not (one_helper and self._running):
                 del self._pending[pair]
                 self._idle.difference_update(pair)
                 self._advance(self._run_job(pair))
@@ -156,8 +172,8 @@ class Probe(Generic[Result]):
     def _prepare(self, gpu: Gpu) -> _Task:
         try:
             yield from self._start_helper(gpu)
-            yield Batch(gpu, [gpu.preparation])
-            for engine in self._vendor.transfer.engines:
+            (gpu.buffer_bytes,) = yield Batch(gpu, [gpu.preparation])
+            for engine in self._needs.engines:
                 if engine not in gpu.broken_engines and not (yield from self._try(gpu, engine)):
                     self._retire(gpu)  # its context may be spoilt
                     return
@@ -178,7 +194,8 @@ class Probe(Generic[Result]):
     def _start_helper(self, gpu: Gpu) -> _Task:
         step = Step("starting a helper process", (worker.ping, ()), Pace.START)
         try:
-            gpu.helper = process.Helper(gpu.environment)
+            shared = (other.helper for other in self._gpus if self._needs.one_helper)
+            gpu.helper = next(filter(None, shared), None) or process.Helper(gpu.environment)
             yield Batch(gpu, [step])
         except NoHelperError as error:
             raise StepError(step, error) from None
@@ -201,7 +218,7 @@ class Probe(Generic[Result]):
             gpu.broken_engines[engine] = str(failure)
             # A loss under our own kernel may be that kernel's doing. If not, it will show again.
             is_lost = engine != "kernel" and getattr(error, "kind", None) == ErrorKind.LOST
-            none_left = len(gpu.broken_engines) == len(self._vendor.transfer.engines)
+            none_left = len(gpu.broken_engines) == len(self._needs.engines)
             if is_lost or none_left or isinstance(error, DeadlineError):
                 raise
             return False
@@ -235,9 +252,11 @@ class Probe(Generic[Result]):
         self._suspect.add((owner.slot, accessor.slot))
 
     def _retire(self, *gpus: Gpu) -> None:
-        helpers = [gpu.helper for gpu in gpus if gpu.helper]
-        for gpu in gpus:
-            gpu.helper = None
+        helpers = {gpu.helper for gpu in gpus if gpu.helper}
+        for gpu in self._gpus:
+            if gpu.helper in helpers:
+                gpu.helper = None
+                self._idle.discard(gpu.slot)
         self._retired += helpers
         for helper in helpers:
             helper.kill()

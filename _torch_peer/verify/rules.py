@@ -41,6 +41,9 @@ class Cause(str, enum.Enum):
     PARTLY_PASSED = "partly passed"
     NO_ACCESS = "no access"
     WRONG_BYTES = "wrong bytes"
+    #: A measurement's buffer arrived wrong. The transfer test's small ones say nothing about it.
+    WRONG_LARGE_BYTES = "wrong large bytes"
+    LARGE_PASSED = "large passed"
     LINK_ERROR = "link error"
     LOST_GPU = "lost GPU"
     HUNG = "hung"
@@ -70,6 +73,8 @@ RULES = {
     Cause.PARTLY_PASSED: Rule("inconclusive"),
     Cause.NO_ACCESS: Rule("unsupported", is_shared=False),
     Cause.WRONG_BYTES: Rule("corrupt", vetoes=True, lasts=math.inf),
+    Cause.WRONG_LARGE_BYTES: Rule("corrupt", vetoes=True, lasts=math.inf),
+    Cause.LARGE_PASSED: Rule("inconclusive"),
     Cause.LINK_ERROR: Rule("failed", vetoes=True, lasts=TEN_MINUTES),
     Cause.LOST_GPU: Rule("failed", vetoes=True, lasts=TEN_MINUTES),
     Cause.HUNG: Rule("timeout", vetoes=True, lasts=TEN_MINUTES),
@@ -94,6 +99,8 @@ class Finding(NamedTuple):
     found_at: float = 0.0
     #: The variables under which it was found. Only a fault holds under others too.
     settings: str = ""
+    #: What to try about a fault.
+    advice: str = ""
 
     @property
     def rule(self) -> Rule:
@@ -109,11 +116,12 @@ class Finding(NamedTuple):
 
     @staticmethod
     def from_json(fields: Iterable[object]) -> "Finding":
-        cause, reason, checks, error_name, found_at, settings = fields
+        cause, reason, checks, error_name, found_at, settings, advice = fields
         if not (isinstance(checks, list) and isinstance(found_at, float)):
             raise TypeError("not a finding")
         text = None if reason is None else str(reason)
-        return Finding(Cause(cause), text, tuple(checks), str(error_name), found_at, str(settings))
+        later = str(error_name), found_at, str(settings), str(advice)
+        return Finding(Cause(cause), text, tuple(checks), *later)
 
 
 #: The newest finding of each cause, for one pair.
@@ -228,6 +236,8 @@ def live_fault(history: History, now: float) -> Finding | None:
         return None
 
     def is_mended(fault: Finding) -> bool:
+        if fault.cause is Cause.WRONG_LARGE_BYTES:
+            return history.get(Cause.LARGE_PASSED, OUT_OF_TIME).found_at > fault.found_at
         whole, part = (
             history.get(cause, OUT_OF_TIME) for cause in (Cause.PASSED, Cause.PARTLY_PASSED)
         )
@@ -239,10 +249,15 @@ def live_fault(history: History, now: float) -> Finding | None:
     return max(faults, key=lambda fault: (fault.rule.lasts, fault.found_at), default=None)
 
 
+def _newest(history: History) -> Finding:
+    """A measurement that passes only ends a fault. It is not a transfer test."""
+    findings = (finding for finding in history.values() if finding.cause is not Cause.LARGE_PASSED)
+    return max(findings, key=lambda finding: finding.found_at, default=OUT_OF_TIME)
+
+
 def may_veto(history: History, now: float) -> bool:
     """Whether some request could now be answered no."""
-    newest = max(history.values(), key=lambda finding: finding.found_at, default=OUT_OF_TIME)
-    return newest.cause is Cause.CROWDED_OUT or live_fault(history, now) is not None
+    return _newest(history).cause is Cause.CROWDED_OUT or live_fault(history, now) is not None
 
 
 def standing(history: History, request: Request, now: float, others_hang: bool) -> Finding | None:
@@ -250,8 +265,9 @@ def standing(history: History, request: Request, now: float, others_hang: bool) 
     if not history:
         return None
     fault = live_fault(history, now)
-    newest = max(history.values(), key=lambda finding: finding.found_at)
-    if request.began <= newest.found_at <= now + 1 and not newest.rule.needs_more_time:
+    newest = _newest(history)
+    is_news = request.began <= newest.found_at <= now + 1 and not newest.rule.needs_more_time
+    if is_news and (fault or not newest.is_fault):
         return fault or newest
     if request.refresh:
         return None
@@ -265,9 +281,11 @@ def standing(history: History, request: Request, now: float, others_hang: bool) 
 
 
 def verdict_of(finding: Finding, remedies: Remedies) -> Verdict:
-    reason = finding.reason
+    reason = f"{finding.reason}. To try: {finding.advice}" if finding.advice else finding.reason
     if finding.rule.needs_more_time:
         reason = f"{reason}: {remedies.more_time}"
+    elif finding.cause is Cause.WRONG_LARGE_BYTES:
+        reason = f"{reason}. This verdict is cached: after a fix, run 'torch-peer --measure'"
     elif finding.is_fault and remedies.after_a_fix:
         reason = f"{reason}. This verdict is cached: after a fix, {remedies.after_a_fix}"
     return Verdict(finding.rule.status, reason, finding.checks)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
+from typing import NamedTuple
 
 from ..backend import Backend
 from ..deadline import Background, map_within
@@ -23,18 +24,36 @@ def verification(
     backend: Backend, indices: Sequence[int], request: Request, remedies: rules.Remedies
 ) -> Verification:
     findings = judge(backend, list(itertools.permutations(indices, 2)), request)
+    return verification_of(backend, indices, findings, remedies)
+
+
+def verification_of(
+    backend: Backend,
+    indices: Sequence[int],
+    findings: Mapping[Pair, Finding],
+    remedies: rules.Remedies,
+) -> Verification:
     verdicts = {pair: rules.verdict_of(finding, remedies) for pair, finding in findings.items()}
     vetoed = [pair for pair, finding in findings.items() if finding.rule.vetoes]
     return Verification(backend.device_type, tuple(indices), verdicts, vetoed)
 
 
-def judge(
-    backend: Backend, pairs: Sequence[Pair], request: Request, all_needed: Sequence[Pair] = ()
-) -> dict[Pair, Finding]:
-    """Asks the driver about pairs of torch's indices, and judges those that it claims.
+class Asked(NamedTuple):
+    """What is known of some pairs before any test."""
 
-    If one of `all_needed` is refused or known to be faulty, the others are left out.
-    """
+    #: Neither is there for devices that cannot be tested.
+    keys: dict[Pair, KeyPair]
+    evidence: Evidence | None
+    #: The pairs that are known to be faulty, or that the driver refuses.
+    found: dict[Pair, Finding]
+    #: Those that it claims. It has not answered about the rest.
+    claimed: set[Pair]
+
+
+def ask(
+    backend: Backend, pairs: Sequence[Pair], request: Request, all_needed: Sequence[Pair] = ()
+) -> Asked:
+    """The driver is not asked if one of `all_needed` is known to be faulty."""
     deadline = request.deadline
     keys, evidence = Background(lambda: _identify(backend, pairs)).result(deadline)
     found: dict[Pair, Finding] = {}
@@ -44,7 +63,7 @@ def judge(
         known = evidence.standing([k for k in keys.values() if k in evidence.vetoed], request)
         found = {p: known[k] for p, k in keys.items() if k in known and known[k].is_fault}
     if not found.keys().isdisjoint(all_needed):
-        return found
+        return Asked(keys, evidence, found, set())
     may_hang = evidence and backend.vendor and backend.vendor.transfer.query_crosses_link
     claim = backend.remembered_claim if request.is_repeated else backend.can_access
     claims, stuck = map_within(
@@ -53,16 +72,27 @@ def judge(
         rules.patience(Pace.QUICK, deadline.timeout) if may_hang else math.inf,
         deadline.with_reserve(0.2),
     )
+    if evidence and stuck:
+        evidence.record({keys[pair]: _QUERY_HUNG for pair in stuck})
+        evidence.save(deadline)
     found |= {pair: rules.NO_ACCESS for pair, claim in claims.items() if not claim}
+    return Asked(keys, evidence, found, {pair for pair, claim in claims.items() if claim})
+
+
+def judge(
+    backend: Backend, pairs: Sequence[Pair], request: Request, all_needed: Sequence[Pair] = ()
+) -> dict[Pair, Finding]:
+    """Asks the driver about pairs of torch's indices, and judges those that it claims.
+
+    If one of `all_needed` is refused or known to be faulty, the others are left out.
+    """
+    keys, evidence, found, claims = ask(backend, pairs, request, all_needed)
     if not found.keys().isdisjoint(all_needed):
         return found
     rest = [pair for pair in pairs if pair not in found]
     if not evidence:
         untestable = no_test_for(backend)
         return found | {pair: untestable if pair in claims else rules.UNANSWERED for pair in rest}
-    if stuck:
-        evidence.record({keys[pair]: _QUERY_HUNG for pair in stuck})
-        evidence.save(deadline)
     assert isinstance(backend, NativeBackend)
     unanswered = [keys[pair] for pair in rest if pair not in claims]
     claimed = [keys[pair] for pair in rest if pair in claims]

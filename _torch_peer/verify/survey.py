@@ -7,7 +7,9 @@ from ..deadline import Background, Deadline
 from ..errors import PeerError
 from ..native import NativeBackend
 from ..vendor import LOST, Identity
+from .advice import advice
 from .cache import KeyPair
+from .rules import Cause, Finding
 
 
 class Survey:
@@ -30,6 +32,28 @@ class Survey:
             Background(self._read).result(deadline.at_most(min(deadline.left() / 5, 10.0)))
         except PeerError as error:
             log.debug("Testing without a full description of the GPUs: %s", error)
+
+    def obstacle(self, pair: KeyPair) -> Finding | None:
+        """Why the pair should not even be tried."""
+        for key in pair:
+            name = self.printed_names[key]
+            if key in self.lost:
+                at = f" at {self.addresses[key]}" if key in self.addresses else ""
+                return Finding(Cause.LOST_GPU, f"{name}{at} is lost: it has stopped responding")
+            if pair[0] != pair[1] and (isolation := self._backend.vendor.isolation(name)):
+                return Finding(Cause.OBSTRUCTED, f"{name} cannot be tested: {isolation}")
+        return None
+
+    def advised(self, findings: Mapping[KeyPair, Finding]) -> dict[KeyPair, Finding]:
+        """The same findings, each fault with what to try."""
+        advised = dict(findings)
+        for pair, finding in findings.items():
+            if finding.is_fault and pair[0] != pair[1]:
+                kind = self.kinds.get(frozenset(pair), "unknown")
+                addresses = [self.addresses[key] for key in pair if key in self.addresses]
+                tips = advice(self._backend.vendor, finding, kind, addresses)
+                advised[pair] = finding._replace(advice=tips)
+        return advised
 
     def _read(self) -> None:
         backend = self._backend

@@ -4,10 +4,8 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 
 from ..native import NativeBackend
-from ..vendor import Vendor
-from .advice import advice
 from .cache import KeyPair
-from .probe import Probe, StepError
+from .probe import Needs, Probe, StepError
 from .rules import Cause, Finding, Request
 from .survey import Survey
 from .transfers import BUFFER_BYTES, TransferTest, finding_of
@@ -25,8 +23,8 @@ def run_test(
     vendor = backend.vendor
     survey = Survey(backend, pairs, addresses)
     survey.take(request.deadline)
-    obstacles = {pair: found for pair in pairs if (found := _obstacle(vendor, survey, pair))}
-    yield _advised(vendor, survey, obstacles)
+    obstacles = {pair: found for pair in pairs if (found := survey.obstacle(pair))}
+    yield survey.advised(obstacles)
 
     ends = {(a, b): ((a, False), (b, a == b)) for a, b in pairs if (a, b) not in obstacles}
     slots = {end: n for n, end in enumerate(dict.fromkeys(e for p in ends.values() for e in p))}
@@ -34,7 +32,8 @@ def run_test(
     names = [survey.printed_names[key] for key in keys]
     masks = backend.masks if survey.all_visible else None
     environments = [vendor.expose(name, names, masks) for name in names]
-    probe = Probe(vendor, keys, environments, request, TransferTest(vendor.transfer), BUFFER_BYTES)
+    needs = Needs([BUFFER_BYTES], vendor.transfer.engines)
+    probe = Probe(vendor, keys, environments, request, TransferTest(vendor.transfer), needs)
     obstructed = []
     with closing(probe.run([(slots[a], slots[b]) for a, b in ends.values()])) as news:
         for results in news:
@@ -43,33 +42,9 @@ def run_test(
                 for (a, b), result in results.items()
             }
             obstructed += [pair for pair, f in findings.items() if f.cause in _PERHAPS_LOST]
-            yield _advised(vendor, survey, findings)
+            yield survey.advised(findings)
 
     if obstructed:  # perhaps by a GPU that was lost meanwhile
         survey.take(request.deadline)
-        lost = {pair: found for pair in obstructed if (found := _obstacle(vendor, survey, pair))}
-        yield _advised(vendor, survey, lost)
-
-
-def _obstacle(vendor: Vendor, survey: Survey, pair: KeyPair) -> Finding | None:
-    for key in pair:
-        name = survey.printed_names[key]
-        if key in survey.lost:
-            at = f" at {survey.addresses[key]}" if key in survey.addresses else ""
-            return Finding(Cause.LOST_GPU, f"{name}{at} is lost: it has stopped responding")
-        if pair[0] != pair[1] and (isolation := vendor.isolation(name)):
-            return Finding(Cause.OBSTRUCTED, f"{name} cannot be tested: {isolation}")
-    return None
-
-
-def _advised(
-    vendor: Vendor, survey: Survey, findings: Mapping[KeyPair, Finding]
-) -> dict[KeyPair, Finding]:
-    advised = dict(findings)
-    for pair, finding in findings.items():
-        if finding.is_fault and pair[0] != pair[1]:
-            kind = survey.kinds.get(frozenset(pair), "unknown")
-            addresses = [survey.addresses[key] for key in pair if key in survey.addresses]
-            tips = advice(vendor, finding, kind, addresses)
-            advised[pair] = finding._replace(reason=f"{finding.reason}. {tips}")
-    return advised
+        lost = {pair: found for pair in obstructed if (found := survey.obstacle(pair))}
+        yield survey.advised(lost)

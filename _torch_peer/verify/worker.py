@@ -35,14 +35,14 @@ def _stream(seed: int, size: int, inverted: bool) -> bytes:
     return random.Random(seed).randbytes(PATTERNS + size).translate(_NON_ZERO)
 
 
-class _Buffer(NamedTuple):
+class Buffer(NamedTuple):
     vendor: str
     handle: int
     address: int
     size: int
 
 
-_buffers: dict[int, _Buffer] = {}
+_buffers: dict[int, Buffer] = {}
 _kernels: dict[int, int] = {}
 #: The peer's buffer that each slot has mapped.
 _mapped: dict[int, int] = {}
@@ -52,10 +52,12 @@ def ping() -> None:
     """Shows that the process runs, and has this package."""
 
 
-def prepare(slot: int, vendor_name: str, key: str, size: int, may_take_exclusive: bool) -> None:
-    """Gives a GPU its context and buffer, unless it has them."""
+def prepare(
+    slot: int, vendor_name: str, key: str, sizes: Sequence[int], may_take_exclusive: bool
+) -> int:
+    """Gives a GPU its context and buffer, unless it has them. It returns the first size to fit."""
     if slot in _buffers:
-        return
+        return _buffers[slot].size
     vendor = vendors.BY_NAME[vendor_name]
     handle = _handles(vendor_name).get(key)
     if handle is None:
@@ -65,11 +67,25 @@ def prepare(slot: int, vendor_name: str, key: str, size: int, may_take_exclusive
         raise PeerError("it is in an exclusive compute mode, and a test would lock the job out")
     try:
         _C.hold_context(vendor_name, handle)
-        _buffers[slot] = _Buffer(vendor_name, handle, _C.allocate(vendor_name, handle, size), size)
+        _buffers[slot] = _allocate(vendor_name, handle, sizes)
     except DriverError as error:
         if error.kind != ErrorKind.FULL:
             raise
         raise DriverError(f"{error}: the GPU's memory is full", error.name, error.kind) from None
+    return _buffers[slot].size
+
+
+def _allocate(vendor_name: str, handle: int, sizes: Sequence[int]) -> Buffer:
+    try:
+        return Buffer(vendor_name, handle, _C.allocate(vendor_name, handle, sizes[0]), sizes[0])
+    except DriverError as error:
+        if error.kind != ErrorKind.FULL or len(sizes) == 1:
+            raise
+    return _allocate(vendor_name, handle, sizes[1:])
+
+
+def buffer(slot: int) -> Buffer:
+    return _buffers[slot]
 
 
 @functools.cache

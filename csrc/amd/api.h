@@ -9,6 +9,7 @@ namespace torch_peer::amd {
 using hipModule_t = void*;
 using hipFunction_t = void*;
 using hipStream_t = void*;
+using hipEvent_t = void*;
 using hiprtcProgram = void*;
 
 // Name, value, kind and likely cause.
@@ -41,10 +42,11 @@ enum : int {
   hipMemcpyHostToDevice = 1,
   hipMemcpyDeviceToHost = 2,
   hipMemcpyDeviceToDevice = 3,
+  hipMemcpyDefault = 4,
 };
 
-// hipIpcMemLazyEnablePeerAccess, which the header makes a macro.
-inline constexpr unsigned kLazyEnablePeerAccess = 1;
+// hipIpcMemLazyEnablePeerAccess and hipHostMallocPortable, which the header makes macros.
+inline constexpr unsigned kLazyEnablePeerAccess = 1, kPortable = 1;
 
 struct hipUUID {
   char bytes[16];
@@ -78,6 +80,15 @@ struct alignas(8) hipDeviceProp_tR0600 {
   X(hipDeviceSynchronize, )                                                                 \
   X(hipMalloc, void**, std::size_t)                                                         \
   X(hipMemcpy, void*, const void*, std::size_t, int)                                        \
+  X(hipHostMalloc, void**, std::size_t, unsigned)                                           \
+  X(hipMemcpyAsync, void*, const void*, std::size_t, int, hipStream_t)                      \
+  X(hipStreamCreate, hipStream_t*)                                                          \
+  X(hipStreamSynchronize, hipStream_t)                                                      \
+  X(hipStreamDestroy, hipStream_t)                                                          \
+  X(hipEventCreate, hipEvent_t*)                                                            \
+  X(hipEventRecord, hipEvent_t, hipStream_t)                                                \
+  X(hipEventElapsedTime, float*, hipEvent_t, hipEvent_t)                                    \
+  X(hipEventDestroy, hipEvent_t)                                                            \
   X(hipIpcGetMemHandle, hipIpcMemHandle_t*, void*)                                          \
   X(hipIpcOpenMemHandle, void**, hipIpcMemHandle_t, unsigned)                               \
   X(hipIpcCloseMemHandle, void*)                                                            \

@@ -2,6 +2,7 @@
 #include <iterator>
 #include <list>
 
+#include "../event_timer.h"
 #include "driver.h"
 
 namespace torch_peer::amd {
@@ -60,6 +61,28 @@ class AmdMemory final : public Memory {
 
   void unmap(int device, Address address, std::uint64_t) override {
     OnDevice(device)->hipIpcCloseMemHandle(pointer(address));
+  }
+
+  std::vector<double> time_copies(int device, int, Address target, Address source,
+                                  std::vector<CopyRun> runs) override {
+    const OnDevice hip(device);
+    Owned stream(hip->hipStreamDestroy);
+    hip->hipStreamCreate(&stream.handle);
+    return time_with_events(
+        runs, hip->hipEventDestroy, hip->hipEventElapsedTime,
+        [&](void** event) { hip->hipEventCreate(event); },
+        [&](void* event) { hip->hipEventRecord(event, stream.handle); },
+        [&](std::uint64_t size) {
+          hip->hipMemcpyAsync(pointer(target), pointer(source), size, hipMemcpyDefault,
+                              stream.handle);
+        },
+        [&] { hip->hipStreamSynchronize(stream.handle); });
+  }
+
+  Address allocate_on_host(int device, std::uint64_t size) override {
+    void* address = nullptr;
+    OnDevice(device)->hipHostMalloc(&address, size, kPortable);
+    return reinterpret_cast<Address>(address);
   }
 
   // The module and its code last as long as the thread: HIP may read the code at the first launch.

@@ -12,6 +12,8 @@ using ze_driver_handle_t = void*;
 using ze_device_handle_t = void*;
 using ze_context_handle_t = void*;
 using ze_command_list_handle_t = void*;
+using ze_command_queue_handle_t = void*;
+using ze_fence_handle_t = void*;
 using ze_module_handle_t = void*;
 using ze_kernel_handle_t = void*;
 using ze_event_handle_t = void*;
@@ -54,6 +56,7 @@ enum : int {
 };
 
 enum : int {
+  ZE_BANDWIDTH_UNIT_BYTES_PER_NANOSEC = 1,
   ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE = 1,
   ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS = 1,
   ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS = 1,
@@ -62,14 +65,17 @@ enum : int {
   ZE_DEVICE_TYPE_GPU = 1,
   ZE_INIT_FLAG_GPU_ONLY = 1,
   ZE_MODULE_FORMAT_IL_SPIRV = 0,
+  ZE_STRUCTURE_TYPE_COMMAND_LIST_DESC = 0xf,
   ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC = 0xe,
   ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES = 0x6,
   ZE_STRUCTURE_TYPE_CONTEXT_DESC = 0xd,
   ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC = 0x15,
   ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES = 0xb,
   ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES = 0x3,
+  ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2 = 0x20006,
   ZE_STRUCTURE_TYPE_DRIVER_PROPERTIES = 0x1,
   ZE_STRUCTURE_TYPE_FABRIC_EDGE_EXP_PROPERTIES = 0x2000c,
+  ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC = 0x16,
   ZE_STRUCTURE_TYPE_KERNEL_DESC = 0x1d,
   ZE_STRUCTURE_TYPE_MODULE_DESC = 0x1b,
   ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES = 0x10008,
@@ -89,7 +95,10 @@ struct ze_device_properties_t {
   std::uint32_t vendorId;
   std::uint32_t deviceId;
   std::uint32_t flags;
-  std::uint64_t unused[8];
+  std::uint64_t unused[6];
+  std::uint64_t timerResolution;
+  std::uint32_t timestampValidBits;
+  std::uint32_t kernelTimestampValidBits;
   unsigned char uuid[16];
   char name[256];
 };
@@ -119,7 +128,9 @@ struct ze_fabric_edge_exp_properties_t {
   void* pNext;
   unsigned char uuid[16];
   char model[256];
-  std::uint32_t unused[5];
+  std::uint32_t bandwidth;
+  int bandwidthUnit;
+  std::uint32_t unused[3];
 };
 
 struct ze_context_desc_t {
@@ -136,6 +147,19 @@ struct ze_command_queue_desc_t {
   std::uint32_t flags;
   int mode;
   int priority;
+};
+
+struct ze_command_list_desc_t {
+  int stype;
+  const void* pNext;
+  std::uint32_t commandQueueGroupOrdinal;
+  std::uint32_t flags;
+};
+
+struct ze_host_mem_alloc_desc_t {
+  int stype;
+  const void* pNext;
+  std::uint32_t flags;
 };
 
 struct ze_device_mem_alloc_desc_t {
@@ -205,6 +229,23 @@ struct ze_group_count_t {
   X(zeKernelSetArgumentValue, ze_kernel_handle_t, std::uint32_t, std::size_t, const void*)         \
   X(zeCommandListAppendLaunchKernel, ze_command_list_handle_t, ze_kernel_handle_t,                 \
     const ze_group_count_t*, ze_event_handle_t, std::uint32_t, ze_event_handle_t*)                 \
+  X(zeCommandListCreate, ze_context_handle_t, ze_device_handle_t, const ze_command_list_desc_t*,   \
+    ze_command_list_handle_t*)                                                                     \
+  X(zeCommandListAppendBarrier, ze_command_list_handle_t, ze_event_handle_t, std::uint32_t,        \
+    ze_event_handle_t*)                                                                            \
+  X(zeCommandListAppendWriteGlobalTimestamp, ze_command_list_handle_t, std::uint64_t*,             \
+    ze_event_handle_t, std::uint32_t, ze_event_handle_t*)                                          \
+  X(zeCommandListClose, ze_command_list_handle_t)                                                  \
+  X(zeCommandListDestroy, ze_command_list_handle_t)                                                \
+  X(zeCommandQueueCreate, ze_context_handle_t, ze_device_handle_t, const ze_command_queue_desc_t*, \
+    ze_command_queue_handle_t*)                                                                    \
+  X(zeCommandQueueExecuteCommandLists, ze_command_queue_handle_t, std::uint32_t,                   \
+    ze_command_list_handle_t*, ze_fence_handle_t)                                                  \
+  X(zeCommandQueueSynchronize, ze_command_queue_handle_t, std::uint64_t)                           \
+  X(zeCommandQueueDestroy, ze_command_queue_handle_t)                                              \
+  X(zeMemAllocHost, ze_context_handle_t, const ze_host_mem_alloc_desc_t*, std::size_t,             \
+    std::size_t, void**)                                                                           \
+  X(zeMemFree, ze_context_handle_t, void*)                                                         \
   X(zeMemAllocDevice, ze_context_handle_t, const ze_device_mem_alloc_desc_t*, std::size_t,         \
     std::size_t, ze_device_handle_t, void**)
 

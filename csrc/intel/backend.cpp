@@ -70,16 +70,19 @@ class IntelBackend final : public Backend {
     return gpu(device).properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED;
   }
 
-  std::vector<std::string> fabric_edges(int device, int peer) override {
+  std::vector<FabricEdge> fabric_edges(int device, int peer) override {
     const Driver& ze = driver();
-    std::vector<std::string> models;
+    std::vector<FabricEdge> edges;
     for (auto edge : handles(ze.zeFabricEdgeGetExp, vertex(device), vertex(peer))) {
       auto properties =
           zeroed<ze_fabric_edge_exp_properties_t>(ZE_STRUCTURE_TYPE_FABRIC_EDGE_EXP_PROPERTIES);
       ze.zeFabricEdgeGetPropertiesExp(edge, &properties);
-      models.push_back(text(properties.model));
+      // A route of several edges starts from the largest value, and keeps it if none has a rate.
+      const bool has_rate = properties.bandwidthUnit == ZE_BANDWIDTH_UNIT_BYTES_PER_NANOSEC &&
+                            properties.bandwidth < INT32_MAX;
+      edges.push_back({text(properties.model), has_rate ? int(properties.bandwidth) : 0});
     }
-    return models;
+    return edges;
   }
 
   void hold_context(int device) override { open_queue(device); }

@@ -50,6 +50,29 @@ std::uint32_t compute_group(ze_device_handle_t device) {
   return 0;
 }
 
+// A list that is run only once it is whole, so that the host's pace is not in the timestamps.
+void run_between_timestamps(int device, void* target, const void* source,
+                            const std::vector<CopyRun>& runs, std::uint64_t* stamp) {
+  const Driver& ze = driver();
+  auto engine = zeroed<ze_command_queue_desc_t>(ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC);
+  auto kind = zeroed<ze_command_list_desc_t>(ZE_STRUCTURE_TYPE_COMMAND_LIST_DESC);
+  engine.ordinal = kind.commandQueueGroupOrdinal = compute_group(gpu(device).handle);
+  Owned runner(ze.zeCommandQueueDestroy), list(ze.zeCommandListDestroy);
+  ze.zeCommandQueueCreate(queue(device).context, gpu(device).handle, &engine, &runner.handle);
+  ze.zeCommandListCreate(queue(device).context, gpu(device).handle, &kind, &list.handle);
+  ze.zeCommandListAppendWriteGlobalTimestamp(list.handle, stamp, nullptr, 0, nullptr);
+  for (const CopyRun& run : runs) {
+    for (std::uint64_t done = 0; done < run.count; ++done) {
+      ze.zeCommandListAppendMemoryCopy(list.handle, target, source, run.size, nullptr, 0, nullptr);
+      ze.zeCommandListAppendBarrier(list.handle, nullptr, 0, nullptr);  // or they may overlap
+    }
+    ze.zeCommandListAppendWriteGlobalTimestamp(list.handle, ++stamp, nullptr, 0, nullptr);
+  }
+  ze.zeCommandListClose(list.handle);
+  ze.zeCommandQueueExecuteCommandLists(runner.handle, 1, &list.handle, nullptr);
+  ze.zeCommandQueueSynchronize(runner.handle, UINT64_MAX);
+}
+
 // The devices of a platform share one context, so a handle is the address, good in this process.
 class IntelMemory final : public Memory {
   Address allocate(int device, std::uint64_t size) override {
@@ -94,6 +117,34 @@ class IntelMemory final : public Memory {
     // ignores their refusal.
     driver().zeContextEvictMemory.unless(ZE_RESULT_ERROR_INVALID_ARGUMENT, queue(device).context,
                                          gpu(device).handle, pointer(address), size);
+  }
+
+  std::vector<double> time_copies(int device, int, Address target, Address source,
+                                  std::vector<CopyRun> runs) override {
+    // In this form of the properties, the resolution is ticks per second.
+    auto clock = zeroed<ze_device_properties_t>(ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2);
+    driver().zeDeviceGetProperties(gpu(device).handle, &clock);
+    const Address memory = allocate_on_host(device, (runs.size() + 1) * sizeof(std::uint64_t));
+    auto* stamps = static_cast<std::uint64_t*>(pointer(memory));
+    run_between_timestamps(device, pointer(target), pointer(source), runs, stamps);
+    const std::uint32_t bits = clock.timestampValidBits;
+    const std::uint64_t valid = bits > 0 && bits < 64 ? (std::uint64_t{1} << bits) - 1 : UINT64_MAX;
+    std::vector<double> seconds;
+    for (std::size_t run = 0; run < runs.size(); ++run) {
+      seconds.push_back(double((stamps[run + 1] - stamps[run]) & valid) /
+                        double(clock.timerResolution));
+    }
+    driver().zeMemFree.quietly(queue(device).context, stamps);
+    return seconds;
+  }
+
+  Address allocate_on_host(int device, std::uint64_t size) override {
+    const auto description =
+        zeroed<ze_host_mem_alloc_desc_t>(ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC);
+    void* address = nullptr;
+    driver().zeMemAllocHost(queue(device).context, &description, size, sizeof(std::uint64_t),
+                            &address);
+    return reinterpret_cast<Address>(address);
   }
 
   // The module lives as long as the context.

@@ -13,6 +13,7 @@ using CUcontext = void*;
 using CUmodule = void*;
 using CUfunction = void*;
 using CUstream = void*;
+using CUevent = void*;
 
 // Name, value, kind and likely cause. The stub library cannot name its own errors, hence the list.
 #define TORCH_PEER_CUDA_ERRORS(X)                                                                  \
@@ -74,6 +75,7 @@ enum : int {
   CU_MEM_ALLOC_GRANULARITY_RECOMMENDED = 1,
   CU_MEM_HANDLE_TYPE_FABRIC = 8,
   CU_MEM_LOCATION_TYPE_DEVICE = 1,
+  CU_STREAM_NON_BLOCKING = 1,
 };
 
 struct CUuuid {
@@ -128,6 +130,14 @@ struct CUmemAllocationProp {
   X(cuMemcpyHtoD_v2, CUdeviceptr, const void*, std::size_t)                                     \
   X(cuMemcpyDtoH_v2, void*, CUdeviceptr, std::size_t)                                           \
   X(cuMemcpyDtoD_v2, CUdeviceptr, CUdeviceptr, std::size_t)                                     \
+  X(cuMemcpyPeerAsync, CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, std::size_t, CUstream)   \
+  X(cuStreamCreate, CUstream*, unsigned)                                                        \
+  X(cuStreamSynchronize, CUstream)                                                              \
+  X(cuStreamDestroy_v2, CUstream)                                                               \
+  X(cuEventCreate, CUevent*, unsigned)                                                          \
+  X(cuEventRecord, CUevent, CUstream)                                                           \
+  X(cuEventElapsedTime, float*, CUevent, CUevent)                                               \
+  X(cuEventDestroy_v2, CUevent)                                                                 \
   X(cuIpcGetMemHandle, CUipcMemHandle*, CUdeviceptr)                                            \
   X(cuIpcOpenMemHandle_v2, CUdeviceptr*, CUipcMemHandle, unsigned)                              \
   X(cuIpcCloseMemHandle, CUdeviceptr)                                                           \

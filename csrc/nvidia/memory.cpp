@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "../event_timer.h"
 #include "copy_kernel.h"
 #include "driver.h"
 
@@ -49,6 +50,23 @@ class NvidiaMemory final : public Memory {
 
   void unmap(int device, Address address, std::uint64_t) override {
     OnDevice(device)->cuIpcCloseMemHandle(address);
+  }
+
+  // Where the pair is not enabled, the driver stages these through the host.
+  std::vector<double> time_copies(int device, int owner, Address target, Address source,
+                                  std::vector<CopyRun> runs) override {
+    const PrimaryContext from(device), to(owner);
+    const OnDevice cu(device);
+    Owned stream(cu->cuStreamDestroy_v2);
+    cu->cuStreamCreate(&stream.handle, CU_STREAM_NON_BLOCKING);
+    return time_with_events(
+        runs, cu->cuEventDestroy_v2, cu->cuEventElapsedTime,
+        [&](void** event) { cu->cuEventCreate(event, 0); },
+        [&](void* event) { cu->cuEventRecord(event, stream.handle); },
+        [&](std::uint64_t size) {
+          cu->cuMemcpyPeerAsync(target, to.get(), source, from.get(), size, stream.handle);
+        },
+        [&] { cu->cuStreamSynchronize(stream.handle); });
   }
 
   // The module lives as long as the context.

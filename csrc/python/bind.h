@@ -50,9 +50,20 @@ inline bool read(PyObject* object, ByteView& value) {
   return true;
 }
 
+// From a list of (size, count).
+inline bool read(PyObject* object, std::vector<CopyRun>& runs) {
+  for (Py_ssize_t at = 0; at < PyList_Size(object); ++at) {
+    unsigned long long size = 0, count = 0;
+    if (!PyArg_Parse(PyList_GetItem(object, at), "(KK)", &size, &count)) return false;
+    runs.push_back({size, count});
+  }
+  return !PyErr_Occurred();
+}
+
 inline PyObject* wrap(std::monostate) { return Py_NewRef(Py_None); }
 inline PyObject* wrap(bool value) { return PyBool_FromLong(value); }
 inline PyObject* wrap(int value) { return PyLong_FromLong(value); }
+inline PyObject* wrap(double value) { return PyFloat_FromDouble(value); }
 inline PyObject* wrap(std::uint64_t value) { return PyLong_FromUnsignedLongLong(value); }
 
 inline PyObject* wrap(const std::string& value) {
@@ -64,7 +75,12 @@ inline PyObject* wrap(const Bytes& value) {
                                    static_cast<Py_ssize_t>(value.size()));
 }
 
-inline PyObject* wrap(const std::vector<std::string>& values) {
+inline PyObject* wrap(const FabricEdge& edge) {
+  return Py_BuildValue("Ni", wrap(edge.model), edge.bandwidth);
+}
+
+template <class Value>
+PyObject* wrap(const std::vector<Value>& values) {
   PyObject* list = PyList_New(0);
   for (auto value = values.begin(); list && value != values.end(); ++value) {
     PyObject* item = wrap(*value);

@@ -48,6 +48,8 @@ PyMethodDef methods[] = {
     TORCH_PEER_METHOD(Memory, share),
     TORCH_PEER_METHOD(Memory, map),
     TORCH_PEER_METHOD(Memory, unmap),
+    TORCH_PEER_METHOD(Memory, time_copies),
+    TORCH_PEER_METHOD(Memory, allocate_on_host),
     TORCH_PEER_METHOD(Memory, load_kernel),
     TORCH_PEER_METHOD(Memory, kernel_copy),
     {nullptr, nullptr, 0, nullptr},

@@ -42,7 +42,7 @@ CUdeviceptr add_block(Block block) {
 
 void check_room(int device, std::size_t size) {
   require(size > 0, CUDA_ERROR_INVALID_VALUE);
-  require(size <= kMemoryBytes && !machine().devices[device].is("full"), CUDA_ERROR_OUT_OF_MEMORY);
+  require(size <= kMemoryBytes && has_room(device, size, state().blocks), CUDA_ERROR_OUT_OF_MEMORY);
 }
 
 // Backed by an anonymous file, which another process can open and which dies with its users.

@@ -10,6 +10,7 @@
 #include "export.h"
 #include "host_state.h"
 #include "machine.h"
+#include "streams.h"
 
 namespace torch_peer::sim {
 
@@ -49,6 +50,7 @@ struct CudaState {
   std::map<CUdeviceptr, std::size_t> reservations;
   std::map<CUmemGenericAllocationHandle, PhysicalMemory> physical;
   CUmemGenericAllocationHandle last_handle = 0;
+  Timeline timeline;
 };
 
 inline void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }

@@ -1,4 +1,4 @@
-// libcuda: copies, and a model of one kernel.
+// libcuda: copies, streams and events, and a model of one kernel.
 #include <cstring>
 
 #include "cuda_state.h"
@@ -69,6 +69,7 @@ int run_copy(const char* function, CUdeviceptr target, CUdeviceptr source, std::
     for (CUdeviceptr end : device_ends) {
       require(size == 0 || block_holding(end, size), CUDA_ERROR_INVALID_VALUE);
     }
+    count_bytes(size);
     copy(context, target, source, size, Engine::kCopy);
   });
 }
@@ -96,6 +97,60 @@ SIM_API int cuMemcpyPeer(CUdeviceptr target, CUcontext, CUdeviceptr source, CUco
   return in_context(__func__, [&](Context& context) {
     copy(context, target, source, size, Engine::kCopy, true);
   });
+}
+
+SIM_API int cuMemcpyPeerAsync(CUdeviceptr target, CUcontext to_context, CUdeviceptr source,
+                              CUcontext from_context, std::size_t size, CUstream handle) {
+  return in_context(__func__, [&](Context& context) {
+    const Block* to = block_holding(target, size);
+    const Block* from = block_holding(source, size);
+    require(to && from, CUDA_ERROR_INVALID_VALUE);
+    require(to_context == &state().contexts[to->owner] &&
+                from_context == &state().contexts[from->owner],
+            CUDA_ERROR_INVALID_CONTEXT);
+    const CopyPath path{from->owner, to->owner, reaches(context, *to) && reaches(context, *from)};
+    if (state().timeline.stream(handle).queue(path, pointer(target), pointer(source), size)) {
+      copy(context, target, source, size, Engine::kCopy, true);
+    }
+  });
+}
+
+SIM_API int cuStreamCreate(CUstream* stream, unsigned flags) {
+  return in_context(__func__, [&](Context& context) {
+    require(stream && flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE);
+    *stream = state().timeline.create_stream(context.device);
+  });
+}
+
+SIM_API int cuStreamSynchronize(CUstream stream) {
+  return in_context(__func__, [&](Context&) { state().timeline.stream(stream).wait(); });
+}
+
+SIM_API int cuStreamDestroy_v2(CUstream stream) {
+  return in_driver(__func__, [&] { state().timeline.destroy_stream(stream); });
+}
+
+// Only events that keep time.
+SIM_API int cuEventCreate(CUevent* event, unsigned flags) {
+  return in_context(__func__, [&](Context& context) {
+    require(event, CUDA_ERROR_INVALID_VALUE);
+    require(flags == 0, CUDA_ERROR_NOT_SUPPORTED);
+    *event = state().timeline.create_event(context.device);
+  });
+}
+
+SIM_API int cuEventRecord(CUevent event, CUstream stream) {
+  return in_context(__func__, [&](Context&) { state().timeline.record(event, stream); });
+}
+
+SIM_API int cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  return in_context(__func__, [&](Context&) {
+    *milliseconds = state().timeline.milliseconds_between(start, end);
+  });
+}
+
+SIM_API int cuEventDestroy_v2(CUevent event) {
+  return in_driver(__func__, [&] { state().timeline.destroy_event(event); });
 }
 
 SIM_API int cuMemsetD8_v2(CUdeviceptr target, unsigned char value, std::size_t size) {

@@ -1,4 +1,4 @@
-// HIP: device memory, IPC, copies, and a model of hiprtc and of one kernel.
+// HIP: device memory, IPC, copies, streams and events, and a model of hiprtc and of one kernel.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -77,8 +77,8 @@ SIM_API int hipMalloc(void** address, std::size_t size) {
     static std::set<int> used;
     const Device& facts = machine().devices[device];
     require(!facts.is("lost"), hipErrorUnknown);
-    const bool has_room = !facts.is("full") && !facts.is("busy") && size <= std::size_t{16} << 30;
-    require(has_room && hip_state().process == getpid(), hipErrorOutOfMemory);
+    const bool fits = !facts.is("busy") && has_room(device, size, hip_state().blocks);
+    require(fits && hip_state().process == getpid(), hipErrorOutOfMemory);
     *address = nullptr;
     if (size == 0) return;
     if (used.insert(device).second) pay_for_context(device);
@@ -140,8 +140,71 @@ SIM_API int hipIpcCloseMemHandle(void* address) {
 }
 
 SIM_API int hipMemcpy(void* target, const void* source, std::size_t size, int) {
-  return on_current(__func__,
-                    [&](int device) { move_bytes(device, target, source, size, Engine::kCopy); });
+  return on_current(__func__, [&](int device) {
+    count_bytes(size);
+    move_bytes(device, target, source, size, Engine::kCopy);
+  });
+}
+
+SIM_API int hipHostMalloc(void** address, std::size_t size, unsigned) {
+  return on_current(__func__, [&](int) {
+    require(address, hipErrorInvalidValue);
+    *address = std::malloc(size);
+    require(*address, hipErrorOutOfMemory);
+  });
+}
+
+SIM_API int hipMemcpyAsync(void* target, const void* source, std::size_t size, int kind,
+                           hipStream_t handle) {
+  return on_current(__func__, [&](int) {
+    require(target && source && kind <= hipMemcpyDefault, hipErrorInvalidValue);
+    Stream& stream = hip_state().timeline.stream(handle);
+    const HipBlock* to = block_holding(target, size);
+    const HipBlock* from = block_holding(source, size);
+    const bool is_direct =
+        !to || !from || (reaches(stream.device, *to) && reaches(stream.device, *from));
+    const CopyPath path{from ? from->owner : kHost, to ? to->owner : kHost, is_direct};
+    if (stream.queue(path, target, source, size)) {
+      move_bytes(stream.device, target, source, size, Engine::kCopy);
+    }
+  });
+}
+
+SIM_API int hipStreamCreate(hipStream_t* stream) {
+  return on_current(__func__, [&](int device) {
+    require(stream, hipErrorInvalidValue);
+    *stream = hip_state().timeline.create_stream(device);
+  });
+}
+
+SIM_API int hipStreamSynchronize(hipStream_t stream) {
+  return on_current(__func__, [&](int) { hip_state().timeline.stream(stream).wait(); });
+}
+
+SIM_API int hipStreamDestroy(hipStream_t stream) {
+  return on_current(__func__, [&](int) { hip_state().timeline.destroy_stream(stream); });
+}
+
+SIM_API int hipEventCreate(hipEvent_t* event) {
+  return on_current(__func__, [&](int device) {
+    require(event, hipErrorInvalidValue);
+    *event = hip_state().timeline.create_event(device);
+  });
+}
+
+SIM_API int hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  return on_current(__func__, [&](int) { hip_state().timeline.record(event, stream); });
+}
+
+SIM_API int hipEventElapsedTime(float* milliseconds, hipEvent_t start, hipEvent_t end) {
+  return on_current(__func__, [&](int) {
+    require(milliseconds, hipErrorInvalidValue);
+    *milliseconds = hip_state().timeline.milliseconds_between(start, end);
+  });
+}
+
+SIM_API int hipEventDestroy(hipEvent_t event) {
+  return on_current(__func__, [&](int) { hip_state().timeline.destroy_event(event); });
 }
 
 // Work is done when it is submitted.

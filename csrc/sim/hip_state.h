@@ -13,6 +13,7 @@
 #include "export.h"
 #include "host_state.h"
 #include "machine.h"
+#include "streams.h"
 
 namespace torch_peer::sim {
 
@@ -34,6 +35,7 @@ struct HipState {
   std::vector<int> visible;
   std::set<std::pair<int, int>> enabled;
   std::map<char*, HipBlock> blocks;
+  Timeline timeline;
 };
 
 // Any call starts the runtime. A forked child goes on with its parent's state, and is not told.

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <fstream>
 
 #include "host_state.h"
 #include "machine.h"
@@ -37,7 +38,29 @@ void become_unreapable() {
   _exit(1);
 }
 
+constexpr std::size_t kLargeBytes = 1 << 20;
+
+// The file's text up to the number that ends it, and that number.
+struct Counter {
+  Counter(int device, const char* name)
+      : path(machine().folder + "/sys/counters/" + name + std::to_string(device)) {
+    std::getline(std::ifstream(path), label, '\0');
+    const std::size_t start = label.rfind(' ') + 1;
+    value = std::atol(label.c_str() + start);
+    label.erase(start);
+  }
+  std::string path, label;
+  long value;
+};
+
+void add_errors(int device, const char* name) {
+  const Counter counter(device, name);
+  std::ofstream(counter.path) << counter.label << counter.value + 1 << '\n';
+}
+
 }  // namespace
+
+long error_count(int device, const char* counter) { return Counter(device, counter).value; }
 
 void move_over_link(int device, int owner, bool writing, Engine engine, void* target,
                     const void* source, std::size_t size) {
@@ -54,7 +77,10 @@ void move_over_link(int device, int owner, bool writing, Engine engine, void* ta
   std::memmove(target, source, size);
   if (fault == "zeros") std::memset(target, 0, size);
   // One bit, in the last byte, so that only a whole comparison finds it.
-  if (fault == "corrupt" && size > 0) static_cast<unsigned char*>(target)[size - 1] ^= 0x10;
+  const bool flips = fault == "corrupt" || (fault == "corrupt_large" && size >= kLargeBytes);
+  if (flips && size > 0) static_cast<unsigned char*>(target)[size - 1] ^= 0x10;
+  if (fault == "link_errors" && size >= kLargeBytes) add_errors(device, "link");
+  if (fault == "pcie_errors" && size >= kLargeBytes) add_errors(device, "pcie");
 }
 
 }  // namespace torch_peer::sim

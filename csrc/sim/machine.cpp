@@ -35,13 +35,20 @@ void read_device(std::istream& in, Device& device) {
   device.name = read_text(in);
   in >> device.pci >> device.has_fabric;
   device.cluster = read_uuid(in);
-  in >> device.clique;
+  in >> device.clique >> device.free_bytes;
   for (const auto& trait : split(read_text(in), ',')) device.traits.insert(trait);
-  device.has_fabric |= device.is("fabric_pending") || device.is("fabric_failed");
+  device.has_fabric |=
+      device.is("fabric_pending") || device.is("fabric_failed") || device.is("fabric_degraded");
 }
 
 void read_link(std::istream& in, Link& link) {
   in >> link.access >> link.atomics >> link.count;
+  for (auto* field :
+       {&link.bandwidth, &link.rate, &link.staged_rate, &link.latency, &link.staged_latency}) {
+    long millionths = 0;
+    in >> millionths;
+    *field = millionths / 1e6;
+  }
   for (auto* field : {&link.kind, &link.pcie_path, &link.refusal, &link.fault}) {
     *field = read_text(in);
   }

@@ -21,6 +21,7 @@ struct Device {
   Uuid cluster;
   unsigned clique;
   std::set<std::string> traits;
+  std::size_t free_bytes;  // for each process
 
   bool is(const char* trait) const { return traits.count(trait) > 0; }
 };
@@ -31,6 +32,10 @@ struct Link {
   std::string kind = "unknown";
   int count = 0;
   std::string pcie_path, refusal, fault;
+  // GB/s: by design, of copies over the link, and of copies through the host.
+  double bandwidth = 0, rate = 0, staged_rate = 0;
+  // Microseconds, likewise.
+  double latency = 0, staged_latency = 0;
 };
 
 struct CallFault {
@@ -73,6 +78,9 @@ enum class Engine { kCopy, kKernel };
 void move_over_link(int device, int owner, bool writing, Engine engine, void* target,
                     const void* source, std::size_t size);
 
+// The number in a file that _torch_peer/sim/sysfs_tree.py names "link" or "pcie" for a device.
+long error_count(int device, const char* counter);
+
 // Thrown inside a vendor function to return an error code from it.
 struct Failure {
   int code;
@@ -90,6 +98,13 @@ int status_of(Body body) {
   } catch (const Failure& failure) {
     return failure.code;
   }
+}
+
+// Whether a device has so many bytes free, beside those of this process's blocks that it owns.
+template <class Blocks>
+bool has_room(int device, std::size_t size, const Blocks& blocks) {
+  for (const auto& [address, block] : blocks) size += block.owner == device ? block.size : 0;
+  return !machine().devices[device].is("full") && size <= machine().devices[device].free_bytes;
 }
 
 inline void check_injected(const char* function, int device = -1) {

@@ -85,6 +85,41 @@ int far_end(Gpu gpu, unsigned link) {
   return ends[link];
 }
 
+// GB/s of one link, by design.
+double link_speed(int device) {
+  double speed = 0;
+  for (int peer = 0; peer < machine().size(); ++peer) {
+    const Link& link = machine().link(device, peer);
+    if (link.count > 0) speed = std::max(speed, link.bandwidth / link.count);
+  }
+  return speed > 0 ? speed : 25;
+}
+
+// Newer GPUs have the fields for each link, and report the signalling rate. Here, those are the
+// ones on a switch, and Blackwell is one with links of 50 GB/s. All errors are on the first link.
+void read_field(Gpu gpu, std::size_t links, nvmlFieldValue_t& field) {
+  const bool is_new = machine().on_nvswitch(gpu.device), is_asleep = gpu.facts().is("links_asleep");
+  const auto is = [&](unsigned id) { return field.fieldId == id; };
+  const auto speed = [&] { return link_speed(gpu.device); };
+  field.valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+  require(links > 0, NVML_ERROR_NOT_SUPPORTED);
+  if (is(NVML_FI_DEV_NVLINK_GET_STATE) && is_new) {
+    field.value = is_asleep ? 2 : 1;
+  } else if (is(is_new ? NVML_FI_DEV_NVLINK_GET_SPEED : NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON)) {
+    const double signalling = is_new && (speed() == 25 || speed() == 50) ? 17.0 / 16 : 1;
+    field.value = is_asleep ? 0 : static_cast<unsigned>(speed() * signalling * 1000);
+  } else {
+    require(field.fieldId != NVML_FI_DEV_NVLINK_GET_STATE, NVML_ERROR_NOT_SUPPORTED);
+    require(is(!is_new        ? NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL
+               : speed() < 50 ? NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY
+                              : NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS),
+            NVML_ERROR_NOT_SUPPORTED);
+    field.valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+    field.value = field.scopeId == 0 ? error_count(gpu.device, "link") : 0;
+  }
+  require(field.scopeId < links, NVML_ERROR_INVALID_ARGUMENT);
+}
+
 void write_text(char* out, unsigned size, const std::string& text) {
   non_null(out);
   require(text.size() < size, NVML_ERROR_INSUFFICIENT_SIZE);
@@ -267,19 +302,22 @@ SIM_API int nvmlDeviceGetNvLinkState(nvmlDevice_t handle, unsigned link, int* ac
   });
 }
 
-// Newer GPUs have the link-state field. Here, those are the ones on a switch.
+SIM_API int nvmlDeviceGetNvLinkVersion(nvmlDevice_t handle, unsigned link, unsigned* version) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    far_end(gpu, link);
+    const double speed = link_speed(gpu.device);
+    *non_null(version) = speed < 25   ? NVML_NVLINK_VERSION_1_0
+                         : speed < 50 ? NVML_NVLINK_VERSION_2_0
+                                      : NVML_NVLINK_VERSION_5_0;
+  });
+}
+
 SIM_API int nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count, nvmlFieldValue_t* values) {
   return on_gpu(__func__, handle, [&](Gpu gpu) {
     non_null(values);
     const std::size_t links = far_ends(physical(gpu)).size();
-    const bool has_field = machine().on_nvswitch(gpu.device);
     for (nvmlFieldValue_t* value = values; value != values + count; ++value) {
-      value->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
-      value->value = gpu.facts().is("links_asleep") ? 2 : 1;
-      value->nvmlReturn = value->scopeId < links ? 0 : int{NVML_ERROR_INVALID_ARGUMENT};
-      if (value->fieldId != NVML_FI_DEV_NVLINK_GET_STATE || !has_field) {
-        value->nvmlReturn = NVML_ERROR_NOT_SUPPORTED;
-      }
+      value->nvmlReturn = status_of([&] { read_field(gpu, links, *value); });
     }
   });
 }
@@ -307,7 +345,8 @@ SIM_API int nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t handle, nvmlGpuFabricInfo_v
     info->cliqueId = device.clique;
     info->state = device.is("fabric_pending") ? NVML_GPU_FABRIC_STATE_IN_PROGRESS
                                               : NVML_GPU_FABRIC_STATE_COMPLETED;
-    info->healthMask = 0;
+    // A 2 means "false" in each of four fields, and a 1 at bit 8 means "well configured".
+    info->healthMask = device.is("fabric_degraded") ? 0x1a9 : 0x1aa;
   });
 }
 

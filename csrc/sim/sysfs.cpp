@@ -22,8 +22,8 @@ namespace {
 const char* redirected(const char* path, char (&buffer)[PATH_MAX]) {
   if (!path || (std::strncmp(path, "/sys/", 5) && std::strncmp(path, "/dev/dri", 8))) return path;
   const char* folder = std::getenv("TORCH_PEER_SIMULATION");
-  for (const char* parent :
-       {"/sys/bus/pci/devices/", "/sys/class/", "/sys/devices/", "/sys/module/", "/dev/"}) {
+  for (const char* parent : {"/sys/bus/pci/devices/", "/sys/bus/pci/drivers/", "/sys/class/",
+                             "/sys/devices/", "/sys/module/", "/dev/"}) {
     const std::size_t start = std::strlen(parent);
     if (!folder || std::strncmp(path, parent, start) != 0) continue;
     const std::size_t length = std::strcspn(path + start, "/");

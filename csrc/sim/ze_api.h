@@ -62,12 +62,24 @@ struct ze_context_dditable_t {
 };
 
 struct ze_command_list_dditable_t {
-  void* unused0;
+  void* pfnCreate;
   void* pfnCreateImmediate;
-  void* unused1[6];
+  void* pfnDestroy;
+  void* pfnClose;
+  void* unused0;
+  void* pfnAppendWriteGlobalTimestamp;
+  void* pfnAppendBarrier;
+  void* unused1;
   void* pfnAppendMemoryCopy;
   void* unused2[13];
   void* pfnAppendLaunchKernel;
+};
+
+struct ze_command_queue_dditable_t {
+  void* pfnCreate;
+  void* pfnDestroy;
+  void* pfnExecuteCommandLists;
+  void* pfnSynchronize;
 };
 
 struct ze_module_dditable_t {
@@ -85,6 +97,8 @@ struct ze_kernel_dditable_t {
 struct ze_mem_dditable_t {
   void* unused;
   void* pfnAllocDevice;
+  void* pfnAllocHost;
+  void* pfnFree;
 };
 
 }  // namespace torch_peer::sim

@@ -149,6 +149,10 @@ SIM_API int zeDeviceGetProperties(ze_device_handle_t handle, ze_device_propertie
     out->deviceId = 0x0bd5;
     out->flags = device.is("integrated") ? int{ZE_DEVICE_PROPERTY_FLAG_INTEGRATED} : 0;
     std::memset(out->unused, 0, sizeof out->unused);
+    const bool in_ticks = out->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2;
+    out->timerResolution = in_ticks ? kTicksPerSecond : 1'000'000'000 / kTicksPerSecond;
+    out->timestampValidBits = kTimestampBits;
+    out->kernelTimestampValidBits = 32;
     std::memcpy(out->uuid, device.uuid.data(), sizeof out->uuid);
     if (root_at(handle).whole_card) out->uuid[15] = 0;  // the last byte numbers the tile
     std::snprintf(out->name, sizeof out->name, "%s", device.name.c_str());
@@ -231,6 +235,9 @@ SIM_API int zeFabricEdgeGetPropertiesExp(ze_fabric_edge_handle_t edge,
     const char* over_xelink = link.count > 0 ? "XeLink" : "MDFI-XeLink";
     std::snprintf(out->model, sizeof out->model, "%s",
                   link.kind == "same_card" ? "MDFI" : over_xelink);
+    const bool has_rate = link.kind == "xelink";
+    out->bandwidth = has_rate ? std::uint32_t(link.bandwidth / std::max(link.count, 1) + 0.5) : 0;
+    out->bandwidthUnit = has_rate ? int{ZE_BANDWIDTH_UNIT_BYTES_PER_NANOSEC} : 0;
   });
 }
 

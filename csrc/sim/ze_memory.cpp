@@ -1,4 +1,5 @@
 // Level Zero: contexts, device memory and synchronous copies.
+#include <cstdlib>
 #include <cstring>
 
 #include "ze_state.h"
@@ -69,13 +70,38 @@ SIM_API int zeMemAllocDevice(ze_context_handle_t context,
     require(description->flags <= 7, ZE_RESULT_ERROR_INVALID_ENUMERATION);
     require(size > 0 && size <= kLargestAllocation, ZE_RESULT_ERROR_UNSUPPORTED_SIZE);
     require((alignment & (alignment - 1)) == 0, ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT);
-    require(!machine().devices[device].is("full"), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
-    ZeBlock block{std::vector<unsigned char>(size), device, {device}};
+    require(has_room(device, size, ze_state().blocks), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
+    ZeBlock block{std::vector<unsigned char>(size), size, device, {device}};
     unsigned char* address = block.bytes.data();
     ze_state().blocks.emplace(address, std::move(block));
     *out = address;
     log_event("allocated", device);
   });
+}
+
+SIM_API int zeMemAllocHost(ze_context_handle_t context, const ze_host_mem_alloc_desc_t* description,
+                           std::size_t size, std::size_t alignment, void** out) {
+  return in_ze(__func__, [&] {
+    check_handle(context);
+    check_pointers(description, out);
+    require(size > 0 && size <= kLargestAllocation, ZE_RESULT_ERROR_UNSUPPORTED_SIZE);
+    require((alignment & (alignment - 1)) == 0, ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT);
+    *out = std::malloc(size);
+    require(*out, ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY);
+  });
+}
+
+SIM_API int zeMemFree(ze_context_handle_t context, void* address) {
+  return in_ze(__func__, [&] {
+    check_handle(context);
+    check_pointers(address);
+    if (!ze_state().blocks.erase(static_cast<unsigned char*>(address))) std::free(address);
+  });
+}
+
+int ze_owner(const void* address) {
+  const ZeBlock* block = block_holding(address, 0);
+  return block ? block->owner : kHost;
 }
 
 SIM_API int zeContextMakeMemoryResident(ze_context_handle_t context, ze_device_handle_t handle,
@@ -121,8 +147,15 @@ void ze_move(int device, void* target, const void* source, std::size_t size, Eng
 SIM_API int zeCommandListAppendMemoryCopy(ze_command_list_handle_t commands, void* target,
                                           const void* source, std::size_t size, ze_event_handle_t,
                                           std::uint32_t wait_count, ze_event_handle_t* waits) {
+  if (status_of([&] { root_at(commands); }) != 0) {  // then it is not an immediate list
+    return in_ze(__func__, [&] {
+      check_pointers(target, source);
+      ze_append(commands, {target, source, size});
+    });
+  }
   return on_root(__func__, commands, [&](int device) {
     require(waits || wait_count == 0, ZE_RESULT_ERROR_INVALID_SIZE);
+    count_bytes(size);
     ze_move(device, target, source, size, Engine::kCopy);
   });
 }

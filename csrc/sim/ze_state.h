@@ -11,6 +11,7 @@
 #include "export.h"
 #include "host_state.h"
 #include "machine.h"
+#include "streams.h"
 #include "ze_api.h"
 
 namespace torch_peer::sim {
@@ -24,19 +25,41 @@ struct RootDevice {
 
 struct ZeBlock {
   std::vector<unsigned char> bytes;
+  std::size_t size;
   int owner;
   std::set<int> resident_on;
 };
+
+// A copy, or with no source a barrier, or with no source and a target a timestamp.
+struct ZeCommand {
+  void* target;
+  const void* source;
+  std::size_t size;
+};
+
+// A list that is not immediate.
+struct ZeList {
+  int device;
+  bool is_closed = false;
+  std::vector<ZeCommand> commands = {};
+};
+
+// The clock of Intel's Max series.
+inline constexpr std::uint64_t kTicksPerSecond = 12'500'000, kTimestampBits = 36;
 
 struct ZeState {
   pid_t process;
   std::mutex mutex;
   std::vector<RootDevice> roots;
   std::map<const unsigned char*, ZeBlock> blocks;
+  std::map<void*, ZeList> lists;
 };
 
 ZeState& ze_state();
 const RootDevice& root_at(void* handle);
+// The device that has this memory, or kHost.
+int ze_owner(const void* address);
+void ze_append(ze_command_list_handle_t list, ZeCommand command);
 void ze_move(int device, void* target, const void* source, std::size_t size, Engine engine);
 
 // ze_api.h gives these codes. Without the loader's validation layer, a real driver may crash.

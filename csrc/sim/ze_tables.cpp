@@ -55,9 +55,22 @@ SIM_API int zeGetContextProcAddrTable(int, ze_context_dditable_t* table) {
 }
 
 SIM_API int zeGetCommandListProcAddrTable(int, ze_command_list_dditable_t* table) {
+  SIM_ENTRY(zeCommandList, Create);
   SIM_ENTRY(zeCommandList, CreateImmediate);
+  SIM_ENTRY(zeCommandList, Destroy);
+  SIM_ENTRY(zeCommandList, Close);
+  SIM_ENTRY(zeCommandList, AppendWriteGlobalTimestamp);
+  SIM_ENTRY(zeCommandList, AppendBarrier);
   SIM_ENTRY(zeCommandList, AppendMemoryCopy);
   SIM_ENTRY(zeCommandList, AppendLaunchKernel);
+  return 0;
+}
+
+SIM_API int zeGetCommandQueueProcAddrTable(int, ze_command_queue_dditable_t* table) {
+  SIM_ENTRY(zeCommandQueue, Create);
+  SIM_ENTRY(zeCommandQueue, Destroy);
+  SIM_ENTRY(zeCommandQueue, ExecuteCommandLists);
+  SIM_ENTRY(zeCommandQueue, Synchronize);
   return 0;
 }
 
@@ -75,6 +88,8 @@ SIM_API int zeGetKernelProcAddrTable(int, ze_kernel_dditable_t* table) {
 
 SIM_API int zeGetMemProcAddrTable(int, ze_mem_dditable_t* table) {
   SIM_ENTRY(zeMem, AllocDevice);
+  SIM_ENTRY(zeMem, AllocHost);
+  SIM_ENTRY(zeMem, Free);
   return 0;
 }
 
@@ -82,7 +97,6 @@ SIM_API int zeGetMemProcAddrTable(int, ze_mem_dditable_t* table) {
 #define SIM_EMPTY_TABLE(name) \
   SIM_API int name##ProcAddrTable(int, void*) { return 0; }
 
-SIM_EMPTY_TABLE(zeGetCommandQueue)
 SIM_EMPTY_TABLE(zeGetEventExp)
 SIM_EMPTY_TABLE(zeGetEventPool)
 SIM_EMPTY_TABLE(zeGetEvent)

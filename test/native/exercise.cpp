@@ -64,11 +64,12 @@ void transfer(const std::string& vendor) {
     backend.enable_peer(0, 1);
     EXPECT(!error_of([&] { memory.map(0, handle, data.size()); }).empty());
   } else {
-    EXPECT(backend.fabric_edges(0, 1) == std::vector<std::string>{"XeLink"});
+    EXPECT(backend.fabric_edges(0, 1).at(0).model == "XeLink");
     memory.unmap(0, memory.map(0, handle, data.size()), data.size());
   }
   memory.kernel_copy(0, memory.load_kernel(0), near, far, data.size());
   memory.copy(0, near, far, data.size());
+  EXPECT(memory.time_copies(0, 1, far, near, {{data.size(), 2}, {16, 1}}).at(1) > 0);
   EXPECT(memory.download(0, near, data.size()) == data && backend.current_device() == 0);
 }
 

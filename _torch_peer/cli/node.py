@@ -1,0 +1,176 @@
+"""The commands that move bytes: --verify, --measure and check."""
+
+from collections.abc import Callable
+
+from .. import machine_file, ranges
+from ..backend import Backend
+from ..fields import one_per_line
+from ..health import check as health
+from ..health.examine import Examination, examine
+from ..health.findings import NodeFinding
+from ..health.nccl import ignored_settings
+from ..model import ECHO, Topology
+from . import dot, text
+from .labels import Outcome, link_label
+from .layout import (
+    GREEN,
+    RED,
+    YELLOW,
+    explained,
+    grouped,
+    listed,
+    matrix,
+    page,
+    show_progress,
+    table,
+    wrap,
+)
+
+_STATUSES = {True: "healthy", False: "faulty", None: "inconclusive"}
+
+
+def report(
+    open_backend: Callable[[], Backend], timeout: float, verifies: bool, measures: bool, form: str
+) -> tuple[str, Outcome, str | None]:
+    """The output, the outcome, and what kept the machine from being described."""
+    node = examine(open_backend, timeout, verifies, measures, show_progress)
+    if form == "json":
+        output = machine_file.dump(node.machine)
+    elif form == "dot":
+        output = dot.render(node.machine, node.verification)
+    else:
+        more = _measured(node)
+        if node.faulty and verifies:
+            vendor = node.machine.vendor
+            more += [
+                _findings(list(ignored_settings(vendor)) if vendor else []),
+                _way_forward(node),
+            ]
+        output = text.render(node.machine, node.verification, more)
+    found = node.measurements._found.values() if node.measurements else ()
+    has_gaps = any(outcome.is_untested for outcome in node.outcomes.values())
+    has_gaps = has_gaps or any(each.bandwidth is None for each in found)
+    return (
+        output,
+        False if node.faulty else None if has_gaps or node.problem else True,
+        node.problem,
+    )
+
+
+def check(
+    open_backend: Callable[[], Backend],
+    timeout: float,
+    measures: bool,
+    known_good: Topology | None,
+    form: str,
+) -> tuple[str, Outcome]:
+    node = examine(open_backend, timeout, True, measures, show_progress)
+    findings = health.findings(node, known_good)
+    severities = {finding.severity for finding in findings}
+    outcome = False if "fault" in severities else None if "inconclusive" in severities else True
+    if form == "json":
+        return _as_json(node, findings, _STATUSES[outcome]), outcome
+    topology, verified = node.machine.topology, len(node.outcomes) - len(node.unverified)
+    claimed = sum(link.access for link in topology._peer_links().values())
+    summary = [
+        f"{_STATUSES[outcome].upper()}: {len(topology.devices)} {topology.device_type} devices; "
+        f"{verified} of the {claimed} pairs with access are verified",
+        *text.driver_and_masks(node.machine),
+    ]
+    has_faulty_part = node.faulty or any(f.code == "gpu_lost" for f in findings)
+    sections = [summary, _findings(findings), _way_forward(node) if has_faulty_part else []]
+    return page(sections + _measured(node)[:2], node.machine.is_simulated), outcome
+
+
+def _findings(findings: list[NodeFinding]) -> list[str]:
+    lines = []
+    for finding in findings:
+        about = listed(finding.pairs) or ranges.as_text(finding.devices)
+        subject = f": {'pairs' if finding.pairs else 'devices'} {about}" if about else ""
+        lines += wrap(f"{finding.severity} {finding.code}{subject}", 2)
+        lines += wrap(finding.evidence, 4) + wrap(f"To try: {finding.remedy}", 4)
+    return ["Findings", *lines] if lines else []
+
+
+def _way_forward(node: Examination) -> list[str]:
+    groups, setting = health.way_forward(node)
+    lines = ["Without root", "  These groups have only verified pairs:"]
+    lines += [
+        f"    [{ranges.as_text(group)}]  {mask or ''}".rstrip() for group, mask in groups.items()
+    ]
+    if setting:
+        lines += ["  Or, to use all GPUs and keep NCCL off the faulty pairs:", f"    {setting}"]
+    return lines
+
+
+def _measured(node: Examination) -> list[list[str]]:
+    if not node.measurements:
+        return []
+    found, links = node.measurements._found, node.machine.topology._peer_links()
+    cells = {
+        pair: (text.span([m.bandwidth]) + "*" * m.staged, YELLOW if m.staged else GREEN)
+        if m.bandwidth
+        else ("?", RED)
+        for pair, m in found.items()
+    }
+    title = text.rates_title("Measured GB/s, from the row's device to the column's", node.machine)
+    legend = ["", "  *    through the host"] * any(
+        m.staged and bool(m.bandwidth) for m in found.values()
+    )
+    rows = [["Link", "Pairs", "Nominal", "Measured", "Share", "Through the host", "Latency (us)"]]
+    kinds = grouped(
+        ((m.staged, link_label(links[p]), links[p].bandwidth or 0), m)
+        for p, m in found.items()
+        if m.bandwidth
+    )
+    for (staged, label, nominal), alike in sorted(kinds.items()):
+        rates = [m.bandwidth or 0 for m in alike]
+        shares = (
+            text.span([round(100 * rate / nominal) or 1 for rate in rates]) + "%" if nominal else ""
+        )
+        rows.append(
+            [
+                label + ", staged" * staged,
+                str(len(alike)),
+                text.span([nominal], 4),
+                text.span(rates),
+                shares,
+                text.span([m._host_bandwidth for m in alike]),
+                text.span([m.latency for m in alike], 2),
+            ]
+        )
+    doubts = ((m.reason, pair) for pair, m in found.items() if m.reason)
+    grid = matrix(len(node.machine.topology.devices), cells)
+    return [[title, *grid, *legend], table(rows), explained("Not measured in full", doubts)]
+
+
+def _as_json(node: Examination, findings: list[NodeFinding], status: str) -> str:
+    machine, (groups, setting) = node.machine, health.way_forward(node)
+    document = {
+        "status": status,
+        "simulated": machine.is_simulated,
+        **({"description": ECHO} if machine.is_simulated else {}),
+        "driver": machine.driver,
+        "masks": machine.masks,
+        "devices": [
+            {"index": d.index, "name": d.name, "uuid": d.uuid, "pci_address": d.pci_address}
+            for d in machine.topology.devices
+        ],
+        "findings": [{"code": f.code, "severity": f.severity, **f._asdict()} for f in findings],
+        "verified_groups": [{"devices": group, "mask": mask} for group, mask in groups.items()],
+        "nccl_setting": setting,
+        "measurements": [
+            {
+                "from": a,
+                "to": b,
+                "nominal": machine.topology._rows[a][b].bandwidth,
+                "bandwidth": found.bandwidth,
+                "latency": found.latency,
+                "staged": found.staged,
+                "host_bandwidth": found._host_bandwidth,
+                "reason": found.reason,
+            }
+            for (a, b), found in (node.measurements._found.items() if node.measurements else ())
+        ],
+    }
+    return one_per_line(document)

@@ -1,0 +1,43 @@
+"""torch-peer select."""
+
+from collections.abc import Callable
+
+from ..backend import Backend
+from ..deadline import Background, Deadline
+from ..describe import describe
+from ..errors import PeerError
+from ..selection.choose import best_set, mask_line
+from .layout import show_progress
+
+
+def by_claims(open_backend: Callable[[], Backend], count: int, timeout: float) -> str:
+    def line() -> str:
+        backend = open_backend()
+        machine = describe(backend, range(backend.device_count()))
+        return mask_line(backend, machine, best_set(machine, count))
+
+    return Background(line).result(Deadline(timeout))
+
+
+def by_test(
+    open_backend: Callable[[], Backend], count: int, timeout: float
+) -> tuple[str, str | None]:
+    """The line, and why some pair of the set is untested, if one is."""
+    from ..health.examine import examine
+    from ..verify.rules import BY_FLAG, verdict_of
+
+    node = examine(open_backend, timeout, True, False, show_progress)
+    if node.problem:
+        raise PeerError(node.problem)
+    machine = node.machine.topology
+    chosen = best_set(
+        machine, count, {pair for pair, found in node.outcomes.items() if found.rule.vetoes}
+    )
+    doubts = (
+        found
+        for pair, found in node.outcomes.items()
+        if found.is_untested and set(pair) <= set(chosen)
+    )
+    return mask_line(node.backend, machine, chosen), next(
+        (verdict_of(found, BY_FLAG).reason for found in doubts), None
+    )

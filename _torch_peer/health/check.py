@@ -1,0 +1,108 @@
+"""From an examination to findings, and to what a user without root can do about them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..errors import PeerError
+from ..model import Topology
+from ..selection import choose
+from ..vendor import LOST
+from ..verify.rules import BY_FLAG, Cause, verdict_of
+from . import expected, nccl, speeds, wiring
+from .examine import Examination
+from .findings import NodeFinding, merged, of_pair
+
+_CODES = {
+    Cause.WRONG_BYTES: "transfer_corrupt",
+    Cause.WRONG_LARGE_BYTES: "transfer_corrupt",
+    Cause.LINK_ERROR: "transfer_failed",
+    Cause.HUNG: "transfer_hung",
+    Cause.LOST_GPU: "gpu_lost",
+}
+_RESET = "read the kernel log; reset the GPU, or reboot"
+_AGAIN = "check again with the GPUs idle, --verbose and a longer --timeout"
+
+
+class WayForward(NamedTuple):
+    #: Devices whose pairs are all verified, each with the line that selects them, if there is one.
+    groups: dict[tuple[int, ...], str | None]
+    nccl_setting: str | None
+
+
+def findings(node: Examination, known_good: Topology | None) -> list[NodeFinding]:
+    lost = list(_lost(node))
+    found = [*_transfers(node), *_measurements(node)]
+    if node.problem:
+        found.append(NodeFinding("unread", node.problem, _AGAIN))
+    else:
+        found += [*wiring.findings(node.machine), *_fabrics(node)]
+        found += expected.findings(node.machine.topology, known_good) if known_good else ()
+    found += nccl.ignored_settings(node.machine.vendor) if node.machine.vendor else ()
+    # All else that is wrong with a lost GPU follows from that.
+    gone = {device for finding in lost for device in finding.devices}
+    return list(merged(lost + [finding for finding in found if gone.isdisjoint(finding.devices)]))
+
+
+def way_forward(node: Examination) -> WayForward:
+    topology, vendor = node.machine.topology, node.machine.vendor
+    groups: dict[tuple[int, ...], str | None] = dict.fromkeys(
+        choose.groups(topology, node.unverified)
+    )
+    for group in groups if not node.problem else ():
+        with suppress(PeerError):
+            groups[group] = choose.mask_line(node.backend, topology, group)
+    # Whether a pair is used is not a matter of NCCL's level once its GPU is lost.
+    faulty = {pair for pair in node.faulty if node.outcomes[pair].cause is not Cause.LOST_GPU}
+    faulty = {pair for pair in faulty if topology._rows[pair[0]][pair[1]].access}
+    good = node.outcomes.keys() - node.unverified
+    return WayForward(groups, nccl.setting(vendor, topology, faulty, good) if vendor else None)
+
+
+def _lost(node: Examination) -> Iterator[NodeFinding]:
+    traits = enumerate(node.machine.topology._traits)
+    lost = {index for index, its_own in traits if LOST in its_own}
+    readings = node.after or node.before
+    for address, listed in readings.off_the_bus.items() if readings else ():
+        lost.update(listed)
+        if not listed:
+            evidence = (
+                f"the card at {address} has fallen off the bus, and the driver does not list it"
+            )
+            yield NodeFinding(
+                "masked_gpu_lost" if node.machine.masks else "gpu_lost", evidence, _RESET
+            )
+    if lost:
+        yield NodeFinding(
+            "gpu_lost", "the GPU has stopped responding, or fallen off the bus", _RESET, tuple(lost)
+        )
+
+
+def _fabrics(node: Examination) -> Iterator[NodeFinding]:
+    if node.before is None:
+        yield NodeFinding("unread", "the driver did not give the state of the GPUs", _AGAIN)
+    for index, why in node.before.unread_fabrics.items() if node.before else ():
+        yield NodeFinding("unread", f"its state could not be read: {why}", _AGAIN, (index,))
+
+
+def _transfers(node: Examination) -> Iterator[NodeFinding]:
+    for pair, outcome in node.outcomes.items():
+        if outcome.is_fault:
+            remedy = outcome.advice or "read the kernel log"
+            yield of_pair(_CODES[outcome.cause], str(outcome.reason), remedy, pair)
+        elif outcome.is_untested:
+            yield of_pair("untested", str(verdict_of(outcome, BY_FLAG).reason), _AGAIN, pair)
+
+
+def _measurements(node: Examination) -> Iterator[NodeFinding]:
+    if node.measurements is None:
+        return
+    faulty = node.faulty
+    for pair, found in node.measurements._found.items():
+        if found.reason and pair not in faulty:
+            yield of_pair("unmeasured", found.reason, _AGAIN, pair)
+    yield from speeds.findings(node.machine.topology, node.measurements)
+    if node.before and node.after:
+        yield from speeds.rising_errors(node.before.error_counts, node.after.error_counts)
+    else:
+        yield NodeFinding("unread", "the driver did not give its error counters", _AGAIN)

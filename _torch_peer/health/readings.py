@@ -1,0 +1,46 @@
+"""What a health check reads from a node beyond its topology."""
+
+from typing import NamedTuple
+
+from .. import sysfs
+from ..backend import Backend
+from ..describe import places_of
+from ..vendor import ErrorCount
+
+_PCIE_COUNTERS = {
+    "correctable PCIe errors": ("aer_dev_correctable", "TOTAL_ERR_COR"),
+    "non-fatal PCIe errors": ("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL"),
+    "fatal PCIe errors": ("aer_dev_fatal", "TOTAL_ERR_FATAL"),
+}
+
+
+class Readings(NamedTuple):
+    error_counts: dict[int, dict[str, ErrorCount]]
+    #: Why a device's fabric could not be read.
+    unread_fabrics: dict[int, str]
+    #: The vendor's cards that no longer answer, by address, and their devices if any are listed.
+    off_the_bus: dict[str, list[int]]
+
+
+def read(backend: Backend) -> Readings:
+    vendor = backend.vendor
+    if vendor is None:
+        return Readings({}, {}, {})
+    identities = {index: backend.identity(index) for index in range(backend.device_count())}
+    with backend.wiring(identities) as wiring:
+        counts = {index: wiring.error_counts(index) for index in identities}
+        failures = {index: wiring.failure(index) for index in identities}
+    for index, place in places_of(vendor, identities).items():
+        for name, counter in _PCIE_COUNTERS.items():
+            found = [n for at in place.at_slot if (n := sysfs.number(at, *counter)) is not None]
+            counts[index] |= {name: ErrorCount(sum(found))} if found else {}
+    # A driver may leave a lost GPU out of its list. The kernel still has it.
+    cards: dict[str, list[int]] = {a: [] for m in vendor.kernel_modules for a in sysfs.bound_to(m)}
+    for index, identity in identities.items():
+        if identity.pci_address:
+            cards.setdefault(vendor.card_address(identity.pci_address), []).append(index)
+    return Readings(
+        counts,
+        {index: str(why) for index, why in failures.items() if why and not why.is_not_offered},
+        {address: listed for address, listed in cards.items() if sysfs.has_left_the_bus(address)},
+    )

@@ -1,0 +1,107 @@
+"""Faults that show in a machine's description. A link that is idle or absent by design is none."""
+
+from collections.abc import Iterator
+
+from .. import ranges
+from ..describe import note_on
+from ..machine_file import Machine
+from ..model import Device, Topology, islands
+from ..vendor import Vendor
+from ..vendors import FAST_LINKS
+from .findings import NodeFinding, of_pair
+
+# Bridges join at most four cards, so a spare card beside so few is nothing unusual.
+_MOST_BRIDGED = 4
+_RESEAT = "reseat the card and any riser, and look at the slot's settings in the firmware"
+
+
+def findings(machine: Machine) -> Iterator[NodeFinding]:
+    topology, vendor = machine.topology, machine.vendor
+    yield from _links(topology, vendor)
+    for device in topology.devices:
+        like = [other for other in topology.devices if other.name == device.name]
+        yield from _pcie_width(device, like)
+        yield from _switch_links(topology, device, like)
+        yield from _fallback(topology, device, like)
+        if vendor:
+            yield from _traits(vendor, topology, device)
+            yield from _peer_limit(vendor, topology, device)
+
+
+def _links(topology: Topology, vendor: Vendor | None) -> Iterator[NodeFinding]:
+    isolated = set()
+    for device in topology.devices:
+        if vendor and (why := vendor.isolation(device.uuid or "")):
+            isolated.add(device.index)
+            remedy = "nothing, if that is intended"
+            yield NodeFinding(
+                "isolated", f"its links are not judged: {why}", remedy, (device.index,)
+            )
+    for pair, link in topology._peer_links().items():
+        if link.kind in FAST_LINKS and not link.access:
+            evidence = f"a link of the kind {link.kind} is up, but {link.reason}"
+            remedy = f"undo any driver setting against peer access; {FAST_LINKS[link.kind].advice}"
+            yield of_pair("fast_link_no_access", evidence, remedy, pair)
+        if link.kind == "unknown" and isolated.isdisjoint(pair):
+            yield of_pair(
+                "unread", "the link could not be read", "run it with --verbose to see why", pair
+            )
+
+
+def _traits(vendor: Vendor, topology: Topology, device: Device) -> Iterator[NodeFinding]:
+    for trait in topology._traits[device.index]:
+        if known := vendor.trait_findings.get(trait):
+            evidence = f"the GPU {note_on(vendor, [trait])}"
+            yield NodeFinding(known.code, evidence, known.remedy, (device.index,))
+
+
+def _pcie_width(device: Device, like: list[Device]) -> Iterator[NodeFinding]:
+    """A narrow slot lowers the maximum too, and so is not found."""
+    width, most = (device.pcie.width, device.pcie.max_width) if device.pcie else (None, None)
+    if width and most and width < most:
+        evidence = f"its PCIe link has trained at x{width} of x{most}"
+        widest = max(other.pcie.width or 0 for other in like if other.pcie)
+        if widest > width:
+            evidence += f", and a like GPU has x{widest}"
+        code = "pcie_narrow" if widest > width else "pcie_below_maximum"
+        yield NodeFinding(code, evidence, _RESEAT, (device.index,))
+
+
+def _on_switch(topology: Topology, device: int) -> dict[int, int]:
+    """Its peers through a switch, each with the links of whichever of the two has fewer."""
+    row = enumerate(topology._rows[device])
+    return {b: k.count or 0 for b, k in row if k.kind in FAST_LINKS and FAST_LINKS[k.kind].hub}
+
+
+def _switch_links(topology: Topology, device: Device, like: list[Device]) -> Iterator[NodeFinding]:
+    own = _on_switch(topology, device.index)
+    others = (_on_switch(topology, other.index) for other in like if other.index in own)
+    most = max((max(counts.values()) for counts in others), default=0)
+    if own and max(own.values()) < most:
+        fast = FAST_LINKS[topology._rows[device.index][next(iter(own))].kind]
+        evidence = f"it has {max(own.values())} links to the {fast.hub}, and like GPUs have {most}"
+        yield NodeFinding("links_down", evidence, fast.advice, (device.index,))
+
+
+def _fallback(topology: Topology, device: Device, like: list[Device]) -> Iterator[NodeFinding]:
+    rows = topology._rows
+    if any(link.kind in FAST_LINKS for link in rows[device.index]):
+        return
+    over_pcie = [other.index for other in like if rows[device.index][other.index].kind == "pcie"]
+    cards = [card[0] for card in islands(over_pcie, lambda a, b: rows[a][b].kind == "same_card")]
+    joined = max(islands(cards, lambda a, b: rows[a][b].kind in FAST_LINKS), key=len, default=[])
+    if len(joined) > 1:
+        kind = rows[joined[0]][joined[1]].kind
+        if FAST_LINKS[kind].hub or len(joined) > _MOST_BRIDGED:
+            evidence = f"it has only PCIe, while the like GPUs {ranges.as_text(joined)} have {kind}"
+            yield NodeFinding(
+                "fell_back_to_pcie", evidence, FAST_LINKS[kind].advice, (device.index,)
+            )
+
+
+def _peer_limit(vendor: Vendor, topology: Topology, device: Device) -> Iterator[NodeFinding]:
+    peers, limit = sum(link.access for link in topology._rows[device.index]), vendor.peer_limit
+    if limit and peers > limit and not _on_switch(topology, device.index):
+        evidence = f"the driver claims {peers} peers for it, and can connect only {limit} at a time"
+        remedy = f"give a job that enables every pair at most {limit + 1} GPUs"
+        yield NodeFinding("peer_limit", evidence, remedy, (device.index,))

@@ -1,0 +1,142 @@
+"""Measures pairs, one at a time. Faults go to the evidence; speeds are never kept."""
+
+import itertools
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from .. import host
+from ..backend import Backend
+from ..model import Pair
+from ..native import NativeBackend
+from ..verify import rules
+from ..verify.cache import Cache, KeyPair
+from ..verify.evidence import Evidence
+from ..verify.probe import Needs, Probe, StepError
+from ..verify.rules import Cause, Finding, Request
+from ..verify.run import ask, no_test_for
+from ..verify.survey import Survey
+from ..verify.transfers import finding_of
+from .job import LinkTimer, Timing
+from .result import Measurement, Measurements
+from .worker import PIECE
+
+#: It lasts 90 microseconds on the fastest link there is.
+_COPY_BYTES = 64 * PIECE
+#: Of one copy for each pair. Past 16 GPUs, copies shrink to keep the time in bounds.
+_ROUND_BYTES = 16 << 30
+_LATE = Finding(Cause.OUT_OF_TIME, "the time ran out before this pair was measured")
+_WAITED = Finding(Cause.OUT_OF_TIME, "the time ran out while another process measured links here")
+
+
+def measure(
+    backend: Backend, indices: Sequence[int], request: Request, remedies: rules.Remedies
+) -> tuple[Measurements, dict[Pair, Finding]]:
+    """It also returns why each pair without figures has none, and what stands of mended pairs."""
+    pairs = list(itertools.permutations(indices, 2))
+    keys, evidence, known, claimed = ask(backend, pairs, request)
+    staged = {pair for pair, finding in known.items() if finding.cause is Cause.NO_ACCESS}
+    # Only a measurement can show that these are mended. Other faults would only repeat.
+    suspect = {pair for pair, finding in known.items() if finding.cause is Cause.WRONG_LARGE_BYTES}
+    wanted = sorted(claimed | staged | suspect)
+    findings = {pair: known.get(pair, rules.UNANSWERED) for pair in set(pairs) - set(wanted)}
+    size = _COPY_BYTES
+    while size > PIECE and size * len(pairs) > _ROUND_BYTES:
+        size //= 2
+    timings: dict[Pair, Timing] = {}
+    if evidence is None:
+        findings |= dict.fromkeys(wanted, no_test_for(backend))
+    elif wanted:
+        assert isinstance(backend, NativeBackend)
+        pair_of = {keys[pair]: pair for pair in wanted}
+        timing = request._replace(deadline=request.deadline.with_reserve(0.3))
+        with _alone(evidence, timing) as is_alone:
+            results = _time(backend, list(pair_of), {keys[p] for p in staged}, size, timing)
+            for key_pair, result in results if is_alone else ():
+                pair = pair_of[key_pair]
+                if isinstance(result, Timing):
+                    timings[pair] = result
+                    if pair in suspect and result.size == size:
+                        evidence.record({key_pair: Finding(Cause.LARGE_PASSED)})
+                        evidence.save(request.deadline)
+                else:
+                    findings[pair] = result
+                    if result.is_fault and pair not in staged:
+                        evidence.record({key_pair: result})
+                        evidence.save(request.deadline)
+        missed = _LATE if is_alone else _WAITED
+        findings |= dict.fromkeys(set(wanted).difference(findings, timings), missed)
+        # What has not been mended stands, and so does a hang of the driver's own query.
+        doubted = [keys[p] for p in pairs if p in suspect or findings.get(p) is rules.UNANSWERED]
+        standing = evidence.standing(doubted, request)
+        findings |= {pair: standing[keys[pair]] for pair in pairs if keys[pair] in standing}
+    found = {
+        pair: _measurement(timings.get(pair), findings.get(pair), pair in staged, size, remedies)
+        for pair in pairs
+    }
+    return Measurements(backend.device_type, tuple(indices), found), findings
+
+
+@contextmanager
+def _alone(evidence: Evidence, request: Request) -> Iterator[bool]:
+    """Waits for any other measurement on the host, since each would slow the other."""
+    if not evidence.load(request.deadline):  # without a disk, there are no locks either
+        yield True
+        return
+    while True:
+        with Cache(evidence.scope).holding(["measuring"]) as held:
+            if held or not request.deadline.left():
+                yield bool(held)
+                return
+        time.sleep(min(0.05, request.deadline.left()))
+
+
+def _time(
+    backend: NativeBackend,
+    pairs: Sequence[KeyPair],
+    staged: Collection[KeyPair],
+    size: int,
+    request: Request,
+) -> Iterator[tuple[KeyPair, Timing | Finding]]:
+    vendor, survey = backend.vendor, Survey(backend, pairs, {})
+    survey.take(request.deadline)
+    obstacles = {pair: found for pair in pairs if (found := survey.obstacle(pair))}
+    yield from survey.advised(obstacles).items()
+    keys = list(dict.fromkeys(key for pair in pairs if pair not in obstacles for key in pair))
+    slots = {p: (keys.index(p[0]), keys.index(p[1])) for p in pairs if p not in obstacles}
+    if not slots:
+        return
+    masks = vendor.expose_for_timing([survey.printed_names[key] for key in keys], backend.masks)
+    job = LinkTimer(vendor.transfer, {slots[pair] for pair in staged if pair in slots})
+    sizes = [2 * size >> halvings for halvings in range((size // PIECE).bit_length())]
+    probe = Probe(vendor, keys, [masks] * len(keys), request, job, Needs(sizes, ["copy"], True))
+    done = len(obstacles)
+    with closing(probe.run(list(slots.values()))) as news:
+        for results in news:
+            for (a, b), result in results.items():
+                pair = keys[a], keys[b]
+                end = finding_of(result) if isinstance(result, StepError) else result
+                yield pair, end if isinstance(end, Timing) else survey.advised({pair: end})[pair]
+            done += len(results)
+            if request.progress:
+                request.progress(done, len(pairs))
+
+
+def _measurement(
+    timing: Timing | None,
+    finding: Finding | None,
+    staged: bool,
+    size: int,
+    remedies: rules.Remedies,
+) -> Measurement:
+    if timing is None or (finding and finding.is_fault):
+        return Measurement(None, None, staged, rules.verdict_of(finding or _LATE, remedies).reason)
+    reason = None
+    if timing.size < size:
+        copies = f"copies of {timing.size // PIECE} MiB in place of {size // PIECE}"
+        reason = f"a GPU is nearly full, so it took {copies}, which may be slower"
+    bandwidth, latency, through_host = (
+        float(f"{figure or 0:.4g}") for figure in (*timing[:2], timing.host_bandwidth)
+    )
+    is_simulated = host.simulation() is not None
+    return Measurement(bandwidth, latency, staged, reason, through_host or None, is_simulated)

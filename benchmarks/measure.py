@@ -1,0 +1,35 @@
+"""measure_links against the rates in a machine's file, and the bytes that it moves."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import torch_peer
+from _torch_peer.sim import machines, rates
+from benchmarks.harness import call_on, report
+
+#: 56 pairs, each with 3 samples of 4 warm-up and 16 timed copies of 512 MiB.
+NVBANDWIDTH_BYTES = 56 * 3 * 20 * (512 << 20)
+
+
+def measured() -> tuple[list[tuple[int, int, bool, float | None]], int]:
+    result = torch_peer.measure_links()
+    moved = Path(os.environ["TORCH_PEER_SIMULATION"], "bytes").read_text().split()
+    return [(*p, result[p].staged, result[p].bandwidth) for p in result], sum(map(int, moved))
+
+
+def main() -> bool:
+    met = []
+    for name, fewer in ("hgx-h100", 3), ("pcie-8gpu", 30):
+        machine = dataclasses.replace(machines.load(name), simulation={"trace": True})
+        speeds, (figures, moved) = rates.speeds(machine), call_on(machine, measured)
+        error = max(
+            abs(found / (speeds[a, b].staged_rate if staged else speeds[a, b].rate) - 1)
+            for a, b, staged, found in figures
+        )
+        figure = f"{error:.2%} at most from its file's rates, which they only echo"
+        met.append(report(f"measure_links, {name}", figure, "2%", error <= 0.02))
+        ratio = NVBANDWIDTH_BYTES / moved
+        figure = f"{moved / 1e9:.0f} GB: {ratio:.1f}x fewer than nvbandwidth"
+        met.append(report("  bytes moved", figure, f"{fewer}x", ratio >= fewer))
+    return all(met)

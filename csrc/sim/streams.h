@@ -1,0 +1,57 @@
+// A clock for each stream. Bytes move when they are queued, and time is only counted.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <tuple>
+
+namespace torch_peer::sim {
+
+inline constexpr int kHost = -1;
+
+// Who has the two ends of a copy, and whether it can pass from one to the other without the host.
+struct CopyPath {
+  int from, to;
+  bool is_direct;
+};
+
+struct Stream {
+  int device;
+  double microseconds = 0;
+  // How much of that time the host has waited for.
+  double awaited = 0;
+  std::tuple<const void*, const void*, std::size_t> last_copy = {};
+
+  // Adds the copy's time. False if it repeats the one before, and so need not move a byte.
+  bool queue(CopyPath path, const void* target, const void* source, std::size_t size);
+  void wait();
+};
+
+// The streams and events of a library like CUDA's. Failures have the codes that it and HIP share.
+class Timeline {
+ public:
+  void* create_stream(int device);
+  Stream& stream(void* handle);
+  void destroy_stream(void* handle);
+  void* create_event(int device);
+  void record(void* event, void* stream);
+  float milliseconds_between(void* start, void* end);
+  void destroy_event(void* handle);
+
+ private:
+  struct Event {
+    int device;
+    void* stream = nullptr;
+    double at = 0;
+  };
+  Event& event(void* handle);
+
+  char* last_handle_ = reinterpret_cast<char*>(0x1000);
+  std::map<void*, Stream> streams_;
+  std::map<void*, Event> events_;
+};
+
+// With `trace`, adds to the count of bytes that all copies have moved.
+void count_bytes(std::size_t size);
+
+}  // namespace torch_peer::sim

@@ -1,0 +1,94 @@
+"""How fast are the links, and which GPUs are best? The work is in the core, loaded on first use."""
+
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import SupportsIndex
+
+import torch_peer
+from _torch_peer.deadline import Background, Deadline, check_timeout
+from _torch_peer.errors import PeerError
+from _torch_peer.fork import unforkable
+
+from ._compile import untraced
+from ._device import DeviceLike, as_tuple, check_distinct, resolve_set, resolve_within
+
+
+@untraced
+def measure_links(
+    devices: Iterable[DeviceLike] | None = None, *, timeout: float = 60.0
+) -> "torch_peer.Measurements":
+    """Times copies over each ordered pair, one pair at a time, in a helper process.
+
+    A pair without access is measured through the host, and marked ``staged``. Wrong bytes veto
+    their pair, as in :func:`verify_peer_access`. Speeds are never cached.
+
+    Args:
+        devices: distinct devices; by default, all that are visible.
+        timeout: seconds until the call returns, whatever the GPUs do.
+
+    Example::
+
+        >>> result = torch_peer.measure_links([0, 1])
+        >>> gigabytes_per_second, microseconds = result[0, 1].bandwidth, result[0, 1].latency
+    """
+    deadline = Deadline(check_timeout(timeout))
+    with unforkable("an import"):
+        from _torch_peer.measure.run import measure
+        from _torch_peer.verify import rules
+
+        from ._measurements import Measurements
+    request = rules.Request.within(deadline)
+    listed = as_tuple(devices)
+    if listed == ():
+        return Measurements(None, (), {})
+    backend, indices = resolve_within(deadline, listed)
+    check_distinct(backend, indices, listed)
+    remedies = rules.Remedies(rules.BY_ARGUMENT.more_time, rules.BY_VARIABLE.after_a_fix)
+    return measure(backend, indices, request, remedies)[0]
+
+
+@untraced
+def select_devices(
+    count: SupportsIndex, *, among: Iterable[DeviceLike] | None = None, verify: bool = False
+) -> tuple[int, ...]:
+    """The indices, in order, of the best ``count`` devices that all reach each other.
+
+    Sets are ranked by their slowest pair's nominal bandwidth, then by the sum over their pairs,
+    then by fewest NUMA nodes, and then by lowest indices.
+
+    Args:
+        count: how many.
+        among: distinct devices; by default, all that are visible.
+        verify: run the transfer test, within ``TORCH_PEER_TIMEOUT``, and avoid faulty pairs.
+
+    Raises:
+        PeerError: if there is no such set. The message names the largest that there is.
+
+    Example::
+
+        >>> torch_peer.select_devices(2)
+        (0, 3)
+    """
+    if isinstance(count, bool) or not isinstance(count, SupportsIndex):
+        raise TypeError(f"count must be an int, not {count!r:.120}")
+    size, listed = operator.index(count), as_tuple(among)
+    if size < 1:
+        raise PeerError(f"count must be at least 1, not {size}")
+    if listed == ():
+        raise PeerError("among is empty, so there is no device to select")
+    with unforkable("an import"):
+        from _torch_peer.describe import describe
+        from _torch_peer.selection.choose import best_set
+        from _torch_peer.verify import rules, run
+    if not verify:
+        return best_set(describe(*resolve_set(listed)), size)
+    request = rules.Request.by_variable()
+    backend, indices = resolve_within(request.deadline, listed)
+    check_distinct(backend, indices, listed)
+    machine = Background(lambda: describe(backend, indices)).result(request.deadline)
+    findings = run.judge(backend, list(itertools.permutations(indices, 2)), request)
+    chosen = best_set(machine, size, {pair for pair, f in findings.items() if f.rule.vetoes})
+    # It warns of pairs that could not be tested.
+    rules.permits([findings[pair] for pair in itertools.permutations(chosen, 2)], rules.BY_VARIABLE)
+    return chosen
