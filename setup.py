@@ -45,7 +45,8 @@ def without_torch(name: str, units: list[str], soname: str, *flags: str) -> Exte
         f"_torch_peer.{name}",
         units,
         py_limited_api=True,
-        extra_compile_args=[*COMPILE, *flags],
+        # Torch would choose C++20, whose headers take half as long again.
+        extra_compile_args=[*COMPILE, "-std=c++17", *flags],
         # -Bsymbolic: a stand-in must call its own functions, not a real library's of that name.
         extra_link_args=[f"-Wl,-soname,{soname},-Bsymbolic,--as-needed", "-ldl", "-pthread"],
     )
@@ -104,7 +105,7 @@ class Build(BuildExtension):
 vendors = sorted(path.parent.name for path in Path("csrc").glob("*/backend.cpp"))
 core = [
     unit("core", "python/*.cpp", "answers.cpp", "registry.cpp", "shared_library.cpp"),
-    *(unit(vendor, f"{vendor}/*.cpp") for vendor in vendors),
+    unit("vendors", *(f"{vendor}/*.cpp" for vendor in vendors)),
 ]
 
 setup(

@@ -6,6 +6,9 @@ from typing import Any
 
 from .errors import InvalidDeviceError
 
+#: The accessor and the owner.
+Pair = tuple[int, int]
+
 
 def parse_device(device: Any) -> tuple[str | None, int | None]:
     """The type and index that an argument names. Either may be left open."""
@@ -50,9 +53,7 @@ def index_among(device: object, device_type: str | None, indices: Sequence[int])
     return index
 
 
-def pair_among(
-    pair: object, device_type: str | None, indices: Sequence[int], result: str
-) -> tuple[int, int]:
+def pair_among(pair: object, device_type: str | None, indices: Sequence[int], result: str) -> Pair:
     """As `index_among`, for the subscript of a result that has a value for each ordered pair."""
     if not isinstance(pair, tuple) or len(pair) != 2:
         raise TypeError(f"index a {result} by two devices, as in [0, 1], not {pair!r:.120}")

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from . import ranges, sysfs, vendors
+from .arguments import Pair
 from .errors import MachineFileError
 from .fields import (
     anything,
@@ -22,20 +23,9 @@ from .fields import (
     table,
     text,
 )
-from .model import (
-    COMMON_KINDS,
-    ECHO,
-    LARGE_CHECK,
-    PCIE_PATHS,
-    Device,
-    Fabric,
-    Link,
-    Pair,
-    Pcie,
-    Topology,
-    Verdict,
-)
+from .model import COMMON_KINDS, ECHO, PCIE_PATHS, Device, Fabric, Link, Pcie, Topology
 from .vendor import DASHED_UUID, LOST, Vendor, normal_pci_address
+from .verdicts import LARGE_CHECK, Verdict
 
 FORMAT, VERSION = "torch_peer.machine", 2
 MAX_BYTES, MAX_DEVICES, MAX_PAIR_SETTINGS = 32 << 20, 128, 200_000

@@ -1,20 +1,14 @@
-"""The one model of a machine: its devices, their links, and the verdicts on those links."""
+"""The one model of a machine: its devices and their links."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
 
-from .arguments import index_among, pair_among
-
-Pair = tuple[int, int]
-Status = Literal["verified", "unsupported", "corrupt", "failed", "timeout", "inconclusive"]
+from .arguments import Pair, index_among
 
 #: The kinds of link that any vendor may have. Each vendor adds its fast ones.
 COMMON_KINDS = ("same_card", "pcie", "unknown")
 #: Nearest first.
 PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS")
-#: The check that a measurement makes, in a verdict's `checks`.
-LARGE_CHECK = "large_copy"
 #: It goes with every rate that comes from the simulator.
 ECHO = "simulated rates only echo the machine file"
 
@@ -115,64 +109,6 @@ class Topology:
 def _short_name(link: Link) -> str:
     name = (link.kind == "pcie" and link.pcie_path) or link.kind
     return "!" * (not link.access) + name + (f"*{link.count}" if link.count else "")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The outcome of the transfer test for one ordered pair."""
-
-    status: Status
-    #: The failing step and what to try. None when verified.
-    reason: str | None = None
-    #: The checks that ran, in order. After a fault, the last is the one that found it.
-    checks: tuple[str, ...] = ()
-
-
-class Verification:
-    """A verdict for each ordered pair: ``result[a, b]``. Iterating gives the pairs."""
-
-    def __init__(
-        self,
-        device_type: str | None,
-        indices: tuple[int, ...],
-        verdicts: Mapping[Pair, Verdict],
-        vetoed: Iterable[Pair] = (),
-    ) -> None:
-        self._device_type = device_type
-        self._indices = indices
-        self._verdicts = dict(sorted(verdicts.items()))
-        self._vetoed = frozenset(vetoed)
-
-    @property
-    def ok(self) -> bool:
-        """Whether every ordered pair is verified."""
-        return all(verdict.status == "verified" for verdict in self._verdicts.values())
-
-    def __bool__(self) -> bool:
-        # Otherwise `if verify_peer_access():` would pass on a faulty machine.
-        return self.ok
-
-    def __getitem__(self, pair: tuple[object, object]) -> Verdict:
-        return self._verdicts[pair_among(pair, self._device_type, self._indices, "Verification")]
-
-    def __iter__(self) -> Iterator[Pair]:
-        return iter(self._verdicts)
-
-    def __len__(self) -> int:
-        return len(self._verdicts)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Verification):
-            return NotImplemented
-        return (self._device_type, self._verdicts) == (other._device_type, other._verdicts)
-
-    def __hash__(self) -> int:
-        return hash((self._device_type, *self._verdicts.items()))
-
-    def __repr__(self) -> str:
-        statuses = [verdict.status for verdict in self._verdicts.values()]
-        counts = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
-        return f"<Verification: {counts or 'no pairs'}>"
 
 
 def all_fast(links: Iterable[tuple[bool, str]]) -> bool | None:

@@ -65,7 +65,7 @@ def test_claimed_pairs_carry_data_and_can_be_enabled(nvidia):
     assert target.cpu().equal(values)
 
 
-def test_measured_rates_are_plausible():
+def test_measured_rates_are_plausible(gpus):
     machine = torch_peer.topology()
     result = torch_peer.measure_links(range(min(len(machine.devices), 3)))
     for pair in result:

@@ -12,7 +12,7 @@ from support import ROOT, python, run
 CORE_LAYERS = [
     "__init__ _C errors host",
     "log fork deadline arguments fields ranges",
-    "model sysfs plugins",
+    "model verdicts sysfs plugins",
     "vendor pci",
     "vendors",
     "backend",
@@ -24,7 +24,7 @@ CORE_LAYERS = [
     "cli",
 ]
 TORCH_LAYERS = [
-    "_extension _torch_private _warm _model _measurements sim",
+    "_extension _torch_private _warm _model sim",
     "_backends",
     "_device",
     "_compile",

@@ -20,6 +20,7 @@ from ._access import (
 from ._backends.registry import register_backend
 from ._describe import is_fully_connected, supports_fabric, topology
 from ._measure import measure_links, select_devices
+from ._model import publish as _publish
 from ._patch import patch_torch
 from ._verify import verify_peer_access
 
@@ -53,19 +54,21 @@ __all__ = [
 InvalidDeviceError.__module__ = PeerError.__module__ = PeerWarning.__module__ = __name__
 
 if _typing.TYPE_CHECKING:
+    from _torch_peer.measure.result import Measurements
+    from _torch_peer.model import Device, Fabric, Link, Topology
+    from _torch_peer.verdicts import Verdict, Verification
+
     from . import compat as compat
     from . import distributed as distributed
-    from ._measurements import Measurements
-    from ._model import Device, Fabric, Link, Topology, Verdict, Verification
 else:  # hidden from type checkers, which would take it to allow any name
 
     def __getattr__(name: str) -> object:
-        if name not in ("compat", "distributed", *__all__):
+        if name in __all__:
+            return _publish(name)
+        if name not in ("compat", "distributed"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = "_measurements" if name == "Measurements" else "_model" if name in __all__ else name
         with _unforkable("an import"):
-            module = _importlib.import_module(f".{home}", __name__)
-        return getattr(module, name) if name in __all__ else module
+            return _importlib.import_module(f".{name}", __name__)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

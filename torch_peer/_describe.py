@@ -9,6 +9,7 @@ from _torch_peer.fork import unforkable
 
 from ._compile import fold, untraced
 from ._device import DeviceLike, DeviceType, as_tuple, parse_type, resolve, resolve_set
+from ._model import publish
 
 
 @untraced
@@ -28,8 +29,8 @@ def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> "tor
     with unforkable("an import"):
         from _torch_peer.describe import describe, describe_in_helper
 
-        from . import _model  # noqa: F401  (names the result's classes)
         from ._backends import choice
+    publish("Topology")
     name = parse_type(device_type)
     # Once the driver runs here, fork is already lost, and only this process knows its mask.
     if fork_safe and not choice.is_started(name):

@@ -12,6 +12,7 @@ from _torch_peer.fork import unforkable
 
 from ._compile import untraced
 from ._device import DeviceLike, as_tuple, check_distinct, resolve_set, resolve_within
+from ._model import publish
 
 
 @untraced
@@ -34,10 +35,10 @@ def measure_links(
     """
     deadline = Deadline(check_timeout(timeout))
     with unforkable("an import"):
+        from _torch_peer.measure.result import Measurements
         from _torch_peer.measure.run import measure
         from _torch_peer.verify import rules
-
-        from ._measurements import Measurements
+    publish("Measurements")
     request = rules.Request.within(deadline)
     listed = as_tuple(devices)
     if listed == ():

@@ -1,9 +1,21 @@
-"""The classes of results, under their public names. They are made on first use, as that is slow."""
+"""The classes of results. They are made on first use, as that is slow."""
 
-from _torch_peer.model import Device, Fabric, Link, Topology, Verdict, Verification
+import importlib
 
-__all__ = ["Device", "Fabric", "Link", "Topology", "Verdict", "Verification"]
+from _torch_peer.fork import unforkable
 
-# So that pickles hold the public names, which will not move.
-for _name in __all__:
-    globals()[_name].__module__ = "torch_peer"
+_MODULES = {
+    "model": ("Device", "Fabric", "Link", "Topology"),
+    "verdicts": ("Verdict", "Verification"),
+    "measure.result": ("Measurements",),
+}
+
+
+def publish(name: str) -> object:
+    """A class. It and its like get their public names, which pickles hold and will not move."""
+    home = next(home for home, names in _MODULES.items() if name in names)
+    with unforkable("an import"):
+        module = importlib.import_module(f"_torch_peer.{home}")
+    for each in _MODULES[home]:
+        getattr(module, each).__module__ = "torch_peer"
+    return getattr(module, name)

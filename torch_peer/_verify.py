@@ -11,6 +11,7 @@ from _torch_peer.fork import unforkable
 from ._access import driver_claim
 from ._compile import untraced
 from ._device import DeviceLike, as_tuple, check_distinct, resolve_within
+from ._model import publish
 
 
 @untraced
@@ -38,9 +39,9 @@ def verify_peer_access(
     """
     deadline = Deadline(check_timeout(timeout))
     with unforkable("an import"):
+        from _torch_peer.verdicts import Verification
         from _torch_peer.verify import rules, run
-
-        from ._model import Verification
+    publish("Verification")
     request = rules.Request.within(deadline)._replace(refresh=refresh)
     listed = as_tuple(devices)
     if listed == ():

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..machine_file import Machine
-from ..model import Link, Topology, Verification
+from ..model import Link, Topology
 from ..vendors import FAST_LINKS
+from ..verdicts import Verification
 from .labels import link_label, printable
 
 _PALETTE = ("#1565c0", "#2e7d32", "#ef6c00", "#6a1b9a", "#00838f", "#5d4037", "#757575")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from .. import ranges
-from ..model import Pair
+from ..arguments import Pair
 from .labels import printable
 
 Key = TypeVar("Key")

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from .. import ranges
 from ..describe import note_on
 from ..machine_file import Machine
-from ..model import ECHO, Device, Topology, Verification, islands
+from ..model import ECHO, Device, Topology, islands
 from ..vendor import LOST
+from ..verdicts import Verification
 from .labels import legend, link_label, printable
 from .layout import DIM, GREEN, RED, YELLOW, explained, grouped, matrix, page, table, wrap
 

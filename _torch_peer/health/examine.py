@@ -6,14 +6,16 @@ import threading
 from collections.abc import Callable
 
 from .. import host, log
+from ..arguments import Pair
 from ..backend import Backend
 from ..deadline import Background, Deadline
 from ..errors import PeerError
 from ..machine_file import TIMINGS, Machine, fault_that_replays
 from ..measure.result import Measurements
 from ..measure.run import measure
-from ..model import Device, Link, Pair, Topology, Verification
+from ..model import Device, Link, Topology
 from ..snapshot import snapshot
+from ..verdicts import Verification
 from ..verify import rules, run
 from . import readings
 from .readings import Readings

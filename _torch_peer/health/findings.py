@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from ..model import Pair
+from ..arguments import Pair
 
 Severity = Literal["fault", "inconclusive", "note"]
 

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Collection, Iterator
 
-from ..model import Link, Pair, Topology
+from ..arguments import Pair
+from ..model import Link, Topology
 from ..vendor import Vendor
 from ..vendors import FAST_LINKS
 from .findings import NodeFinding

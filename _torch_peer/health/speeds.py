@@ -3,8 +3,9 @@
 import statistics
 from collections.abc import Iterator, Mapping
 
+from ..arguments import Pair
 from ..measure.result import Measurements
-from ..model import Link, Pair, Topology
+from ..model import Link, Topology
 from ..vendor import ErrorCount
 from ..vendors import FAST_LINKS
 from .findings import NodeFinding, of_pair

@@ -5,9 +5,10 @@ import statistics
 from collections.abc import Collection, Generator
 from typing import Any, NamedTuple
 
+from ..arguments import Pair
 from ..errors import DriverError, ErrorKind, PeerError, WrongBytesError
-from ..model import LARGE_CHECK, Pair
 from ..vendor import TransferSetUp
+from ..verdicts import LARGE_CHECK
 from ..verify.probe import Batch, Gpu, Step, StepError
 from ..verify.rules import Cause, Finding, Pace
 from ..verify.transfers import finding_of

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ..arguments import pair_among
-from ..model import ECHO, Pair
+from ..arguments import Pair, pair_among
+from ..model import ECHO
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from .. import host
+from ..arguments import Pair
 from ..backend import Backend
-from ..model import Pair
 from ..native import NativeBackend
 from ..verify import rules
 from ..verify.cache import Cache, KeyPair

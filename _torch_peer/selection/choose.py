@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from .. import ranges
+from ..arguments import Pair
 from ..backend import Backend
 from ..errors import NoSuchSetError, PeerError
-from ..model import Link, Pair, Topology
+from ..model import Link, Topology
 from ..native import NativeBackend
 from ..vendor import LOST
 from ..vendors import FAST_LINKS

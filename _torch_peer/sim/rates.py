@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from ..arguments import Pair
 from ..machine_file import Machine
-from ..model import Link, Pair
+from ..model import Link
 from ..pci import nominal_rate
 
 #: The nominal GB/s of one link.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from ..arguments import Pair
 from ..errors import (
     DeadlineError,
     ErrorKind,
@@ -14,7 +15,6 @@ from ..errors import (
     StalledError,
 )
 from ..helper import process
-from ..model import Pair
 from ..vendor import Changes, Vendor
 from . import worker
 from .rules import Pace, Request, patience

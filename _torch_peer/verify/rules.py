@@ -26,7 +26,7 @@ from ..errors import (
     WrongBytesError,
 )
 from ..log import warn
-from ..model import Status, Verdict
+from ..verdicts import Status, Verdict
 
 AnyPair = TypeVar("AnyPair")
 

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import NamedTuple
 
+from ..arguments import Pair
 from ..backend import Backend
 from ..deadline import Background, map_within
 from ..fork import unforkable
-from ..model import Pair, Verification
 from ..native import NativeBackend
+from ..verdicts import Verification
 from . import rules
 from .cache import Cache, KeyPair
 from .evidence import Evidence, evidence_for
