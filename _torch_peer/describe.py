@@ -66,7 +66,7 @@ def _device(
     )
     if place is None:
         return Device(*identity)
-    return Device(*identity, place.numa_node, place.cpus(), place.pcie(), place.paths_to(nics))
+    return Device(*identity, place.numa_node, place.cpus(), place.pcie, place.paths_to(nics))
 
 
 def _route(

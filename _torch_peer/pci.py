@@ -34,13 +34,15 @@ class Place:
         self.numa_node = sysfs.number(self._address, "numa_node")
 
     @functools.cached_property
-    def _links(self) -> dict[int, Pcie | None]:
-        """From the card's own upwards, by the position in the chain of each one's lower end."""
-        lower_ends = range(len(self._chain) - 1, 0, -2)
-        return {at: _link(self._chain[at], self._chain[at - 1]) for at in lower_ends}
-
     def pcie(self) -> Pcie | None:
-        return self._links[len(self._chain) - 1]
+        return _link(self._chain[-1], self._chain[-2])
+
+    @functools.cached_property
+    def _rates(self) -> dict[int, float | None]:
+        """Of each link up to the root port, by the position in the chain of its lower end."""
+        chain = self._chain
+        above = {at: _link(chain[at], chain[at - 1]) for at in range(len(chain) - 3, 0, -2)}
+        return {at: nominal_rate(link) for at, link in (above | {len(chain): self.pcie}).items()}
 
     def cpus(self) -> tuple[int, ...] | None:
         return sysfs.cpus(self._address)
@@ -59,11 +61,11 @@ class Place:
 
     def bandwidth_to(self, other: "Place") -> float | None:
         """That of the slowest link on the way. A switch's that cannot be read is passed over."""
-        if not (nominal_rate(self.pcie()) and nominal_rate(other.pcie())):
+        if not (nominal_rate(self.pcie) and nominal_rate(other.pcie)):
             return None
         shared = self._shared_with(other)
-        hops = (link for end in (self, other) for at, link in end._links.items() if at >= shared)
-        return min(filter(None, map(nominal_rate, hops)))
+        hops = (rate for end in (self, other) for at, rate in end._rates.items() if at >= shared)
+        return min(filter(None, hops))
 
     def paths_to(self, nics: dict[str, "Place"]) -> tuple[tuple[str, str], ...]:
         """Nearest first, and then by name, with mlx5_2 before mlx5_10."""

@@ -14,7 +14,7 @@ Weights = Sequence[Sequence[int | None]]
 #: Up to so many vertices, the search always runs to its end.
 _EXACT_VERTICES = 16
 #: Beyond that, it weighs at most so many candidates, which takes a few tenths of a second.
-_MOST_WORK = 60_000
+_MOST_WORK = 40_000
 
 
 def graph_of(weights: Weights, least: int = 0) -> list[int]:

@@ -290,8 +290,8 @@ class Gpu:
     def _live_links(self) -> tuple[list[int], float | None]:
         """Their numbers, and the nominal speed of one."""
         links = range(MAX_LINKS)
-        wanted = [*itertools.product((FIELD_LINK_STATE, FIELD_LINK_SPEED), links)]
-        read = self._fields([*wanted, (FIELD_COMMON_SPEED, 0)])
+        wanted = [(FIELD_LINK_STATE, link) for link in links]
+        read = self._fields([*wanted, (FIELD_COMMON_SPEED, 0), (FIELD_LINK_SPEED, 0)])
         states = {
             link: read.pop(key) for link in links if (key := (FIELD_LINK_STATE, link)) in read
         }
