@@ -116,8 +116,8 @@ class FastLink(NamedTuple):
     advice: str
     #: The name of the switch that it passes through, if it does.
     hub: str | None = None
-    #: GB/s above which its nominal rate says nothing about what a healthy one reaches.
-    most_expected: float = float("inf")
+    #: The GB/s to judge a measurement by, from the nominal rate and the bonded links.
+    reference_rate: Callable[[float, int], float] = lambda nominal, count: nominal
 
 
 class TraitFinding(NamedTuple):

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.simulated
 FAST = {"nvidia": "nvlink", "amd": "xgmi", "intel": "xelink"}
 STATUSES = {0: "healthy", 1: "faulty", 3: "inconclusive"}
 GEN_4 = {"pcie": {"generation": 4, "width": 16}}
+NARROW_AND_IDLE = {"pcie": {"generation": 1, "max_generation": 4, "width": 1, "max_width": 16}}
 
 
 def check(*arguments, status):
@@ -124,6 +125,14 @@ def test_what_is_so_by_design_raises_no_alarm(document, mask):
             0,
             {"pcie_below_maximum": [0]},
         ),
+        (with_fields(healthy(2), {0: GEN_4, 1: NARROW_AND_IDLE}), 0, {"pcie_below_maximum": [1]}),
+        (
+            with_fields(
+                healthy(2), {0: {"pcie": {"generation": 1, "width": 16}}, 1: NARROW_AND_IDLE}
+            ),
+            1,
+            {"pcie_narrow": [1]},
+        ),
         (healthy(2, traits={1: "busy"}), 3, {"untested": [0, 1]}),
         (healthy(2, calls=[{"function": "nvmlInitWithFlags", "error": 9}]), 3, {"unread": [0, 1]}),
         (
@@ -206,6 +215,12 @@ def test_speeds_over_pcie(links, codes):
         assert "9.9 GB/s, and the path through the host 21.9" in report["findings"][0]["evidence"]
 
 
+def test_rates_like_those_of_a_healthy_mi250x_raise_no_alarm():
+    rates = between((0, 1), rate=138), between((0, 7), rate=68.8), between((1, 7), rate=36.9)
+    simulate(shipped("mi250x", *rates), HIP_VISIBLE_DEVICES="0,1,7")
+    assert found("--measure", status=0) == {}
+
+
 def test_speeds_from_small_buffers_are_not_judged():
     slow = healthy(2, between((0, 1), kind="nvlink", count=2, rate=5))
     simulate(with_fields(slow, {0: {"free_mib": 4}}))
@@ -237,7 +252,7 @@ GOOD = with_fields(
         (
             with_fields(GOOD, {2: {"pcie": {"generation": 4, "width": 8}}}),
             {},
-            {"unexpected_pcie": [2], "unexpected_link": [0, 1, 2]},
+            {"unexpected_pcie": [2]},
         ),
         (
             with_fields(GOOD, {1: {"pcie": {"generation": 1, "max_generation": 4, "width": 16}}}),
@@ -297,11 +312,24 @@ TREE = [
             "NCCL_P2P_DISABLE=1",
             [[0, 1, 2], [3]],
         ),
+        (
+            "nvidia",
+            [between((2, 3), kind="nvswitch", count=4, fault="zeros")],
+            "NCCL_P2P_DISABLE=1 NCCL_NVLS_ENABLE=0",
+            [[0, 1, 2], [3]],
+        ),
+        (
+            "nvidia",
+            [between((0, 2), pcie_path="SYS", fault="zeros")],
+            "NCCL_P2P_LEVEL=PIX",
+            [[0, 1, 3], [2]],
+        ),
         ("intel", [link(0, 3, fault="zeros")], None, [[0, 1, 2], [3]]),
     ],
 )
 def test_remedies_that_need_no_root(vendor, links, setting, groups):
-    on(vendor, healthy(4, *TREE, *links))
+    nodes = {index: {"numa_node": index // 3} for index in range(4)}
+    on(vendor, with_fields(healthy(4, *TREE, *links), nodes))
     report = check(status=1)
     assert report["nccl_setting"] == setting
     assert [group["devices"] for group in report["verified_groups"]] == groups

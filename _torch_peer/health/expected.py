@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from ..model import Device, Link, Topology
 from .findings import NodeFinding, of_pair
+from .wiring import is_narrower
 
 _REMEDY = "if the change is intended, save a new file with 'torch-peer --format json'"
 
@@ -22,13 +23,18 @@ def findings(actual: Topology, expected: Topology) -> Iterator[NodeFinding]:
         if ours != theirs:
             evidence = f"it is {ours}, and expected to be {theirs}"
             yield NodeFinding("unexpected_fabric", evidence, _REMEDY, (index,))
+    same_slots = {
+        i for i, p in partners.items() if actual.devices[i].pcie == expected.devices[p].pcie
+    }
     for a, b in itertools.permutations(partners, 2):
         link, wanted = actual._rows[a][b], expected._rows[partners[a]][partners[b]]
         if link.access != wanted.access:
             evidence = "it has access, and was expected to have none"
             evidence = evidence if link.access else f"it was expected to have access: {link.reason}"
             yield of_pair("unexpected_access", evidence, _REMEDY, (a, b))
-        if "unknown" not in (link.kind, wanted.kind) and _differs(link, wanted):
+        if "unknown" not in (link.kind, wanted.kind) and _differs(
+            link, wanted, same_slots >= {a, b}
+        ):
             evidence = f"the link is {_in_words(link)}, and expected to be {_in_words(wanted)}"
             yield of_pair("unexpected_link", evidence, _REMEDY, (a, b))
 
@@ -72,14 +78,24 @@ def _gpus(actual: Topology, expected: Topology, partners: dict[int, int]) -> Ite
 
 
 def _pcie(device: Device, wanted: Device) -> Iterator[NodeFinding]:
-    for field, words in ("width", "PCIe width"), ("max_generation", "highest PCIe generation"):
-        ours, theirs = (getattr(each.pcie, field, None) for each in (device, wanted))
-        if theirs and ours != theirs:
-            evidence = f"its {words} is {ours or 'unknown'}, and expected to be {theirs}"
-            remedy = _REMEDY if ours else "make sure that /sys/bus/pci can be read"
-            yield NodeFinding(
-                "unexpected_pcie" if ours else "unread", evidence, remedy, (device.index,)
-            )
+    ours, theirs, about = device.pcie, wanted.pcie, (device.index,)
+    if not theirs:
+        return
+    if not ours or (theirs.width and not ours.width):
+        remedy = "make sure that /sys/bus/pci can be read"
+        yield NodeFinding("unread", "its PCIe link could not be read", remedy, about)
+        return
+    if is_narrower(ours, theirs) or is_narrower(theirs, ours):
+        evidence = f"its PCIe width is x{ours.width}, and expected to be x{theirs.width}"
+        yield NodeFinding("unexpected_pcie", evidence, _REMEDY, about)
+    if _both_known_and_unequal(ours.max_generation, theirs.max_generation):
+        generations = f"{ours.max_generation}, and expected to be {theirs.max_generation}"
+        evidence = f"its highest PCIe generation is {generations}"
+        yield NodeFinding("unexpected_pcie", evidence, _REMEDY, about)
+
+
+def _both_known_and_unequal(ours: object, theirs: object) -> bool:
+    return bool(ours and theirs and ours != theirs)
 
 
 def _fabric(machine: Topology, index: int, compared: Iterable[int]) -> str:
@@ -91,10 +107,15 @@ def _fabric(machine: Topology, index: int, compared: Iterable[int]) -> str:
     return f"on a fabric with {sharing - 1} of the other GPUs"
 
 
-def _differs(link: Link, wanted: Link) -> bool:
-    known = [(link.pcie_path, wanted.pcie_path), (link.bandwidth, wanted.bandwidth)]
-    differs = any(ours and theirs and ours != theirs for ours, theirs in known)
-    return differs or link.kind != wanted.kind or wanted.count not in (None, link.count)
+def _differs(link: Link, wanted: Link, has_like_slots: bool) -> bool:
+    """A PCIe rate follows the slots, which are compared for themselves, and may be idle."""
+    is_rate_firm = has_like_slots or link.kind != "pcie"
+    return (
+        link.kind != wanted.kind
+        or wanted.count not in (None, link.count)
+        or _both_known_and_unequal(link.pcie_path, wanted.pcie_path)
+        or (is_rate_firm and _both_known_and_unequal(link.bandwidth, wanted.bandwidth))
+    )
 
 
 def _in_words(link: Link) -> str:

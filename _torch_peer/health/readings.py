@@ -7,10 +7,11 @@ from ..backend import Backend
 from ..describe import places_of
 from ..vendor import ErrorCount
 
+#: Each one's file, label and tolerance. A replay, of which DCGM allows 80, is a correctable error.
 _PCIE_COUNTERS = {
-    "correctable PCIe errors": ("aer_dev_correctable", "TOTAL_ERR_COR"),
-    "non-fatal PCIe errors": ("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL"),
-    "fatal PCIe errors": ("aer_dev_fatal", "TOTAL_ERR_FATAL"),
+    "correctable PCIe errors": ("aer_dev_correctable", "TOTAL_ERR_COR", 80),
+    "non-fatal PCIe errors": ("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL", 0),
+    "fatal PCIe errors": ("aer_dev_fatal", "TOTAL_ERR_FATAL", 0),
 }
 
 
@@ -31,9 +32,9 @@ def read(backend: Backend) -> Readings:
         counts = {index: wiring.error_counts(index) for index in identities}
         failures = {index: wiring.failure(index) for index in identities}
     for index, place in places_of(vendor, identities).items():
-        for name, counter in _PCIE_COUNTERS.items():
-            found = [n for at in place.at_slot if (n := sysfs.number(at, *counter)) is not None]
-            counts[index] |= {name: ErrorCount(sum(found))} if found else {}
+        for name, (file, label, tolerance) in _PCIE_COUNTERS.items():
+            found = [n for at in place.at_slot if (n := sysfs.number(at, file, label)) is not None]
+            counts[index] |= {name: ErrorCount(sum(found), tolerance)} if found else {}
     # A driver may leave a lost GPU out of its list. The kernel still has it.
     cards: dict[str, list[int]] = {a: [] for m in vendor.kernel_modules for a in sysfs.bound_to(m)}
     for index, identity in identities.items():

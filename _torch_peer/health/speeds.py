@@ -10,7 +10,7 @@ from ..vendor import ErrorCount
 from ..vendors import FAST_LINKS
 from .findings import NodeFinding, of_pair
 
-#: Healthy links reach 75 to 96% of nominal, and like pairs differ by up to a quarter.
+#: Healthy links reach 74 to 96% of nominal, and like pairs differ by up to a quarter.
 _LEAST_SHARE = 0.7
 #: Between far PCIe slots, a healthy peer path can be a tenth slower than the host path.
 _LEAST_SHARE_OF_HOST = 0.8
@@ -32,12 +32,15 @@ def findings(topology: Topology, measured: Measurements) -> Iterator[NodeFinding
         remedy = f"{_IDLE}; {advice}"
         # Through a CPU, a healthy pair may reach any share of nominal.
         expected = link.bandwidth if fast or link.pcie_path == "PIX" else None
-        expected = expected and min(expected, fast.most_expected if fast else expected)
+        if fast and expected:
+            expected = fast.reference_rate(expected, link.count or 1)
+        # Routes of several hops look alike to us, and differ by a factor of two.
+        has_likes = link.bandwidth or link.count if fast else link.kind != "unknown"
         is_slow = True
         if expected and rate < _LEAST_SHARE * expected:
             evidence = f"it moves {rate:.3g} GB/s, of a nominal {link.bandwidth:g}"
             yield of_pair("below_nominal", evidence, remedy, pair)
-        elif rate < _LEAST_SHARE * others and link.kind != "unknown":
+        elif rate < _LEAST_SHARE * others and has_likes:
             evidence = f"it moves {rate:.3g} GB/s, and like pairs {others:.3g}"
             yield of_pair("below_like_pairs", evidence, remedy, pair)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from .. import ranges
 from ..describe import note_on
 from ..machine_file import Machine
-from ..model import Device, Topology, islands
+from ..model import Device, Pcie, Topology, islands
 from ..vendor import Vendor
 from ..vendors import FAST_LINKS
 from .findings import NodeFinding, of_pair
@@ -57,14 +57,20 @@ def _traits(vendor: Vendor, topology: Topology, device: Device) -> Iterator[Node
 
 def _pcie_width(device: Device, like: list[Device]) -> Iterator[NodeFinding]:
     """A narrow slot lowers the maximum too, and so is not found."""
-    width, most = (device.pcie.width, device.pcie.max_width) if device.pcie else (None, None)
-    if width and most and width < most:
-        evidence = f"its PCIe link has trained at x{width} of x{most}"
-        widest = max(other.pcie.width or 0 for other in like if other.pcie)
-        if widest > width:
-            evidence += f", and a like GPU has x{widest}"
-        code = "pcie_narrow" if widest > width else "pcie_below_maximum"
+    own = device.pcie
+    if own and own.width and own.max_width and own.width < own.max_width:
+        evidence = f"its PCIe link runs at x{own.width} of x{own.max_width}"
+        wider = [other.pcie.width for other in like if other.pcie and is_narrower(own, other.pcie)]
+        evidence += f", and a like GPU has x{wider[0]}" if wider else ""
+        code = "pcie_narrow" if wider else "pcie_below_maximum"
         yield NodeFinding(code, evidence, _RESEAT, (device.index,))
+
+
+def is_narrower(link: Pcie, other: Pcie) -> bool:
+    """Whether idling cannot explain it. Some cards drop lanes along with their generation."""
+    may_idle = (link.generation or 0) < min(link.max_generation or 0, other.generation or 0)
+    is_by_slot = link.width == link.max_width
+    return 0 < (link.width or 0) < (other.width or 0) and (is_by_slot or not may_idle)
 
 
 def _on_switch(topology: Topology, device: int) -> dict[int, int]:

@@ -54,7 +54,12 @@ def _label(link: Link) -> tuple[str, str, str]:
 
 
 _FAST_LINKS = {
-    "xgmi": FastLink(_label, "look for amdgpu errors in the kernel log, and at 'amd-smi xgmi'")
+    "xgmi": FastLink(
+        _label,
+        "look for amdgpu errors in the kernel log, and at 'amd-smi xgmi'",
+        # AMD measures 71% of nominal over the four links of a healthy MI250X.
+        reference_rate=lambda nominal, count: nominal * (0.85 if count > 1 else 1),
+    )
 }
 
 
@@ -118,7 +123,8 @@ class Amd(Vendor):
     def expose_for_timing(self, printed_names: Sequence[str], visible_under: Changes) -> Changes:
         # A copy engine stops at about 50 GB/s on MI250X, whatever the link. Copy kernels do not.
         mask = _positions(printed_names, kfd.gpus())
-        return self.unmask() | {"HIP_VISIBLE_DEVICES": mask, "HSA_ENABLE_PEER_SDMA": "0"}
+        by_kernels = {"HSA_ENABLE_PEER_SDMA": "0", "HSA_ENABLE_SDMA_GANG": "0"}
+        return self.unmask() | by_kernels | {"HIP_VISIBLE_DEVICES": mask}
 
     def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
         value = _positions([self.key(handle) for handle in handles], kfd.gpus_under_rocr_mask())

@@ -36,7 +36,11 @@ def _label(link: "Link") -> tuple[str, str, str]:
 
 # Intel's own diagnostic expects 19 GB/s of a card with two tiles, whatever its ports signal at.
 _FAST_LINKS = {
-    "xelink": FastLink(_label, "look for Xe Link port errors in the kernel log", most_expected=19)
+    "xelink": FastLink(
+        _label,
+        "look for Xe Link port errors in the kernel log",
+        reference_rate=lambda nominal, count: min(nominal, 19),
+    )
 }
 _PORT_DRIVERS = ("iaf.", "i915.iaf.")
 _TRAITS = {"integrated": None}

@@ -303,7 +303,9 @@ class Gpu:
             return live, _nominal(megabytes)
         with suppress(DriverError, IndexError):
             version = required(pynvml.nvmlDeviceGetNvLinkVersion, self._handle, live[0])
-            return live, LINK_SPEEDS.get(version)
+            # Old drivers number versions from 5 another way. None of them reports a link asleep.
+            is_clear = version < 5 or ASLEEP in states.values()
+            return live, LINK_SPEEDS.get(version) if is_clear else None
         return live, None
 
     def _gpu_behind(self, link: int) -> str | None:

@@ -55,7 +55,7 @@ struct Counter {
 
 void add_errors(int device, const char* name) {
   const Counter counter(device, name);
-  std::ofstream(counter.path) << counter.label << counter.value + 1 << '\n';
+  std::ofstream(counter.path) << counter.label << counter.value + 100 << '\n';
 }
 
 }  // namespace
