@@ -325,7 +325,8 @@ def _read_device(vendor: Vendor | None, index: int, given: Mapping[str, Any]) ->
         else:
             spelling = text(vendor.uuid_pattern, "a UUID as the vendor's own tool prints it")
             spelling(uuid, f"devices[{index}].uuid")
-        address = address or vendor.default_pci_address(index)
+        if not address and not (vendor.may_lack_pci_address and "pci_address" in given):
+            address = f"ffff:{index:02x}:00.0"
     fabric = given.get("fabric")
     fabric = fabric and Fabric(fabric["cluster_uuid"], fabric["clique_id"])
     node, cpus, pcie, nics = map(given.get, ("numa_node", "cpus", "pcie", "nics"))

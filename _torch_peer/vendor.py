@@ -98,6 +98,10 @@ class Wiring:
         """A key of `Vendor.refusals`, if the driver says why it gives no access."""
         return None
 
+    def switch_links(self, device: int) -> int | None:
+        """How many of its live links lead to a switch. A pair's count is only the lesser of two."""
+        return None
+
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
         """Those of the vendor's own counters that can be read, by what they count."""
         return {}
@@ -178,6 +182,8 @@ class Vendor:
     peer_limit: int | None = None
     #: The words that its build of NCCL takes for NCCL_P2P_LEVEL. The second means its fast links.
     nccl_levels: tuple[str, ...] = ()
+    #: Whether its driver may give no PCI address for a device.
+    may_lack_pci_address = False
     #: How a machine file may spell a UUID.
     uuid_pattern = DASHED_UUID
     #: Whether enabling a pair changes anything that disabling it does not put back.
@@ -292,10 +298,6 @@ class Vendor:
     def key_field(self, device: Device) -> tuple[str, object]:
         """The name and value of the field that no two devices may share."""
         return "uuid", self.uuid_bytes(device.uuid)
-
-    def default_pci_address(self, index: int) -> str | None:
-        """For a simulated device that has none, if the vendor's devices all do."""
-        return None
 
     def check_machine(self, machine: Topology) -> None:
         """Raises MachineFileError for a machine that this vendor's driver could not report."""

@@ -24,6 +24,17 @@ struct Error : std::runtime_error {
   std::string name;
 };
 
+// For calls that only prepare or read a transfer. Their failure is no evidence about its link.
+template <class Body>
+auto off_the_link(Body body) {
+  try {
+    return body();
+  } catch (Error& error) {
+    if (error.kind == Kind::kOther || error.kind == Kind::kUnsupported) error.kind = Kind::kBusy;
+    throw;
+  }
+}
+
 // Turns one entry of a vendor's error list into a case that sets `name`, `kind` and `cause`.
 #define TORCH_PEER_ERROR_CASE(known, value, known_kind, likely_cause) \
   case known:                                                         \

@@ -15,7 +15,9 @@ std::vector<double> time_with_events(const std::vector<CopyRun>& runs,
                                      Record record, Copy copy, Wait wait) {
   // All made first, so that the host queues faster than the device copies.
   std::list<Owned> events;
-  while (events.size() <= runs.size()) create(&events.emplace_back(destroy).handle);
+  off_the_link([&] {
+    while (events.size() <= runs.size()) create(&events.emplace_back(destroy).handle);
+  });
   auto event = events.begin();
   record(event->handle);
   for (const CopyRun& run : runs) {
@@ -26,7 +28,7 @@ std::vector<double> time_with_events(const std::vector<CopyRun>& runs,
   std::vector<double> seconds;
   for (event = events.begin(); seconds.size() < runs.size(); ++event) {
     float milliseconds = 0;
-    elapsed(&milliseconds, event->handle, std::next(event)->handle);
+    off_the_link([&] { elapsed(&milliseconds, event->handle, std::next(event)->handle); });
     seconds.push_back(milliseconds / 1e3);
   }
   return seconds;

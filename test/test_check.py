@@ -169,6 +169,24 @@ def test_a_lost_gpu_that_the_driver_leaves_out(vendor):
     assert found(status=0) == {"masked_gpu_lost": []}
 
 
+def test_a_gpu_that_only_the_test_finds_lost_is_named_and_never_chosen():
+    lost = {"function": "zeCommandListCreateImmediate", "device": 0, "error": 0x70000001}
+    on("intel", healthy(2, calls=[lost]))
+    assert found(status=1) == {"gpu_lost": [0]}
+    assert cli("select", "1", "--verify").startswith("ZE_AFFINITY_MASK=1\n")
+
+
+def test_links_that_are_down_show_between_two_gpus():
+    simulate(case("links-down"), CUDA_VISIBLE_DEVICES="0,3")
+    assert found(status=1) == {"links_down": [1]}
+
+
+def test_a_short_intel_file_keeps_its_faults():
+    devices = [{"name": "Card", "traits": ["lost"]}, {"name": "Card"}]
+    simulate({**healthy(2), "device_type": "xpu", "devices": devices})
+    assert found(status=1) == {"gpu_lost": [0]}
+
+
 def test_a_card_that_has_left_its_hive():
     apart = [between((3, peer), kind="pcie", count=None) for peer in (0, 1, 2, 4, 5)]
     simulate(shipped("mi300x", *apart), HIP_VISIBLE_DEVICES="0,1,2,3,4,5")
@@ -272,6 +290,16 @@ def test_another_racks_fabric_will_do_but_not_none():
     assert forked(lambda: simulate("gb200") and found("--expect", path, status=0)) == {}
     simulate(alone)
     assert 3 in found("--expect", path, status=1)["unexpected_fabric"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"traits": {2: "fabric_pending"}}, {"calls": [{"function": "nvmlInit*", "error": 9}]}],
+)
+def test_a_fabric_that_is_not_known_is_not_unexpected(changes):
+    path = known_good(shipped("gb200"))
+    simulate(shipped("gb200", **changes))
+    assert len(found("--expect", path, status=3)) == 1
 
 
 def test_a_bad_expected_file_stops_it_before_any_test():

@@ -100,13 +100,37 @@ def test_it_fits_into_a_nearly_full_gpu_or_says_why_not(vendor):
 
 
 @pytest.mark.parametrize(("fault", "status"), [("hang", "timeout"), ("crash", "failed")])
-def test_a_broken_pair_is_vetoed_and_not_tried_again_and_the_rest_go_on(fault, status):
+def test_a_broken_pair_is_vetoed_until_it_is_measured_and_the_rest_go_on(fault, status):
     simulate(healthy(3, link(0, 1, fault=fault)))
     result = measure_links(timeout=12)
     assert [pair for pair in result if result[pair].bandwidth is None] == [(0, 1)]
-    assert verify_peer_access([0, 1])[0, 1].status == status
-    started = len(processes())
-    assert "cached" in measure_links([0, 1])[0, 1].reason and len(processes()) == started + 1
+    change_machine(healthy(3))
+    assert verify_peer_access([0, 1], refresh=True)[0, 1].status == status
+    assert measure_links([0, 1])[0, 1].bandwidth and verify_peer_access([0, 1]).ok
+
+
+def test_a_pair_that_the_transfer_test_vetoed_is_not_tried_again():
+    simulate(healthy(2, link(0, 1, fault="crash")))
+    assert not verify_peer_access()
+    assert "cached" in measure_links()[0, 1].reason and events("peer_enabled") == [(1, 0)]
+
+
+@pytest.mark.parametrize("function", ["cuStreamCreate", "cuEventCreate", "cuEventElapsedTime"])
+def test_a_failure_of_our_own_timer_is_no_evidence(function):
+    simulate(healthy(2, calls=[{"function": function, "error": 999, "skip": 3}]))
+    assert function in measure_links()[1, 0].reason and verify_peer_access().ok
+
+
+def test_a_cached_pass_does_not_explain_a_missing_figure():
+    simulate(healthy(2))
+    assert forked(verify_peer_access)
+    change_machine(healthy(2, calls=[{"function": "cuDeviceCanAccessPeer", "delay_ms": 60_000}]))
+    assert "time ran out" in measure_links(timeout=3)[1, 0].reason
+
+
+def test_a_rate_that_latency_hides_is_marked():
+    simulate(healthy(2, between((0, 1), rate=750, latency=200)))
+    assert "may be higher" in measure_links()[0, 1].reason
 
 
 @pytest.mark.parametrize("trait", ["busy", "full", "exclusive", "mps"])

@@ -80,7 +80,7 @@ def select_devices(
         raise PeerError("among is empty, so there is no device to select")
     with unforkable("an import"):
         from _torch_peer.describe import describe
-        from _torch_peer.selection.choose import best_set
+        from _torch_peer.selection.choose import best_set, with_losses
         from _torch_peer.verify import rules, run
     if not verify:
         return best_set(describe(*resolve_set(listed)), size)
@@ -89,6 +89,7 @@ def select_devices(
     check_distinct(backend, indices, listed)
     machine = Background(lambda: describe(backend, indices)).result(request.deadline)
     findings = run.judge(backend, list(itertools.permutations(indices, 2)), request)
+    machine = with_losses(backend, machine, findings.values())
     chosen = best_set(machine, size, {pair for pair, f in findings.items() if f.rule.vetoes})
     # It warns of pairs that could not be tested.
     rules.permits([findings[pair] for pair in itertools.permutations(chosen, 2)], rules.BY_VARIABLE)

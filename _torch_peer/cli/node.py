@@ -72,9 +72,10 @@ def check(
         return _as_json(node, findings, _STATUSES[outcome]), outcome
     topology, verified = node.machine.topology, len(node.outcomes) - len(node.unverified)
     claimed = sum(link.access for link in topology._peer_links().values())
+    count = len(topology.devices)
     summary = [
-        f"{_STATUSES[outcome].upper()}: {len(topology.devices)} {topology.device_type} devices; "
-        f"{verified} of the {claimed} pairs with access are verified",
+        f"{_STATUSES[outcome].upper()}: {count} {topology.device_type} device{'s' * (count > 1)}"
+        + f"; {verified} of the {claimed} pairs with access are verified" * bool(claimed),
         *text.driver_and_masks(node.machine),
     ]
     has_faulty_part = node.faulty or any(f.code == "gpu_lost" for f in findings)
@@ -100,7 +101,7 @@ def _way_forward(node: Examination) -> list[str]:
     ]
     if setting:
         lines += ["  Or, to use all GPUs and keep NCCL off the faulty pairs:", f"    {setting}"]
-    return lines
+    return lines if groups else []
 
 
 def _measured(node: Examination) -> list[list[str]]:
@@ -125,9 +126,7 @@ def _measured(node: Examination) -> list[list[str]]:
     )
     for (staged, label, nominal), alike in sorted(kinds.items()):
         rates = [m.bandwidth or 0 for m in alike]
-        shares = (
-            text.span([round(100 * rate / nominal) or 1 for rate in rates]) + "%" if nominal else ""
-        )
+        shares = text.span([100 * rate / nominal for rate in rates], 2) + "%" if nominal else ""
         rows.append(
             [
                 label + ", staged" * staged,

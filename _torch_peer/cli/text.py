@@ -39,7 +39,8 @@ def render(
 def driver_and_masks(machine: Machine) -> list[str]:
     lines = wrap(f"Driver: {machine.driver}", 2) if machine.driver else []
     for name, value in machine.masks.items():
-        lines += wrap(f"Mask: {name}={value}", 2)
+        entries = value if len(name + value) < 90 else value.replace(",", ", ")  # to wrap there
+        lines += wrap(f"Mask: {name}={entries}", 2)
     return lines
 
 

@@ -12,6 +12,7 @@ from ..verify.rules import BY_FLAG, Cause, verdict_of
 from . import expected, nccl, speeds, wiring
 from .examine import Examination
 from .findings import NodeFinding, merged, of_pair
+from .readings import Readings
 
 _CODES = {
     Cause.WRONG_BYTES: "transfer_corrupt",
@@ -36,8 +37,7 @@ def findings(node: Examination, known_good: Topology | None) -> list[NodeFinding
     if node.problem:
         found.append(NodeFinding("unread", node.problem, _AGAIN))
     else:
-        found += [*wiring.findings(node.machine), *_fabrics(node)]
-        found += expected.findings(node.machine.topology, known_good) if known_good else ()
+        found += _of_description(node, known_good)
     found += nccl.ignored_settings(node.machine.vendor) if node.machine.vendor else ()
     # All else that is wrong with a lost GPU follows from that.
     gone = {device for finding in lost for device in finding.devices}
@@ -78,11 +78,18 @@ def _lost(node: Examination) -> Iterator[NodeFinding]:
         )
 
 
-def _fabrics(node: Examination) -> Iterator[NodeFinding]:
+def _of_description(node: Examination, known_good: Topology | None) -> Iterator[NodeFinding]:
+    topology, readings = node.machine.topology, node.before or Readings({}, {}, {}, {})
     if node.before is None:
         yield NodeFinding("unread", "the driver did not give the state of the GPUs", _AGAIN)
-    for index, why in node.before.unread_fabrics.items() if node.before else ():
-        yield NodeFinding("unread", f"its state could not be read: {why}", _AGAIN, (index,))
+    yield from wiring.findings(node.machine, readings.switch_links)
+    for index, why in readings.unread_fabrics.items():
+        if not why.is_not_offered:
+            yield NodeFinding("unread", f"its state could not be read: {why}", _AGAIN, (index,))
+    if known_good:
+        # A GPU that has a trait in place of a fabric has a finding of its own.
+        unsure = {d.index for d in topology.devices if topology._traits[d.index] and not d.fabric}
+        yield from expected.findings(topology, known_good, unsure | set(readings.unread_fabrics))
 
 
 def _transfers(node: Examination) -> Iterator[NodeFinding]:

@@ -14,6 +14,7 @@ from ..machine_file import TIMINGS, Machine, fault_that_replays
 from ..measure.result import Measurements
 from ..measure.run import measure
 from ..model import Device, Link, Topology
+from ..selection.choose import with_losses
 from ..snapshot import snapshot
 from ..verdicts import Verification
 from ..verify import rules, run
@@ -106,7 +107,8 @@ def examine(
         machine = description.result(deadline, "the driver did not describe the GPUs")
     except PeerError as error:
         machine, problem = _undescribed(backend, count, outcomes), str(error)
-    machine = _with_results(machine, outcomes, measurements)
+    topology = with_losses(backend, machine.topology, outcomes.values())
+    machine = _with_results(dataclasses.replace(machine, topology=topology), outcomes, measurements)
     return Examination(
         backend, machine, verification, measurements, outcomes, problem, before, after
     )

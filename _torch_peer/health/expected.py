@@ -2,24 +2,29 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ..model import Device, Link, Topology
 from .findings import NodeFinding, of_pair
 from .wiring import is_narrower
 
-_REMEDY = "if the change is intended, save a new file with 'torch-peer --format json'"
+_REMEDY = (
+    "read the kernel log, and look at the card and its settings; if the change is intended, save a "
+    "new file with 'torch-peer --format json'"
+)
 
 
-def findings(actual: Topology, expected: Topology) -> Iterator[NodeFinding]:
+def findings(
+    actual: Topology, expected: Topology, unsure: Collection[int]
+) -> Iterator[NodeFinding]:
+    """`unsure` has the devices whose fabric is not known."""
     partners = _partners(actual, expected)
     yield from _gpus(actual, expected, partners)
     for index, partner in partners.items():
         yield from _pcie(actual.devices[index], expected.devices[partner])
-        ours, theirs = (
-            _fabric(actual, index, partners),
-            _fabric(expected, partner, partners.values()),
-        )
+    sure = {index: partner for index, partner in partners.items() if index not in unsure}
+    for index, partner in sure.items():
+        ours, theirs = _fabric(actual, index, sure), _fabric(expected, partner, sure.values())
         if ours != theirs:
             evidence = f"it is {ours}, and expected to be {theirs}"
             yield NodeFinding("unexpected_fabric", evidence, _REMEDY, (index,))
@@ -67,7 +72,7 @@ def _gpus(actual: Topology, expected: Topology, partners: dict[int, int]) -> Ite
         yield NodeFinding(
             "unexpected_gpus",
             evidence,
-            f"look for a mask, and read the kernel log; {_REMEDY}",
+            f"look for a mask; {_REMEDY}",
             extra,
         )
     for index, partner in partners.items():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from .. import sysfs
 from ..backend import Backend
 from ..describe import places_of
+from ..errors import DriverError
 from ..vendor import ErrorCount
 
 #: Each one's file, label and tolerance. A replay, of which DCGM allows 80, is a correctable error.
@@ -17,8 +18,9 @@ _PCIE_COUNTERS = {
 
 class Readings(NamedTuple):
     error_counts: dict[int, dict[str, ErrorCount]]
+    switch_links: dict[int, int]
     #: Why a device's fabric could not be read.
-    unread_fabrics: dict[int, str]
+    unread_fabrics: dict[int, DriverError]
     #: The vendor's cards that no longer answer, by address, and their devices if any are listed.
     off_the_bus: dict[str, list[int]]
 
@@ -26,10 +28,11 @@ class Readings(NamedTuple):
 def read(backend: Backend) -> Readings:
     vendor = backend.vendor
     if vendor is None:
-        return Readings({}, {}, {})
+        return Readings({}, {}, {}, {})
     identities = {index: backend.identity(index) for index in range(backend.device_count())}
     with backend.wiring(identities) as wiring:
         counts = {index: wiring.error_counts(index) for index in identities}
+        links = {index: wiring.switch_links(index) for index in identities}
         failures = {index: wiring.failure(index) for index in identities}
     for index, place in places_of(vendor, identities).items():
         for name, (file, label, tolerance) in _PCIE_COUNTERS.items():
@@ -42,6 +45,7 @@ def read(backend: Backend) -> Readings:
             cards.setdefault(vendor.card_address(identity.pci_address), []).append(index)
     return Readings(
         counts,
-        {index: str(why) for index, why in failures.items() if why and not why.is_not_offered},
+        {index: count for index, count in links.items() if count},
+        {index: why for index, why in failures.items() if why},
         {address: listed for address, listed in cards.items() if sysfs.has_left_the_bus(address)},
     )

@@ -1,12 +1,12 @@
 """Faults that show in a machine's description. A link that is idle or absent by design is none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from .. import ranges
 from ..describe import note_on
 from ..machine_file import Machine
 from ..model import Device, Pcie, Topology, islands
-from ..vendor import Vendor
+from ..vendor import FastLink, Vendor
 from ..vendors import FAST_LINKS
 from .findings import NodeFinding, of_pair
 
@@ -15,13 +15,13 @@ _MOST_BRIDGED = 4
 _RESEAT = "reseat the card and any riser, and look at the slot's settings in the firmware"
 
 
-def findings(machine: Machine) -> Iterator[NodeFinding]:
+def findings(machine: Machine, switch_links: Mapping[int, int]) -> Iterator[NodeFinding]:
     topology, vendor = machine.topology, machine.vendor
     yield from _links(topology, vendor)
     for device in topology.devices:
         like = [other for other in topology.devices if other.name == device.name]
         yield from _pcie_width(device, like)
-        yield from _switch_links(topology, device, like)
+        yield from _links_down(topology, device, like, switch_links)
         yield from _fallback(topology, device, like)
         if vendor:
             yield from _traits(vendor, topology, device)
@@ -73,19 +73,20 @@ def is_narrower(link: Pcie, other: Pcie) -> bool:
     return 0 < (link.width or 0) < (other.width or 0) and (is_by_slot or not may_idle)
 
 
-def _on_switch(topology: Topology, device: int) -> dict[int, int]:
-    """Its peers through a switch, each with the links of whichever of the two has fewer."""
-    row = enumerate(topology._rows[device])
-    return {b: k.count or 0 for b, k in row if k.kind in FAST_LINKS and FAST_LINKS[k.kind].hub}
+def _on_switch(topology: Topology, device: int) -> dict[int, FastLink]:
+    """Its peers through a switch."""
+    row = enumerate(FAST_LINKS.get(link.kind) for link in topology._rows[device])
+    return {peer: fast for peer, fast in row if fast and fast.hub}
 
 
-def _switch_links(topology: Topology, device: Device, like: list[Device]) -> Iterator[NodeFinding]:
-    own = _on_switch(topology, device.index)
-    others = (_on_switch(topology, other.index) for other in like if other.index in own)
-    most = max((max(counts.values()) for counts in others), default=0)
-    if own and max(own.values()) < most:
-        fast = FAST_LINKS[topology._rows[device.index][next(iter(own))].kind]
-        evidence = f"it has {max(own.values())} links to the {fast.hub}, and like GPUs have {most}"
+def _links_down(
+    topology: Topology, device: Device, like: list[Device], counts: Mapping[int, int]
+) -> Iterator[NodeFinding]:
+    peers, own = _on_switch(topology, device.index), counts.get(device.index)
+    most = max((counts.get(other.index, 0) for other in like if other.index in peers), default=0)
+    if own and own < most:
+        fast = next(iter(peers.values()))
+        evidence = f"it has {own} links to the {fast.hub}, and like GPUs have {most}"
         yield NodeFinding("links_down", evidence, fast.advice, (device.index,))
 
 

@@ -27,6 +27,7 @@ class Timing(NamedTuple):
     latency: float
     #: Of each large copy.
     size: int
+    is_rough: bool
     host_bandwidth: float | None = None
 
 
@@ -95,7 +96,8 @@ class LinkTimer:
         if min(large, latency) <= 0:
             raise StepError(judging, PeerError("the device's clock did not advance"))
         # Each large copy costs the latency too. Without it, the rate is the same at any size.
-        return Timing(size / max(large - latency, large / 2) / 1e9, latency * 1e6, size)
+        bandwidth = size / max(large - latency, large / 2) / 1e9
+        return Timing(bandwidth, latency * 1e6, size, is_rough=latency > large / 2)
 
 
 def _finding_of(failure: StepError) -> Finding:

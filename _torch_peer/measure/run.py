@@ -37,7 +37,7 @@ def measure(
     keys, evidence, known, claimed = ask(backend, pairs, request)
     staged = {pair for pair, finding in known.items() if finding.cause is Cause.NO_ACCESS}
     # Only a measurement can show that these are mended. Other faults would only repeat.
-    suspect = {pair for pair, finding in known.items() if finding.cause is Cause.WRONG_LARGE_BYTES}
+    suspect = {pair for pair, finding in known.items() if finding.is_of_large_copies}
     wanted = sorted(claimed | staged | suspect)
     findings = {pair: known.get(pair, rules.UNANSWERED) for pair in set(pairs) - set(wanted)}
     size = _COPY_BYTES
@@ -69,7 +69,8 @@ def measure(
         # What has not been mended stands, and so does a hang of the driver's own query.
         doubted = [keys[p] for p in pairs if p in suspect or findings.get(p) is rules.UNANSWERED]
         standing = evidence.standing(doubted, request)
-        findings |= {pair: standing[keys[pair]] for pair in pairs if keys[pair] in standing}
+        stands = {pair: standing[keys[pair]] for pair in pairs if keys[pair] in standing}
+        findings |= {pair: f for pair, f in stands.items() if f.is_fault or pair in timings}
     found = {
         pair: _measurement(timings.get(pair), findings.get(pair), pair in staged, size, remedies)
         for pair in pairs
@@ -135,6 +136,8 @@ def _measurement(
     if timing.size < size:
         copies = f"copies of {timing.size // PIECE} MiB in place of {size // PIECE}"
         reason = f"a GPU is nearly full, so it took {copies}, which may be slower"
+    elif timing.is_rough:
+        reason = "the latency is most of each copy's time, so the bandwidth may be higher"
     bandwidth, latency, through_host = (
         float(f"{figure or 0:.4g}") for figure in (*timing[:2], timing.host_bandwidth)
     )

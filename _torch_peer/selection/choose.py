@@ -1,7 +1,8 @@
 """Which GPUs to take."""
 
+import dataclasses
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from .. import ranges
 from ..arguments import Pair
@@ -11,6 +12,7 @@ from ..model import Link, Topology
 from ..native import NativeBackend
 from ..vendor import LOST
 from ..vendors import FAST_LINKS
+from ..verify.rules import Cause, Finding
 from .cliques import largest_size
 from .search import Weights, best_clique, graph_of
 
@@ -36,6 +38,16 @@ def groups(machine: Topology, avoided: Collection[Pair] = ()) -> list[tuple[int,
         found.append(_largest_among(machine, left, avoided))
         left = [index for index in left if index not in found[-1]]
     return found
+
+
+def with_losses(backend: Backend, machine: Topology, findings: Iterable[Finding]) -> Topology:
+    """The machine, with the GPUs marked that a test has found to be lost."""
+    keys = {finding.gpu for finding in findings if finding.cause is Cause.LOST_GPU}
+    traits = (
+        (*own, LOST) if keys and LOST not in own and backend.key(device.index) in keys else own
+        for device, own in zip(machine.devices, machine._traits, strict=True)
+    )
+    return dataclasses.replace(machine, _traits=tuple(traits))
 
 
 def mask_line(backend: Backend, machine: Topology, indices: Sequence[int]) -> str:

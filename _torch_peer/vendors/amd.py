@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import operator
 import os
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from .. import _C, sysfs
+from .. import _C, log, sysfs
 from ..errors import DriverError, InvalidDeviceError, MachineFileError
 from ..vendor import (
     LOST,
@@ -130,9 +131,12 @@ class Amd(Vendor):
         value = _positions([self.key(handle) for handle in handles], kfd.gpus_under_rocr_mask())
         if value is None:
             raise DriverError(f"{kfd.NODES} does not list the GPUs that HIP does")
-        # HIP takes the first that is set. Frameworks refuse to start if both are, and differ.
+        # HIP takes the first that is set.
         names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-        return next((name for name in names if os.environ.get(name)), names[0]), value
+        in_force = [name for name in names if os.environ.get(name)]
+        if len(in_force) > 1:
+            _advise_once(f"With the new {names[0]}, unset {names[1]}: frameworks want them equal")
+        return (in_force or names)[0], value
 
     def card_address(self, pci_address: str) -> str:
         return f"{_card(pci_address)}.0"
@@ -178,9 +182,6 @@ class Amd(Vendor):
     def default_uuid(self, made_up: bytes) -> str | None:
         return None
 
-    def default_pci_address(self, index: int) -> str | None:
-        return f"ffff:{index:02x}:00.0"
-
     def key_field(self, device: Device) -> tuple[str, object]:
         return "pci_address", device.pci_address
 
@@ -194,6 +195,11 @@ class Amd(Vendor):
                     f"the link from {a} to {b} must have the kind same_card if, and only if, the "
                     "two PCI addresses differ in their function alone"
                 )
+
+
+@functools.cache
+def _advise_once(message: str) -> None:
+    log.logger().warning(message)
 
 
 def _positions(addresses: Sequence[str | None], nodes: Sequence[kfd.Node]) -> str | None:

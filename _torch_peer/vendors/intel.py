@@ -63,6 +63,7 @@ class Intel(Vendor):
     kernel_modules = ("i915", "xe")
     fast_links = _FAST_LINKS
     traits = _TRAITS
+    may_lack_pci_address = True
     own_bridge_makers = (0x8086,)
     uuid_pattern = f"([A-Z]{{3}}-)?{DASHED_UUID}"  # version 1 of the format allowed it
     transfer = TransferSetUp(

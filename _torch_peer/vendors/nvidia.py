@@ -183,9 +183,6 @@ class Nvidia(Vendor):
             f"cover the GPU's memory ({now})"
         )
 
-    def default_pci_address(self, index: int) -> str | None:
-        return f"ffff:{index:02x}:00.0"
-
     def check_machine(self, machine: Topology) -> None:
         devices = machine.devices
         for first, second in itertools.combinations(devices, 2):
@@ -255,6 +252,9 @@ class _NvmlWiring(Wiring):
         if isinstance(state, str):
             return (state,)
         return ("fabric_degraded",) if self._gpus[device].is_fabric_degraded else ()
+
+    def switch_links(self, device: int) -> int | None:
+        return self._gpus[device].switch_links() if device in self._gpus else None
 
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
         with suppress(KeyError, DriverError):

@@ -248,6 +248,10 @@ class Gpu:
             self._status(peer, WRITE)
         )
 
+    def switch_links(self) -> int | None:
+        ends = None if self.is_mig else self._ends
+        return ends.switches if isinstance(ends, Ends) else None
+
     def error_counts(self) -> dict[str, ErrorCount]:
         counts = {}
         for name, (of_gpu, of_link, tolerance) in () if self.is_mig else COUNTERS.items():

@@ -73,6 +73,8 @@ class StepError(Exception):
         super().__init__(f"{step.action}: {error}")
         self.step = step
         self.error = error
+        #: The key of the GPU that could not be prepared, if that is what failed.
+        self.gpu = ""
 
 
 #: Given the accessor and the owner, it yields batches, each of which gives its steps' results.
@@ -186,6 +188,7 @@ class Probe(Generic[Result]):
             ):
                 gpu.environment = self._vendor.unmask()  # the narrower mask was only a good guess
                 return
+            failure.gpu = gpu.key
             concerns_all = isinstance(failure.error, NoHelperError) and not self._helpers_start
             for pair in [pair for pair in self._pending if concerns_all or gpu.slot in pair]:
                 del self._pending[pair]

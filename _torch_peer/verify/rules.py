@@ -26,7 +26,7 @@ from ..errors import (
     WrongBytesError,
 )
 from ..log import warn
-from ..verdicts import Status, Verdict
+from ..verdicts import LARGE_CHECK, Status, Verdict
 
 AnyPair = TypeVar("AnyPair")
 
@@ -41,7 +41,7 @@ class Cause(str, enum.Enum):
     PARTLY_PASSED = "partly passed"
     NO_ACCESS = "no access"
     WRONG_BYTES = "wrong bytes"
-    #: A measurement's buffer arrived wrong. The transfer test's small ones say nothing about it.
+    #: Of a measurement. It is a cause of its own, so that no other finding takes its place.
     WRONG_LARGE_BYTES = "wrong large bytes"
     LARGE_PASSED = "large passed"
     LINK_ERROR = "link error"
@@ -101,6 +101,8 @@ class Finding(NamedTuple):
     settings: str = ""
     #: What to try about a fault.
     advice: str = ""
+    #: The key of the one GPU that it is about, if it is not about the pair.
+    gpu: str = ""
 
     @property
     def rule(self) -> Rule:
@@ -111,16 +113,21 @@ class Finding(NamedTuple):
         return self.cause in _FAULTS
 
     @property
+    def is_of_large_copies(self) -> bool:
+        """Whether a measurement found it. The transfer test's small copies say nothing about it."""
+        return self.checks[-1:] == (LARGE_CHECK,)
+
+    @property
     def is_untested(self) -> bool:
         return self.rule.status == "inconclusive"
 
     @staticmethod
     def from_json(fields: Iterable[object]) -> "Finding":
-        cause, reason, checks, error_name, found_at, settings, advice = fields
+        cause, reason, checks, error_name, found_at, settings, advice, gpu = fields
         if not (isinstance(checks, list) and isinstance(found_at, float)):
             raise TypeError("not a finding")
         text = None if reason is None else str(reason)
-        later = str(error_name), found_at, str(settings), str(advice)
+        later = str(error_name), found_at, str(settings), str(advice), str(gpu)
         return Finding(Cause(cause), text, tuple(checks), *later)
 
 
@@ -236,7 +243,7 @@ def live_fault(history: History, now: float) -> Finding | None:
         return None
 
     def is_mended(fault: Finding) -> bool:
-        if fault.cause is Cause.WRONG_LARGE_BYTES:
+        if fault.is_of_large_copies:
             return history.get(Cause.LARGE_PASSED, OUT_OF_TIME).found_at > fault.found_at
         whole, part = (
             history.get(cause, OUT_OF_TIME) for cause in (Cause.PASSED, Cause.PARTLY_PASSED)
@@ -284,7 +291,7 @@ def verdict_of(finding: Finding, remedies: Remedies) -> Verdict:
     reason = f"{finding.reason}. To try: {finding.advice}" if finding.advice else finding.reason
     if finding.rule.needs_more_time:
         reason = f"{reason}: {remedies.more_time}"
-    elif finding.cause is Cause.WRONG_LARGE_BYTES:
+    elif finding.is_fault and finding.is_of_large_copies:
         reason = f"{reason}. This verdict is cached: after a fix, run 'torch-peer --measure'"
     elif finding.is_fault and remedies.after_a_fix:
         reason = f"{reason}. This verdict is cached: after a fix, {remedies.after_a_fix}"

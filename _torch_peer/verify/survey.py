@@ -39,7 +39,9 @@ class Survey:
             name = self.printed_names[key]
             if key in self.lost:
                 at = f" at {self.addresses[key]}" if key in self.addresses else ""
-                return Finding(Cause.LOST_GPU, f"{name}{at} is lost: it has stopped responding")
+                return Finding(
+                    Cause.LOST_GPU, f"{name}{at} is lost: it has stopped responding", gpu=key
+                )
             if pair[0] != pair[1] and (isolation := self._backend.vendor.isolation(name)):
                 return Finding(Cause.OBSTRUCTED, f"{name} cannot be tested: {isolation}")
         return None

@@ -47,7 +47,7 @@ def finding_of(failure: StepError, checks: tuple[str, ...] = ()) -> Finding:
         name = error.name
         if error.kind == ErrorKind.FULL and crosses_link:
             reason += ", though both buffers were already allocated"
-    return Finding(cause_of(error, crosses_link), reason, checks, name)
+    return Finding(cause_of(error, crosses_link), reason, checks, name, gpu=failure.gpu)
 
 
 class TransferTest:

@@ -67,7 +67,7 @@ class AmdMemory final : public Memory {
                                   std::vector<CopyRun> runs) override {
     const OnDevice hip(device);
     Owned stream(hip->hipStreamDestroy);
-    hip->hipStreamCreate(&stream.handle);
+    off_the_link([&] { hip->hipStreamCreate(&stream.handle); });
     return time_with_events(
         runs, hip->hipEventDestroy, hip->hipEventElapsedTime,
         [&](void** event) { hip->hipEventCreate(event); },

@@ -58,8 +58,10 @@ void run_between_timestamps(int device, void* target, const void* source,
   auto kind = zeroed<ze_command_list_desc_t>(ZE_STRUCTURE_TYPE_COMMAND_LIST_DESC);
   engine.ordinal = kind.commandQueueGroupOrdinal = compute_group(gpu(device).handle);
   Owned runner(ze.zeCommandQueueDestroy), list(ze.zeCommandListDestroy);
-  ze.zeCommandQueueCreate(queue(device).context, gpu(device).handle, &engine, &runner.handle);
-  ze.zeCommandListCreate(queue(device).context, gpu(device).handle, &kind, &list.handle);
+  off_the_link([&] {
+    ze.zeCommandQueueCreate(queue(device).context, gpu(device).handle, &engine, &runner.handle);
+    ze.zeCommandListCreate(queue(device).context, gpu(device).handle, &kind, &list.handle);
+  });
   ze.zeCommandListAppendWriteGlobalTimestamp(list.handle, stamp, nullptr, 0, nullptr);
   for (const CopyRun& run : runs) {
     for (std::uint64_t done = 0; done < run.count; ++done) {
@@ -124,7 +126,8 @@ class IntelMemory final : public Memory {
     // In this form of the properties, the resolution is ticks per second.
     auto clock = zeroed<ze_device_properties_t>(ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2);
     driver().zeDeviceGetProperties(gpu(device).handle, &clock);
-    const Address memory = allocate_on_host(device, (runs.size() + 1) * sizeof(std::uint64_t));
+    const Address memory = off_the_link(
+        [&] { return allocate_on_host(device, (runs.size() + 1) * sizeof(std::uint64_t)); });
     auto* stamps = static_cast<std::uint64_t*>(pointer(memory));
     run_between_timestamps(device, pointer(target), pointer(source), runs, stamps);
     const std::uint32_t bits = clock.timestampValidBits;

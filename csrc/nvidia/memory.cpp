@@ -58,7 +58,7 @@ class NvidiaMemory final : public Memory {
     const PrimaryContext from(device), to(owner);
     const OnDevice cu(device);
     Owned stream(cu->cuStreamDestroy_v2);
-    cu->cuStreamCreate(&stream.handle, CU_STREAM_NON_BLOCKING);
+    off_the_link([&] { cu->cuStreamCreate(&stream.handle, CU_STREAM_NON_BLOCKING); });
     return time_with_events(
         runs, cu->cuEventDestroy_v2, cu->cuEventElapsedTime,
         [&](void** event) { cu->cuEventCreate(event, 0); },
