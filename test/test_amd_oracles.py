@@ -20,7 +20,7 @@ from support import (
     simulate,
 )
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 
 # It runs on the real HIP and on the stand-in, and must print the same on both.
 SURVEY = """

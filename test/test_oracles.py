@@ -22,7 +22,7 @@ from support import (
 
 import torch_peer
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 
 EXTRA = {"one-way": one_way(), "mixed": mixed_models(), "mig": mig()}
 

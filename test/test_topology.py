@@ -320,6 +320,7 @@ def test_missing_edges_prove_pcie_only_where_there_can_be_no_xe_link():
     assert forked(lambda: kinds(no_libnl=True)) == ["unknown", "unknown", "pcie"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hgx-h100", "gb200", "dgx1-v100"])
 def test_the_oldest_nvidia_ml_py_gives_the_same_machine(oldest_nvml, name):
     document = shipped(name)

@@ -20,7 +20,7 @@ from support import Fork, change_machine, cli, healthy, link, scratch, simulate
 import torch_peer
 from torch_peer.compat import sglang, vllm
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 
 GPUS = 3
 PAIRS = list(itertools.permutations(range(GPUS), 2))
