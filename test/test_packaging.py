@@ -84,7 +84,8 @@ def test_a_third_vendor_added_as_the_manual_says(checkout, environment, tmp_path
     on_intel = environment / "torch-peer", "simulate", "intel-max", "--", environment / "python"
     assert run(*on_intel, "-c", code, cwd=tmp_path).stdout == (
         "(False, True, False) Link(access=True, atomics=None, kind='unknown', count=None, "
-        "pcie_path=None, reason=None) False\n<Verification: 1 inconclusive, 1 unsupported>\n"
+        "pcie_path=None, reason=None, bandwidth=None) False\n"
+        "<Verification: 1 inconclusive, 1 unsupported>\n"
     )
 
 

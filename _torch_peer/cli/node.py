@@ -10,19 +10,12 @@ from ..health.examine import Examination, examine
 from ..health.findings import NodeFinding
 from ..health.nccl import ignored_settings
 from ..model import ECHO, Topology
-from . import dot, text
-from .labels import Outcome, link_label
+from . import dot, measured, text
+from .labels import Outcome
 from .layout import (
-    GREEN,
-    RED,
-    YELLOW,
-    explained,
-    grouped,
     listed,
-    matrix,
     page,
     show_progress,
-    table,
     wrap,
 )
 
@@ -39,7 +32,8 @@ def report(
     elif form == "dot":
         output = dot.render(node.machine, node.verification)
     else:
-        more = _measured(node)
+        more = measured.sections(node.machine, node.measurements)
+        more.append(measured.doubts(node.measurements))
         if node.faulty and verifies:
             vendor = node.machine.vendor
             more += [
@@ -50,11 +44,8 @@ def report(
     found = node.measurements._found.values() if node.measurements else ()
     has_gaps = any(outcome.is_untested for outcome in node.outcomes.values())
     has_gaps = has_gaps or any(each.bandwidth is None for each in found)
-    return (
-        output,
-        False if node.faulty else None if has_gaps or node.problem else True,
-        node.problem,
-    )
+    outcome = False if node.faulty else None if has_gaps or node.problem else True
+    return output, outcome, node.problem
 
 
 def check(
@@ -80,7 +71,8 @@ def check(
     ]
     has_faulty_part = node.faulty or any(f.code == "gpu_lost" for f in findings)
     sections = [summary, _findings(findings), _way_forward(node) if has_faulty_part else []]
-    return page(sections + _measured(node)[:2], node.machine.is_simulated), outcome
+    sections += measured.sections(node.machine, node.measurements)
+    return page(sections, node.machine.is_simulated), outcome
 
 
 def _findings(findings: list[NodeFinding]) -> list[str]:
@@ -102,45 +94,6 @@ def _way_forward(node: Examination) -> list[str]:
     if setting:
         lines += ["  Or, to use all GPUs and keep NCCL off the faulty pairs:", f"    {setting}"]
     return lines if groups else []
-
-
-def _measured(node: Examination) -> list[list[str]]:
-    if not node.measurements:
-        return []
-    found, links = node.measurements._found, node.machine.topology._peer_links()
-    cells = {
-        pair: (text.span([m.bandwidth]) + "*" * m.staged, YELLOW if m.staged else GREEN)
-        if m.bandwidth
-        else ("?", RED)
-        for pair, m in found.items()
-    }
-    title = text.rates_title("Measured GB/s, from the row's device to the column's", node.machine)
-    legend = ["", "  *    through the host"] * any(
-        m.staged and bool(m.bandwidth) for m in found.values()
-    )
-    rows = [["Link", "Pairs", "Nominal", "Measured", "Share", "Through the host", "Latency (us)"]]
-    kinds = grouped(
-        ((m.staged, link_label(links[p]), links[p].bandwidth or 0), m)
-        for p, m in found.items()
-        if m.bandwidth
-    )
-    for (staged, label, nominal), alike in sorted(kinds.items()):
-        rates = [m.bandwidth or 0 for m in alike]
-        shares = text.span([100 * rate / nominal for rate in rates], 2) + "%" if nominal else ""
-        rows.append(
-            [
-                label + ", staged" * staged,
-                str(len(alike)),
-                text.span([nominal], 4),
-                text.span(rates),
-                shares,
-                text.span([m._host_bandwidth for m in alike]),
-                text.span([m.latency for m in alike], 2),
-            ]
-        )
-    doubts = ((m.reason, pair) for pair, m in found.items() if m.reason)
-    grid = matrix(len(node.machine.topology.devices), cells)
-    return [[title, *grid, *legend], table(rows), explained("Not measured in full", doubts)]
 
 
 def _as_json(node: Examination, findings: list[NodeFinding], status: str) -> str:

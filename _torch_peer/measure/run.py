@@ -56,14 +56,11 @@ def measure(
                 pair = pair_of[key_pair]
                 if isinstance(result, Timing):
                     timings[pair] = result
-                    if pair in suspect and result.size == size:
-                        evidence.record({key_pair: Finding(Cause.LARGE_PASSED)})
-                        evidence.save(request.deadline)
                 else:
                     findings[pair] = result
-                    if result.is_fault and pair not in staged:
-                        evidence.record({key_pair: result})
-                        evidence.save(request.deadline)
+                if pair not in staged and (news := _as_evidence(result, pair in suspect, size)):
+                    evidence.record({key_pair: news})
+                    evidence.save(request.deadline)
         missed = _LATE if is_alone else _WAITED
         findings |= dict.fromkeys(set(wanted).difference(findings, timings), missed)
         # What has not been mended stands, and so does a hang of the driver's own query.
@@ -76,6 +73,12 @@ def measure(
         for pair in pairs
     }
     return Measurements(backend.device_type, tuple(indices), found), findings
+
+
+def _as_evidence(result: Timing | Finding, is_suspect: bool, size: int) -> Finding | None:
+    if isinstance(result, Finding):
+        return result if result.is_fault else None
+    return Finding(Cause.LARGE_PASSED) if is_suspect and result.size == size else None
 
 
 @contextmanager
