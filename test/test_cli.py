@@ -339,6 +339,7 @@ def dump(document, *arguments, status=0):
 
 
 @simulated
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*machines.shipped_names(), "one-way", "mixed", "mig", "no nvml"])
 def test_dump_simulate_dump(name):
     no_nvml = healthy(3, calls=[{"function": "nvmlInit*", "error": 9}])

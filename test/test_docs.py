@@ -80,6 +80,7 @@ def test_machine_files(machine, text):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 @pytest.mark.parametrize(("machine", "text"), examples("console"))
 def test_commands(machine, text):
     simulate(machine or "dgx1-v100", GLOO_SOCKET_IFNAME="lo")
