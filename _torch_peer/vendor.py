@@ -205,7 +205,7 @@ class Vendor:
         """Why only torch's own runtime can tell which devices it lists, if that is so."""
         return None
 
-    def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
+    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
         """A variable and the value that would leave only these of the GPUs that it sees now."""
         raise DriverError(f"{self.name} has no variable that hides devices")
 

@@ -55,7 +55,7 @@ def check(
     known_good: Topology | None,
     form: str,
 ) -> tuple[str, Outcome]:
-    node = examine(open_backend, timeout, True, measures, show_progress)
+    node = examine(open_backend, timeout, True, measures, show_progress, takes_readings=True)
     findings = health.findings(node, known_good)
     severities = {finding.severity for finding in findings}
     outcome = False if "fault" in severities else None if "inconclusive" in severities else True

@@ -8,6 +8,7 @@ from ..errors import PeerError
 from ..model import Topology
 from ..selection import choose
 from ..vendor import LOST
+from ..verify.advice import FOR_A_LOST_GPU
 from ..verify.rules import BY_FLAG, Cause, verdict_of
 from . import expected, nccl, speeds, wiring
 from .examine import Examination
@@ -21,7 +22,6 @@ _CODES = {
     Cause.HUNG: "transfer_hung",
     Cause.LOST_GPU: "gpu_lost",
 }
-_RESET = "read the kernel log; reset the GPU, or reboot"
 _AGAIN = "check again with the GPUs idle, --verbose and a longer --timeout"
 
 
@@ -70,11 +70,14 @@ def _lost(node: Examination) -> Iterator[NodeFinding]:
                 f"the card at {address} has fallen off the bus, and the driver does not list it"
             )
             yield NodeFinding(
-                "masked_gpu_lost" if node.machine.masks else "gpu_lost", evidence, _RESET
+                "masked_gpu_lost" if node.machine.masks else "gpu_lost", evidence, FOR_A_LOST_GPU
             )
     if lost:
         yield NodeFinding(
-            "gpu_lost", "the GPU has stopped responding, or fallen off the bus", _RESET, tuple(lost)
+            "gpu_lost",
+            "the GPU has stopped responding, or fallen off the bus",
+            FOR_A_LOST_GPU,
+            tuple(lost),
         )
 
 

@@ -32,7 +32,7 @@ class Examination:
     outcomes: dict[Pair, rules.Finding]
     #: Why the devices and links are not described, if they are not.
     problem: str | None
-    #: Before and after the measurement. None where the driver did not give them in time.
+    #: Before and after the measurement. None unless they were asked for, and given in time.
     before: Readings | None
     after: Readings | None
 
@@ -53,6 +53,7 @@ def examine(
     verifies: bool,
     measures: bool,
     show: Callable[[str], None],
+    takes_readings: bool = False,
 ) -> Examination:
     """`show` gets a line about the progress, and at last an empty one."""
     deadline = Deadline(timeout)
@@ -77,9 +78,10 @@ def examine(
         has_begun.wait(timeout / 2)
         return readings.read(backend)
 
-    description, reading = Background(describe_meanwhile), Background(read_meanwhile)
+    description = Background(describe_meanwhile)
+    reading = Background(read_meanwhile) if takes_readings else None
     outcomes: dict[Pair, rules.Finding] = {}
-    verification = measurements = after = None
+    verification = measurements = before = after = None
     try:
         if verifies:
             testing = request("Testing", deadline.at_most(timeout / 2) if measures else deadline)
@@ -88,7 +90,8 @@ def examine(
                 backend, list(itertools.permutations(indices, 2)), testing._replace(refresh=True)
             )
         has_begun.set()
-        before = _if_in_time(reading, deadline.at_most(timeout / 10) if measures else deadline)
+        if reading:
+            before = _if_in_time(reading, deadline.at_most(timeout / 10) if measures else deadline)
         if measures:
             remedies = rules.Remedies(rules.BY_FLAG.more_time, rules.BY_VARIABLE.after_a_fix)
             measuring = request("Measuring", deadline.with_reserve(2))
@@ -96,6 +99,7 @@ def examine(
             outcomes |= {
                 p: f for p, f in news.items() if f.is_fault or f.cause is rules.Cause.PASSED
             }
+        if reading and measures:
             after = _if_in_time(Background(lambda: readings.read(backend)), deadline)
     finally:
         has_begun.set()

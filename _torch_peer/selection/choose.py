@@ -20,9 +20,9 @@ from .search import Weights, best_clique, graph_of
 def best_set(machine: Topology, count: int, avoided: Collection[Pair] = ()) -> tuple[int, ...]:
     """In index order. It raises NoSuchSetError if so many do not all reach each other."""
     working = _working(machine)
-    if found := _best_among(machine, working, count, avoided):
+    if found := _best_among(machine, working, avoided, count):
         return found
-    largest = _largest_among(machine, working, avoided)
+    largest = _best_among(machine, working, avoided)
     there_is = f"the largest set has {len(largest)}: {ranges.as_text(largest)}"
     raise NoSuchSetError(
         f"no {count} of the {len(machine.devices)} {machine.device_type} devices all reach each "
@@ -35,7 +35,7 @@ def groups(machine: Topology, avoided: Collection[Pair] = ()) -> list[tuple[int,
     """All working devices, as the largest set, then the largest of the rest, and so on."""
     left, found = _working(machine), []
     while left:
-        found.append(_largest_among(machine, left, avoided))
+        found.append(_best_among(machine, left, avoided))
         left = [index for index in left if index not in found[-1]]
     return found
 
@@ -54,9 +54,9 @@ def mask_line(backend: Backend, machine: Topology, indices: Sequence[int]) -> st
     """The VARIABLE=value that leaves exactly these devices visible."""
     if not isinstance(backend, NativeBackend):
         raise PeerError(f"no variable is known that hides the devices of {backend.source}")
-    uuids = {device.index: device.uuid or "" for device in machine.devices}
+    devices = {device.index: device for device in machine.devices}
     handles = [backend.handles[index] for index in indices]
-    return "=".join(backend.vendor.mask_for(handles, [uuids[index] for index in indices]))
+    return "=".join(backend.vendor.mask_for(handles, [devices[index] for index in indices]))
 
 
 def _working(machine: Topology) -> list[int]:
@@ -64,18 +64,15 @@ def _working(machine: Topology) -> list[int]:
     return sorted(device.index for device, traits in both if LOST not in traits)
 
 
-def _largest_among(
-    machine: Topology, among: Sequence[int], avoided: Collection[Pair]
-) -> tuple[int, ...]:
-    size = largest_size(graph_of(_weights(machine, among, avoided)), (1 << len(among)) - 1)
-    return _best_among(machine, among, size, avoided)
-
-
 def _best_among(
-    machine: Topology, among: Sequence[int], count: int, avoided: Collection[Pair]
+    machine: Topology, among: Sequence[int], avoided: Collection[Pair], count: int | None = None
 ) -> tuple[int, ...]:
+    """With no count, of as many as there can be."""
+    weights = _weights(machine, among, avoided)
+    if count is None:
+        count = largest_size(graph_of(weights), (1 << len(among)) - 1)
     nodes = {device.index: device.numa_node for device in machine.devices}
-    found = best_clique(_weights(machine, among, avoided), [nodes[i] for i in among], count)
+    found = best_clique(weights, [nodes[i] for i in among], count)
     return tuple(among[position] for position in found or ())
 
 

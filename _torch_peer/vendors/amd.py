@@ -76,6 +76,10 @@ def _card(pci_address: str | None) -> str | None:
     return pci_address and pci_address.rpartition(".")[0]
 
 
+def _card_address(pci_address: str) -> str:
+    return f"{_card(pci_address)}.0"
+
+
 class Amd(Vendor):
     name = "amd"
     device_type = "cuda"
@@ -127,8 +131,8 @@ class Amd(Vendor):
         by_kernels = {"HSA_ENABLE_PEER_SDMA": "0", "HSA_ENABLE_SDMA_GANG": "0"}
         return self.unmask() | by_kernels | {"HIP_VISIBLE_DEVICES": mask}
 
-    def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
-        value = _positions([self.key(handle) for handle in handles], kfd.gpus_under_rocr_mask())
+    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
+        value = _positions([device.pci_address for device in devices], kfd.gpus_under_rocr_mask())
         if value is None:
             raise DriverError(f"{kfd.NODES} does not list the GPUs that HIP does")
         # HIP takes the first that is set.
@@ -139,7 +143,7 @@ class Amd(Vendor):
         return (in_force or names)[0], value
 
     def card_address(self, pci_address: str) -> str:
-        return f"{_card(pci_address)}.0"
+        return _card_address(pci_address)
 
     def driver_version(self, identity: str) -> str:
         major, rest = divmod(int(identity.split()[0]), 10**7)
@@ -238,11 +242,11 @@ class _KfdWiring(Wiring):
 
     def traits(self, device: int) -> tuple[str, ...]:
         # HIP has no error that means this.
-        card = _card(self.identities[device].key)
-        return (LOST,) if card and sysfs.has_left_the_bus(f"{card}.0") else ()
+        key = self.identities[device].key
+        return (LOST,) if key and sysfs.has_left_the_bus(_card_address(key)) else ()
 
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
-        card = f"{_card(self.identities[device].key)}.0"
+        card = _card_address(self.identities[device].key or "")
         read = {
             name: (sysfs.number(card, *place), most) for name, (place, most) in _COUNTERS.items()
         }

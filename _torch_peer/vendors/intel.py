@@ -23,7 +23,7 @@ from ..vendor import (
 )
 
 if TYPE_CHECKING:
-    from ..model import Link
+    from ..model import Device, Link
 
 MASK, SELECTOR = "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"
 
@@ -85,7 +85,7 @@ class Intel(Vendor):
             return None
         return f"{SELECTOR}={selector!r}, which only torch reads: use {MASK} instead"
 
-    def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
+    def mask_for(self, handles: Sequence[int], devices: Sequence["Device"]) -> tuple[str, str]:
         if why := self.selection_by_torch():
             raise DriverError(f"no mask can be given under {why}")
         # A mask selects and never reorders. Entries such as 0.0 and 0.1 make one device together.

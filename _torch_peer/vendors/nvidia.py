@@ -29,7 +29,7 @@ from ..vendor import (
 )
 
 if TYPE_CHECKING:
-    from ..model import Fabric, Link, Topology
+    from ..model import Device, Fabric, Link, Topology
     from . import nvml
 
 MASK = "CUDA_VISIBLE_DEVICES"
@@ -118,14 +118,14 @@ class Nvidia(Vendor):
     def serves(self, torch_version: Mapping[str, object]) -> bool:
         return not torch_version.get("hip")
 
-    def mask_for(self, handles: Sequence[int], printed_names: Sequence[str]) -> tuple[str, str]:
+    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
         if MASK not in os.environ:
             return MASK, ",".join(map(str, handles))
         # The driver lists a mask's entries in order. Numbers if possible: frameworks assume them.
         entries = os.environ[MASK].split(",")
         chosen = [entry.strip() for handle in handles for entry in entries[handle : handle + 1]]
         are_numbers = len(chosen) == len(handles) and all(map(str.isdecimal, chosen))
-        return MASK, ",".join(chosen if are_numbers else printed_names)
+        return MASK, ",".join(chosen if are_numbers else (device.uuid or "" for device in devices))
 
     def driver_version(self, identity: str) -> str:
         major, rest = divmod(int(identity.split()[0]), 1000)

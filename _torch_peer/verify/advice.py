@@ -6,14 +6,16 @@ from .. import sysfs
 from ..vendor import Vendor
 from .rules import Cause, Finding
 
+FOR_A_LOST_GPU = "read the kernel log; reset the GPU, or reboot"
+
 
 def advice(vendor: Vendor, finding: Finding, kind: str, addresses: Sequence[str]) -> str:
     """`kind` is that of the pair's link, and `addresses` are its GPUs' on PCI, where known."""
     tips = [vendor.advice_for(finding.error_name, addresses)]
     if finding.cause is Cause.LOST_GPU:
-        tips.append("read the kernel log; reset the GPU, or reboot")
+        tips.append(FOR_A_LOST_GPU)
         if not finding.checks:  # it was not the link that did it
-            return str(tips[-1])
+            return FOR_A_LOST_GPU
     if finding.cause is Cause.LINK_ERROR:
         tips.append("check that the driver supports peer access on these GPUs, and is stock")
     if kind in vendor.fast_links:
