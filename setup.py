@@ -119,7 +119,7 @@ setup(
         ),
         stand_in("cuda", "cuda_*.cpp", "libcuda.so.1"),
         stand_in("hip", "hip_*.cpp", "libamdhip64.so.7"),
-        stand_in("nvml", "nvml.cpp", "libnvidia-ml.so.1"),
+        stand_in("nvml", "nvml*.cpp", "libnvidia-ml.so.1"),
         # No vendor soname: the real loader must be able to load it as a driver beside itself.
         stand_in("level_zero", "ze_*.cpp", "libtorch_peer_level_zero.so"),
         without_torch(

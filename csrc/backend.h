@@ -55,6 +55,14 @@ class Memory {
     throw Error(Kind::kUnsupported, "this back end has no host memory");
   }
 
+  // Allocates memory that other hosts can map, and returns its handle. Its owner maps it too.
+  virtual Bytes export_to_fabric(int, std::uint64_t /*size*/) {
+    throw Error(Kind::kUnsupported, "this back end has no fabric");
+  }
+  virtual Address map_from_fabric(int, Bytes /*handle*/, std::uint64_t /*size*/) {
+    throw Error(Kind::kUnsupported, "this back end has no fabric");
+  }
+
   virtual Address load_kernel(int) {
     throw Error(Kind::kUnsupported, "this back end has no kernel");
   }
@@ -100,6 +108,9 @@ class Backend {
   virtual bool disable_peer(int, int) { unsupported("disabling peers"); }
   // Allocates, exports and imports a multi-node handle. False if the device has no such handles.
   virtual bool exchange_fabric_handle(int) { return false; }
+  virtual bool claims_multicast(int) { return false; }
+  // Binds memory of each device to one multicast object, and maps it. Only exiting releases them.
+  virtual void form_multicast_team(std::vector<int>) { unsupported("multicast"); }
 
   virtual Memory& memory() { unsupported("a transfer probe"); }
 

@@ -96,8 +96,9 @@ def test_hip(hip_headers, source):
     assert compile_errors(settings + code, hip_headers) == ""
 
 
-def test_nvml(cuda13):
-    code = checks_for(["sim/nvml_api.h", "sim/nvml.cpp"], ["nvml.h"])
+@pytest.mark.parametrize("source", stand_in("nvml*.cpp"))
+def test_nvml(cuda13, source):
+    code = checks_for(["sim/nvml_api.h", source], ["nvml.h"])
     assert compile_errors(code, cuda13 / "include") == ""
 
 

@@ -35,6 +35,7 @@ using CUevent = void*;
     "the driver's libnvidia-ptxjitcompiler is missing")                                            \
   X(CUDA_ERROR_JIT_COMPILATION_DISABLED, 223, kUnsupported, "CUDA_DISABLE_JIT or the like is set") \
   X(CUDA_ERROR_INVALID_HANDLE, 400, kOther, "")                                                    \
+  X(CUDA_ERROR_ILLEGAL_STATE, 401, kOther, "for multicast, look at nvidia-fabricmanager")          \
   X(CUDA_ERROR_NOT_FOUND, 500, kOther, "")                                                         \
   X(CUDA_ERROR_ILLEGAL_ADDRESS, 700, kOther, "a kernel touched memory that its GPU cannot reach")  \
   X(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, 704, kOther, "")                                       \
@@ -69,12 +70,16 @@ enum : int {
   CU_DEVICE_ATTRIBUTE_COMPUTE_MODE = 20,
   CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED = 128,
   CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133,
+  CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132,
   CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED = 3,
   CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
+  CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
   CU_MEM_ALLOCATION_TYPE_PINNED = 1,
   CU_MEM_ALLOC_GRANULARITY_RECOMMENDED = 1,
   CU_MEM_HANDLE_TYPE_FABRIC = 8,
+  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,
   CU_MEM_LOCATION_TYPE_DEVICE = 1,
+  CU_MULTICAST_GRANULARITY_MINIMUM = 0,
   CU_STREAM_NON_BLOCKING = 1,
 };
 
@@ -103,53 +108,74 @@ struct CUmemAllocationProp {
   unsigned char allocFlags[8];
 };
 
+struct CUmemAccessDesc {
+  CUmemLocation location;
+  int flags;
+};
+
+struct CUmulticastObjectProp {
+  unsigned numDevices;
+  std::size_t size;
+  unsigned long long handleTypes;
+  unsigned long long flags;
+};
+
 // Exported names, suffix included: dlsym does not apply the renaming that cuda.h does.
-#define TORCH_PEER_CUDA_FUNCTIONS(X)                                                            \
-  X(cuInit, unsigned)                                                                           \
-  X(cuDriverGetVersion, int*)                                                                   \
-  X(cuGetErrorName, int, const char**)                                                          \
-  X(cuDeviceGetCount, int*)                                                                     \
-  X(cuDeviceGet, CUdevice*, int)                                                                \
-  X(cuDeviceCanAccessPeer, int*, CUdevice, CUdevice)                                            \
-  X(cuDeviceGetP2PAttribute, int*, int, CUdevice, CUdevice)                                     \
-  X(cuDeviceGetAttribute, int*, int, CUdevice)                                                  \
-  X(cuDeviceGetName, char*, int, CUdevice)                                                      \
-  X(cuDeviceGetPCIBusId, char*, int, CUdevice)                                                  \
-  X(cuDeviceGetUuid, CUuuid*, CUdevice)                                                         \
-  X(cuDeviceGetUuid_v2, CUuuid*, CUdevice)                                                      \
-  X(cuDevicePrimaryCtxGetState, CUdevice, unsigned*, int*)                                      \
-  X(cuDevicePrimaryCtxRetain, CUcontext*, CUdevice)                                             \
-  X(cuDevicePrimaryCtxRelease_v2, CUdevice)                                                     \
-  X(cuCtxPushCurrent_v2, CUcontext)                                                             \
-  X(cuCtxPopCurrent_v2, CUcontext*)                                                             \
-  X(cuCtxGetDevice, CUdevice*)                                                                  \
-  X(cuCtxSynchronize, )                                                                         \
-  X(cuCtxEnablePeerAccess, CUcontext, unsigned)                                                 \
-  X(cuCtxDisablePeerAccess, CUcontext)                                                          \
-  X(cuMemAlloc_v2, CUdeviceptr*, std::size_t)                                                   \
-  X(cuMemcpyHtoD_v2, CUdeviceptr, const void*, std::size_t)                                     \
-  X(cuMemcpyDtoH_v2, void*, CUdeviceptr, std::size_t)                                           \
-  X(cuMemcpyDtoD_v2, CUdeviceptr, CUdeviceptr, std::size_t)                                     \
-  X(cuMemcpyPeerAsync, CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, std::size_t, CUstream)   \
-  X(cuStreamCreate, CUstream*, unsigned)                                                        \
-  X(cuStreamSynchronize, CUstream)                                                              \
-  X(cuStreamDestroy_v2, CUstream)                                                               \
-  X(cuEventCreate, CUevent*, unsigned)                                                          \
-  X(cuEventRecord, CUevent, CUstream)                                                           \
-  X(cuEventElapsedTime, float*, CUevent, CUevent)                                               \
-  X(cuEventDestroy_v2, CUevent)                                                                 \
-  X(cuIpcGetMemHandle, CUipcMemHandle*, CUdeviceptr)                                            \
-  X(cuIpcOpenMemHandle_v2, CUdeviceptr*, CUipcMemHandle, unsigned)                              \
-  X(cuIpcCloseMemHandle, CUdeviceptr)                                                           \
-  X(cuModuleLoadData, CUmodule*, const void*)                                                   \
-  X(cuModuleGetFunction, CUfunction*, CUmodule, const char*)                                    \
-  X(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,     \
-    unsigned, CUstream, void**, void**)                                                         \
-  X(cuMemGetAllocationGranularity, std::size_t*, const CUmemAllocationProp*, int)               \
-  X(cuMemCreate, CUmemGenericAllocationHandle*, std::size_t, const CUmemAllocationProp*,        \
-    unsigned long long)                                                                         \
-  X(cuMemExportToShareableHandle, void*, CUmemGenericAllocationHandle, int, unsigned long long) \
-  X(cuMemImportFromShareableHandle, CUmemGenericAllocationHandle*, void*, int)                  \
-  X(cuMemRelease, CUmemGenericAllocationHandle)
+#define TORCH_PEER_CUDA_FUNCTIONS(X)                                                              \
+  X(cuInit, unsigned)                                                                             \
+  X(cuDriverGetVersion, int*)                                                                     \
+  X(cuGetErrorName, int, const char**)                                                            \
+  X(cuDeviceGetCount, int*)                                                                       \
+  X(cuDeviceGet, CUdevice*, int)                                                                  \
+  X(cuDeviceCanAccessPeer, int*, CUdevice, CUdevice)                                              \
+  X(cuDeviceGetP2PAttribute, int*, int, CUdevice, CUdevice)                                       \
+  X(cuDeviceGetAttribute, int*, int, CUdevice)                                                    \
+  X(cuDeviceGetName, char*, int, CUdevice)                                                        \
+  X(cuDeviceGetPCIBusId, char*, int, CUdevice)                                                    \
+  X(cuDeviceGetUuid, CUuuid*, CUdevice)                                                           \
+  X(cuDeviceGetUuid_v2, CUuuid*, CUdevice)                                                        \
+  X(cuDevicePrimaryCtxGetState, CUdevice, unsigned*, int*)                                        \
+  X(cuDevicePrimaryCtxRetain, CUcontext*, CUdevice)                                               \
+  X(cuDevicePrimaryCtxRelease_v2, CUdevice)                                                       \
+  X(cuCtxPushCurrent_v2, CUcontext)                                                               \
+  X(cuCtxPopCurrent_v2, CUcontext*)                                                               \
+  X(cuCtxGetDevice, CUdevice*)                                                                    \
+  X(cuCtxSynchronize, )                                                                           \
+  X(cuCtxEnablePeerAccess, CUcontext, unsigned)                                                   \
+  X(cuCtxDisablePeerAccess, CUcontext)                                                            \
+  X(cuMemAlloc_v2, CUdeviceptr*, std::size_t)                                                     \
+  X(cuMemcpyHtoD_v2, CUdeviceptr, const void*, std::size_t)                                       \
+  X(cuMemcpyDtoH_v2, void*, CUdeviceptr, std::size_t)                                             \
+  X(cuMemcpyDtoD_v2, CUdeviceptr, CUdeviceptr, std::size_t)                                       \
+  X(cuMemcpyPeerAsync, CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, std::size_t, CUstream)     \
+  X(cuStreamCreate, CUstream*, unsigned)                                                          \
+  X(cuStreamSynchronize, CUstream)                                                                \
+  X(cuStreamDestroy_v2, CUstream)                                                                 \
+  X(cuEventCreate, CUevent*, unsigned)                                                            \
+  X(cuEventRecord, CUevent, CUstream)                                                             \
+  X(cuEventElapsedTime, float*, CUevent, CUevent)                                                 \
+  X(cuEventDestroy_v2, CUevent)                                                                   \
+  X(cuIpcGetMemHandle, CUipcMemHandle*, CUdeviceptr)                                              \
+  X(cuIpcOpenMemHandle_v2, CUdeviceptr*, CUipcMemHandle, unsigned)                                \
+  X(cuIpcCloseMemHandle, CUdeviceptr)                                                             \
+  X(cuModuleLoadData, CUmodule*, const void*)                                                     \
+  X(cuModuleGetFunction, CUfunction*, CUmodule, const char*)                                      \
+  X(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
+    unsigned, CUstream, void**, void**)                                                           \
+  X(cuMemGetAllocationGranularity, std::size_t*, const CUmemAllocationProp*, int)                 \
+  X(cuMemCreate, CUmemGenericAllocationHandle*, std::size_t, const CUmemAllocationProp*,          \
+    unsigned long long)                                                                           \
+  X(cuMemExportToShareableHandle, void*, CUmemGenericAllocationHandle, int, unsigned long long)   \
+  X(cuMemImportFromShareableHandle, CUmemGenericAllocationHandle*, void*, int)                    \
+  X(cuMemRelease, CUmemGenericAllocationHandle)                                                   \
+  X(cuMemAddressReserve, CUdeviceptr*, std::size_t, std::size_t, CUdeviceptr, unsigned long long) \
+  X(cuMemMap, CUdeviceptr, std::size_t, std::size_t, CUmemGenericAllocationHandle,                \
+    unsigned long long)                                                                           \
+  X(cuMemSetAccess, CUdeviceptr, std::size_t, const CUmemAccessDesc*, std::size_t)                \
+  X(cuMulticastGetGranularity, std::size_t*, const CUmulticastObjectProp*, int)                   \
+  X(cuMulticastCreate, CUmemGenericAllocationHandle*, const CUmulticastObjectProp*)               \
+  X(cuMulticastAddDevice, CUmemGenericAllocationHandle, CUdevice)                                 \
+  X(cuMulticastBindMem, CUmemGenericAllocationHandle, std::size_t, CUmemGenericAllocationHandle,  \
+    std::size_t, std::size_t, unsigned long long)
 
 }  // namespace torch_peer::nvidia

@@ -1,16 +1,12 @@
 #include <iterator>
+#include <optional>
 
 #include "../registry.h"
 #include "driver.h"
+#include "shareable.h"
 
 namespace torch_peer::nvidia {
 namespace {
-
-struct Allocation {
-  const Driver& cu;
-  CUmemGenericAllocationHandle handle;
-  ~Allocation() { cu.cuMemRelease.quietly(handle); }
-};
 
 class NvidiaBackend final : public Backend {
   int device_count() override {
@@ -109,24 +105,34 @@ class NvidiaBackend final : public Backend {
   }
 
   bool exchange_fabric_handle(int device) override {
-    const Driver& cu = driver();
-    int supported = 0;
-    // A driver older than the attribute calls it an invalid value.
-    cu.cuDeviceGetAttribute.unless(CUDA_ERROR_INVALID_VALUE, &supported,
-                                   CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED,
-                                   cu.device(device));
-    if (!supported) return false;
+    if (!has_attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, device)) return false;
     try {
-      round_trip(cu, device);
+      import_own_fabric_handle(device);
     } catch (const Error& error) {
       // How some drivers say that the host is not set up for such handles.
       if (error.name == "CUDA_ERROR_INVALID_VALUE") return false;
       // A context is the last resort: it is slow, and fails on a GPU in exclusive mode.
       if (error.name != "CUDA_ERROR_INVALID_CONTEXT") throw;
       const OnDevice current(device);
-      round_trip(cu, device);
+      import_own_fabric_handle(device);
     }
     return true;
+  }
+
+  bool claims_multicast(int device) override {
+    return has_attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, device);
+  }
+
+  void form_multicast_team(std::vector<int> devices) override {
+    std::optional<OnDevice> current;
+    if (has_context(devices.at(0))) current.emplace(devices[0]);
+    try {
+      bind_and_map_multicast(devices);
+    } catch (Error& error) {
+      // The caller left out the contexts, which says nothing about multicast.
+      if (error.name == "CUDA_ERROR_INVALID_CONTEXT") error.kind = Kind::kBusy;
+      throw;
+    }
   }
 
   Memory& memory() override { return nvidia::memory(); }
@@ -137,20 +143,12 @@ class NvidiaBackend final : public Backend {
     return buffer;
   }
 
-  static void round_trip(const Driver& cu, int device) {
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
-    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, cu.device(device)};
-    std::size_t size = 0;
-    cu.cuMemGetAllocationGranularity(&size, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
-    CUmemGenericAllocationHandle handle = 0;
-    cu.cuMemCreate(&handle, size, &properties, 0);
-    const Allocation created{cu, handle};
-    CUmemFabricHandle shared{};
-    cu.cuMemExportToShareableHandle(&shared, created.handle, CU_MEM_HANDLE_TYPE_FABRIC, 0);
-    cu.cuMemImportFromShareableHandle(&handle, &shared, CU_MEM_HANDLE_TYPE_FABRIC);
-    const Allocation imported{cu, handle};
+  static bool has_attribute(int attribute, int device) {
+    const Driver& cu = driver();
+    int value = 0;
+    // A driver older than the attribute calls it an invalid value.
+    cu.cuDeviceGetAttribute.unless(CUDA_ERROR_INVALID_VALUE, &value, attribute, cu.device(device));
+    return value != 0;
   }
 };
 

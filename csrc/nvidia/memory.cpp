@@ -4,6 +4,7 @@
 #include "../event_timer.h"
 #include "copy_kernel.h"
 #include "driver.h"
+#include "shareable.h"
 
 namespace torch_peer::nvidia {
 namespace {
@@ -67,6 +68,16 @@ class NvidiaMemory final : public Memory {
           cu->cuMemcpyPeerAsync(target, to.get(), source, from.get(), size, stream.handle);
         },
         [&] { cu->cuStreamSynchronize(stream.handle); });
+  }
+
+  Bytes export_to_fabric(int device, std::uint64_t size) override {
+    const OnDevice current(device);
+    return export_fabric_memory(device, size);
+  }
+
+  Address map_from_fabric(int device, Bytes handle, std::uint64_t size) override {
+    const OnDevice current(device);
+    return map_fabric_memory(device, handle, size);
   }
 
   // The module lives as long as the context.

@@ -50,12 +50,18 @@ inline bool read(PyObject* object, ByteView& value) {
   return true;
 }
 
-// From a list of (size, count).
-inline bool read(PyObject* object, std::vector<CopyRun>& runs) {
-  for (Py_ssize_t at = 0; at < PyList_Size(object); ++at) {
-    unsigned long long size = 0, count = 0;
-    if (!PyArg_Parse(PyList_GetItem(object, at), "(KK)", &size, &count)) return false;
-    runs.push_back({size, count});
+// From (size, count).
+inline bool read(PyObject* object, CopyRun& run) {
+  unsigned long long size = 0, count = 0;
+  if (!PyArg_Parse(object, "(KK)", &size, &count)) return false;
+  run = {size, count};
+  return true;
+}
+
+template <class Value>
+bool read(PyObject* list, std::vector<Value>& values) {
+  for (Py_ssize_t at = 0; at < PyList_Size(list); ++at) {
+    if (!read(PyList_GetItem(list, at), values.emplace_back())) return false;
   }
   return !PyErr_Occurred();
 }

@@ -24,11 +24,8 @@ enum : int {
   CU_DEVICE_P2P_ATTRIBUTE_ONLY_PARTIAL_NATIVE_ATOMIC_SUPPORTED = 5,
   CU_MEM_ALLOCATION_TYPE_INVALID = 0,
   CU_MEM_LOCATION_TYPE_INVALID = 0,
-};
-
-struct CUmemAccessDesc {
-  CUmemLocation location;
-  int flags;
+  CU_MULTICAST_GRANULARITY_RECOMMENDED = 1,
+  CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND = 1,
 };
 
 // Every simulated GPU has this much memory and compute capability 9.0.

@@ -1,7 +1,9 @@
 // libcuda: start-up, masks and device queries.
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -67,6 +69,9 @@ int attribute_of(int index, int attribute) {
     case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
       require(machine().driver_version >= 12030, CUDA_ERROR_INVALID_VALUE);
       return device.is("mps");
+    case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
+      require(machine().driver_version >= 12010, CUDA_ERROR_INVALID_VALUE);
+      return has_multicast(index);
     case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
       return static_cast<int>(device.pci >> 16);
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
@@ -127,6 +132,17 @@ SIM_API int cuDriverGetVersion(int* version) {
   if (!version) return CUDA_ERROR_INVALID_VALUE;
   *version = machine().driver_version;
   return injected_error(__func__);
+}
+
+// It gives the newest form of a function that the stand-in has, whichever version is asked for.
+SIM_API int cuGetProcAddress_v2(const char* name, void** function, int version, std::uint64_t,
+                                int* status) {
+  if (!name || !function || version > machine().driver_version) return CUDA_ERROR_INVALID_VALUE;
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  *function = dlsym(library, (std::string(name) + "_v2").c_str());
+  if (!*function) *function = dlsym(library, name);
+  if (status) *status = *function ? 0 : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  return 0;
 }
 
 SIM_API int cuGetErrorName(int error, const char** name) {

@@ -1,6 +1,8 @@
 // What the stand-in CUDA driver knows in one process.
 #pragma once
 
+#include <sys/types.h>
+
 #include <map>
 #include <mutex>
 #include <set>
@@ -40,7 +42,13 @@ struct PhysicalMemory {
   int owner;
   int handle_types;
   std::size_t size;
+  int file = -1;
+  // Of a multicast object.
+  unsigned team_size = 0;
+  std::set<int> team = {};
 };
+
+inline constexpr std::size_t kGranularity = std::size_t{2} << 20;
 
 struct CudaState {
   std::mutex mutex;
@@ -64,6 +72,21 @@ Context& current_context();
 void check_room_for_peer(const Context& context, int peer);
 void update_peers(const Context& context);
 void free_block(CUdeviceptr address);
+
+// cuda.h states rules for virtual memory without a code for each. Here, all give this one.
+inline void require_valid(bool condition) { require(condition, CUDA_ERROR_INVALID_VALUE); }
+void check_room(int device, std::size_t size);
+Block& block_at(CUdeviceptr address, std::initializer_list<Block::Kind> kinds);
+void set_readers(std::set<int>& readers, int owner, const CUmemAccessDesc* grants,
+                 std::size_t count);
+// An anonymous file, which another process can open and which dies with its users.
+int new_memory_file(std::size_t size);
+int open_memory_file(pid_t exporter, int number);
+PhysicalMemory& physical_at(CUmemGenericAllocationHandle handle);
+CUmemGenericAllocationHandle add_physical(PhysicalMemory memory);
+
+bool has_multicast(int device);
+void wait_for_whole_team(const PhysicalMemory& object);
 
 template <class Body>
 int in_driver(const char* function, Body body) {

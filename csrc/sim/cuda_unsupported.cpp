@@ -1,4 +1,5 @@
-// libcuda: functions that Triton links to. Inductor loads it even to compile for the CPU.
+// libcuda: functions that vLLM and Triton link to. Inductor loads Triton even to compile for the
+// CPU.
 #include "cuda_api.h"
 #include "export.h"
 
@@ -15,5 +16,6 @@ SIM_UNSUPPORTED(cuFuncSetCacheConfig)
 SIM_UNSUPPORTED(cuModuleUnload)
 SIM_UNSUPPORTED(cuPointerGetAttribute)
 SIM_UNSUPPORTED(cuStreamIsCapturing)
+SIM_UNSUPPORTED(cuTensorMapEncodeTiled)
 
 }  // namespace torch_peer::sim

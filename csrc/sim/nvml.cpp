@@ -1,63 +1,10 @@
 // libnvidia-ml. It ignores CUDA's mask and numbers GPUs by PCI address.
-#include <unistd.h>
-
-#include <algorithm>
-#include <cstdint>
 #include <cstdio>
-#include <cstring>
 
-#include "export.h"
-#include "machine.h"
-#include "nvml_api.h"
+#include "nvml_state.h"
 
 namespace torch_peer::sim {
 namespace {
-
-std::atomic<pid_t> initialised_by{0};  // its state does not survive a fork
-std::atomic<int> references{0};
-
-template <class Value>
-Value* non_null(Value* pointer) {
-  require(pointer, NVML_ERROR_INVALID_ARGUMENT);
-  return pointer;
-}
-
-// A physical GPU, or a MIG instance. An instance's links in the file belong to its parent.
-struct Gpu {
-  int device;
-  bool instance;
-
-  const Device& facts() const { return machine().devices[device]; }
-  nvmlDevice_t handle() const {
-    return reinterpret_cast<nvmlDevice_t>(std::intptr_t{device} * 2 + instance + 2);
-  }
-  std::string uuid() const {
-    Uuid uuid = facts().uuid;
-    if (facts().is("mig") && !instance) uuid[0] ^= 0xff;
-    return (instance ? "MIG-" : "GPU-") + uuid_text(uuid);
-  }
-};
-
-Gpu gpu_at(nvmlDevice_t handle) {
-  const auto code = reinterpret_cast<std::intptr_t>(handle) - 2;
-  require(code >= 0 && code / 2 < machine().size(), NVML_ERROR_INVALID_ARGUMENT);
-  return {static_cast<int>(code / 2), code % 2 == 1};
-}
-
-// What MIG handles answer is not established; here they refuse every question about links.
-int physical(Gpu gpu) {
-  require(!gpu.instance, NVML_ERROR_INVALID_ARGUMENT);
-  return gpu.device;
-}
-
-std::vector<int> physical_gpus() {
-  std::vector<int> gpus = machine().present("nvidia");
-  const auto pci = [](int device) { return machine().devices[device].pci; };
-  std::stable_sort(gpus.begin(), gpus.end(), [&](int a, int b) { return pci(a) < pci(b); });
-  gpus.erase(std::unique(gpus.begin(), gpus.end(), [&](int a, int b) { return pci(a) == pci(b); }),
-             gpus.end());
-  return gpus;
-}
 
 constexpr int kSwitch = -1, kUnplacedGpu = -2;
 
@@ -120,12 +67,6 @@ void read_field(Gpu gpu, std::size_t links, nvmlFieldValue_t& field) {
   require(field.scopeId < links, NVML_ERROR_INVALID_ARGUMENT);
 }
 
-void write_text(char* out, unsigned size, const std::string& text) {
-  non_null(out);
-  require(text.size() < size, NVML_ERROR_INSUFFICIENT_SIZE);
-  std::memcpy(out, text.c_str(), text.size() + 1);
-}
-
 // A switch shows as FFFFFFFF:FF:FF.0, as it does in virtual machines and on GB200.
 void write_pci(nvmlPciInfo_t* out, int device) {
   *non_null(out) = {};
@@ -156,29 +97,6 @@ int p2p_status(const Link& link, int capability) {
     return NVML_P2P_STATUS_NOT_SUPPORTED;
   }
   return NVML_P2P_STATUS_UNKNOWN;
-}
-
-void require_present(const char* function, int device) {
-  const bool is_lost = machine().devices[device].is("lost") ||
-                       always_fails(function, device, NVML_ERROR_GPU_IS_LOST);
-  require(!is_lost, NVML_ERROR_GPU_IS_LOST);
-}
-
-template <class Body>
-int in_library(const char* function, Body body, int device = -1) {
-  return status_of([&] {
-    require(initialised_by == getpid() && references > 0, NVML_ERROR_UNINITIALIZED);
-    check_injected(function, device);
-    if (device >= 0) require_present(function, device);
-    body();
-  });
-}
-
-template <class Body>
-int on_gpu(const char* function, nvmlDevice_t handle, Body body) {
-  Gpu gpu{};
-  if (const int error = status_of([&] { gpu = gpu_at(handle); })) return error;
-  return in_library(function, [&] { body(gpu); }, gpu.device);
 }
 
 int initialise(const char* function) {
@@ -252,21 +170,8 @@ SIM_API int nvmlDeviceGetUUID(nvmlDevice_t handle, char* uuid, unsigned size) {
   return on_gpu(__func__, handle, [&](Gpu gpu) { write_text(uuid, size, gpu.uuid()); });
 }
 
-SIM_API int nvmlDeviceGetName(nvmlDevice_t handle, char* name, unsigned size) {
-  return on_gpu(__func__, handle, [&](Gpu gpu) { write_text(name, size, gpu.facts().name); });
-}
-
 SIM_API int nvmlDeviceGetPciInfo_v3(nvmlDevice_t handle, nvmlPciInfo_t* pci) {
   return on_gpu(__func__, handle, [&](Gpu gpu) { write_pci(pci, physical(gpu)); });
-}
-
-// torch wants these two to exist, for its out-of-memory message.
-SIM_API int nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t handle, unsigned* count, void*) {
-  return on_gpu(__func__, handle, [&](Gpu) { *count = 0; });
-}
-
-SIM_API int nvmlSystemGetCudaDriverVersion_v2(int* version) {
-  return in_library(__func__, [&] { *non_null(version) = machine().driver_version; });
 }
 
 // The answers for a self pair are not established.
@@ -299,6 +204,16 @@ SIM_API int nvmlDeviceGetNvLinkState(nvmlDevice_t handle, unsigned link, int* ac
   return on_gpu(__func__, handle, [&](Gpu gpu) {
     far_end(gpu, link);
     *non_null(active) = !gpu.facts().is("links_asleep");
+  });
+}
+
+// Every link has every capability.
+SIM_API int nvmlDeviceGetNvLinkCapability(nvmlDevice_t handle, unsigned link, int capability,
+                                          unsigned* has_it) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    far_end(gpu, link);
+    require(capability >= 0 && capability < NVML_NVLINK_CAP_COUNT, NVML_ERROR_INVALID_ARGUMENT);
+    *non_null(has_it) = 1;
   });
 }
 

@@ -23,6 +23,7 @@ enum : int {
   NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS = 215,
   NVML_GPU_FABRIC_STATE_IN_PROGRESS = 2,
   NVML_GPU_FABRIC_STATE_COMPLETED = 3,
+  NVML_NVLINK_CAP_COUNT = 6,
   NVML_NVLINK_DEVICE_TYPE_GPU = 0,
   NVML_NVLINK_DEVICE_TYPE_SWITCH = 2,
   NVML_NVLINK_VERSION_1_0 = 1,
@@ -56,6 +57,12 @@ struct nvmlPciInfo_t {
   unsigned device;
   unsigned unused[2];
   char busId[32];
+};
+
+struct nvmlMemory_t {
+  unsigned long long total;
+  unsigned long long free;
+  unsigned long long used;
 };
 
 struct nvmlFieldValue_t {

@@ -1,0 +1,100 @@
+// libnvidia-ml: what frameworks read about the driver and one GPU, apart from its links.
+#include <climits>
+#include <cstdio>
+#include <fstream>
+
+#include "cuda_api.h"
+#include "nvml_state.h"
+
+namespace torch_peer::sim {
+namespace {
+
+// From the simulation's sysfs, so that the two agree.
+std::string card_file(Gpu gpu, const char* name) {
+  const long pci = machine().devices[physical(gpu)].pci;
+  char address[32];
+  std::snprintf(address, sizeof address, "%04lx:%02lx:%02lx.%lx", pci >> 16, pci >> 8 & 0xff,
+                pci >> 3 & 0x1f, pci & 7);
+  std::string text;
+  std::getline(std::ifstream(machine().folder + "/sys/bus/pci/devices/" + address + "/" + name),
+               text);
+  require(!text.empty() && text != "Unknown" && text != "-1", NVML_ERROR_NOT_SUPPORTED);
+  return text;
+}
+
+}  // namespace
+
+SIM_API int nvmlDeviceGetName(nvmlDevice_t handle, char* name, unsigned size) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) { write_text(name, size, gpu.facts().name); });
+}
+
+// torch wants these two to exist, for its out-of-memory message.
+SIM_API int nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t handle, unsigned* count, void*) {
+  return on_gpu(__func__, handle, [&](Gpu) { *count = 0; });
+}
+
+SIM_API int nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  return in_library(__func__, [&] { *non_null(version) = machine().driver_version; });
+}
+
+SIM_API int nvmlSystemGetDriverVersion(char* text, unsigned size) {
+  // The first release of the driver for CUDA 13, 12 or 11.
+  const int cuda = machine().driver_version / 1000;
+  const char* version = cuda >= 13 ? "580.65.06" : cuda == 12 ? "525.60.13" : "450.36.06";
+  return in_library(__func__, [&] { write_text(text, size, version); });
+}
+
+SIM_API int nvmlDeviceGetIndex(nvmlDevice_t handle, unsigned* index) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    const std::vector<int> gpus = physical_gpus();
+    *non_null(index) = std::find(gpus.begin(), gpus.end(), physical(gpu)) - gpus.begin();
+  });
+}
+
+SIM_API int nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t* memory) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    const std::size_t free =
+        gpu.facts().is("full") ? 0 : std::min(gpu.facts().free_bytes, kMemoryBytes);
+    *non_null(memory) = {kMemoryBytes, free, kMemoryBytes - free};
+  });
+}
+
+SIM_API int nvmlDeviceGetCudaComputeCapability(nvmlDevice_t handle, int* major, int* minor) {
+  return on_gpu(__func__, handle, [&](Gpu) {
+    *non_null(major) = 9;
+    *non_null(minor) = 0;
+  });
+}
+
+SIM_API int nvmlDeviceGetCpuAffinity(nvmlDevice_t handle, unsigned words, unsigned long* mask) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    constexpr unsigned kBits = sizeof *mask * CHAR_BIT;
+    require(words > 0, NVML_ERROR_INVALID_ARGUMENT);
+    std::fill_n(non_null(mask), words, 0);
+    for (const std::string& range : split(card_file(gpu, "local_cpulist"), ',')) {
+      const std::vector<std::string> ends = split(range, '-');
+      const unsigned long last = std::stoul(ends.back());
+      for (unsigned long cpu = std::stoul(ends[0]); cpu <= last && cpu / kBits < words; ++cpu) {
+        mask[cpu / kBits] |= 1ul << cpu % kBits;
+      }
+    }
+  });
+}
+
+SIM_API int nvmlDeviceGetCurrPcieLinkWidth(nvmlDevice_t handle, unsigned* width) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    *non_null(width) = std::stoi(card_file(gpu, "current_link_width"));
+    require(*width <= 32, NVML_ERROR_NOT_SUPPORTED);
+  });
+}
+
+SIM_API int nvmlDeviceGetCurrPcieLinkGeneration(nvmlDevice_t handle, unsigned* generation) {
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    // 2.5, 5 and 8 GT/s, and then twice as much each time.
+    const int speed = std::stoi(card_file(gpu, "current_link_speed"));
+    *non_null(generation) = speed < 5 ? 1 : 2;
+    for (int next = 8; next <= speed; next *= 2) ++*generation;
+  });
+}
+
+}  // namespace torch_peer::sim
