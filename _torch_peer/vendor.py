@@ -138,6 +138,8 @@ class FabricTerms(NamedTuple):
     link_kind: str
     #: The trait of a GPU that has joined, and on which handles do not work.
     no_handles: str
+    #: What to try when members of one fabric cannot import each other's handles.
+    split_advice: str
 
 
 class TransferSetUp(NamedTuple):

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from benchmarks import command, install, measure, merge, query, selection, topology, verify
+from benchmarks import command, group, install, measure, query, selection, topology, verify
 from benchmarks.harness import ROOT
 
 BENCHMARKS = {
@@ -17,7 +17,7 @@ BENCHMARKS = {
     "verify": verify,
     "measure": measure,
     "select": selection,
-    "merge": merge,
+    "group": group,
     "install": install,
 }
 

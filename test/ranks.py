@@ -39,6 +39,12 @@ def on_ranks(size, function, backend="gloo"):
     return [rank.result() for rank in [Fork(rank_main, rank) for rank in range(size)]]
 
 
+def agreed(size, function, **options):
+    results = on_ranks(size, function, **options)
+    assert results == results[:1] * size
+    return results[0]
+
+
 def outcome(*arguments, **options):
     """All that a call gives, as plain data."""
     try:

@@ -1,3 +1,5 @@
+import dataclasses
+import itertools
 import os
 import pickle
 import re
@@ -9,7 +11,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, outcome
+from ranks import agreed, on_ranks, outcome
 from support import (
     Fork,
     Ring,
@@ -26,16 +28,12 @@ from support import (
 )
 
 import torch_peer
+from _torch_peer.group.tally import Tally
+from _torch_peer.group.tree import Tree
 from torch_peer import PeerError
 from torch_peer.distributed import group_topology
 
 pytestmark = pytest.mark.simulated
-
-
-def agreed(size, function, **options):
-    results = on_ranks(size, function, **options)
-    assert results == results[:1] * size
-    return results[0]
 
 
 @pytest.mark.parametrize("device_type", ["cuda", "xpu"])
@@ -239,7 +237,11 @@ def test_what_another_rank_sends_is_data_and_never_unpickled(sent):
         if rank == 0:
             return outcome(device=0, timeout=2)
         text = pickle.dumps(Payload(str(marker))) if sent == "pickle" else '{"value": 3}'
-        dist.group.WORLD.get_group_store().set("torch_peer/0/1/1", text)
+        store = dist.PrefixStore("torch_peer", dist.group.WORLD.get_group_store())
+        report = (
+            types.SimpleNamespace(pack=lambda: text) if sent == "pickle" else Tally([text], [0])
+        )
+        Tree(store, "0/1", 2).submit(1, report)
         return None
 
     message = on_ranks(2, rank_main)[0]
@@ -303,7 +305,8 @@ def test_a_rank_that_died_waiting_does_not_spoil_the_next_attempt(survivor):
         return outcome(group, rank, verify=verify, timeout=60)
 
     def has_reported(rank):
-        return dist.FileStore(store_file, -1).check([f"torch_peer/0/1/{rank}"])
+        store = dist.PrefixStore("torch_peer", dist.FileStore(store_file, -1))
+        return rank not in Tree(store, "0/1", 3).search()
 
     # Those that die were making another call than the one that all make next.
     ranks = {rank: Fork(attempt, rank, rank != survivor) for rank in (0, 1)}
@@ -348,3 +351,37 @@ def test_a_fabric_that_does_not_work_is_explained_across_hosts():
         return outcome(device=0)["reason"][0][1]
 
     assert re.search("rank 1 cannot use fabric handles.*nvidia-imex", agreed(2, rank_main))
+
+
+def test_links_are_those_of_topology_less_what_is_vetoed():
+    simulate(shipped("dgx1-v100", link(1, 0, fault="zeros")))
+    gpus = [0, 1, 5]
+
+    def rank_main(rank):
+        claimed, tested = (group_topology(device=gpus[rank], verify=v) for v in (False, True))
+        machine = torch_peer.topology()
+        for a, b in itertools.permutations(range(3), 2):
+            expected = machine.link(gpus[a], gpus[b])
+            assert claimed.link(a, b) == dataclasses.replace(expected, _refusal=None)
+        assert claimed.link(1, 1).kind == "same_card" and tested.link(0, 1) == claimed.link(0, 1)
+        assert pickle.loads(pickle.dumps(tested)) == tested != claimed
+        return tested.link(1, 0)
+
+    vetoed = agreed(3, rank_main)
+    assert isinstance(vetoed, torch_peer.Link) and "corrupt" in vetoed.reason
+    assert (vetoed.access, vetoed.kind, vetoed.bandwidth) == (False, "nvlink", None)
+
+
+def test_a_mesh_of_one_dimension():
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+    simulate(case("two-good-pairs"))
+
+    def rank_main(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        assert "mesh['tp']" in outcome(mesh, rank)
+        part = outcome(DeviceMesh("cpu", [2, 3]), rank)
+        assert "not in this group" in part if rank < 2 else part["all_peers"]
+        return [outcome(mesh[name], rank, verify=True)["all_peers"] for name in ("tp", "dp")]
+
+    assert agreed(4, rank_main) == [False, True]

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from support import between, cli, forked, link, machine, simulate
 
 import torch_peer
-from _torch_peer.group.merge import Member, merge
+from _torch_peer.group.topology import Cell, GroupTopology, Summary, step_back
 from _torch_peer.sim import machines, stand_ins
 from _torch_peer.verify.cache import Cache
-from _torch_peer.verify.rules import BY_ARGUMENT, Cause, Finding
+from _torch_peer.verify.rules import Cause, Finding
 
 simulated = pytest.mark.simulated
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=30)
@@ -107,15 +107,22 @@ def test_json_round_trips():
 def test_islands_are_the_greedy_split_into_mutually_reachable_ranks(data):
     fabrics = data.draw(st.lists(st.sampled_from([None, "a", "a", "b"]), min_size=9, max_size=9))
     places = data.draw(st.lists(st.integers(0, 8), min_size=1, max_size=10))
-    members = [
-        Member(f"host{n // 3}", "cuda", f"gpu{n % 3}", fabrics[n], False, "nvidia") for n in places
-    ]
-    entry = st.sampled_from([(True, "pcie", ""), (False, "pcie", ""), (False, None, "")])
-    rows = [{f"gpu{n}": data.draw(entry) for n in range(3)} for _ in members]
-    peers = merge(members, rows, {}, BY_ARGUMENT)
+    cell = st.sampled_from([Cell(True, "", "pcie"), Cell(False, "", "pcie"), Cell(False, "")])
+    summaries = []
+    for rank, place in enumerate(places):
+
+        def step(key, rank=rank, place=place):
+            return step_back(rank, [r for r, p in enumerate(places) if key(p) == key(place)])
+
+        row = [None if gpu == place % 3 else data.draw(cell) for gpu in range(3)]
+        on_fabric = fabrics[place] and step(fabrics.__getitem__)
+        in_domain = fabrics[place] and step(lambda p: (fabrics[p], p == 8))
+        host = step(lambda p: p // 3)
+        summaries.append(Summary("cuda", "nvidia", host, place % 3, row, on_fabric, in_domain))
+    peers = GroupTopology(summaries)
 
     expected = []
-    for rank in range(len(members)):
+    for rank in range(len(places)):
         for island in expected:
             if all(
                 peers.can_access(rank, peer) and peers.can_access(peer, rank) for peer in island
@@ -125,7 +132,7 @@ def test_islands_are_the_greedy_split_into_mutually_reachable_ranks(data):
         else:
             expected.append([rank])
     assert list(map(list, peers.islands)) == expected
-    pairs = itertools.product(range(len(members)), repeat=2)
+    pairs = itertools.product(range(len(places)), repeat=2)
     assert peers.all_peers == all(peers.can_access(*pair) for pair in pairs)
 
 

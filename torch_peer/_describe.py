@@ -8,7 +8,16 @@ from _torch_peer.errors import PeerError
 from _torch_peer.fork import unforkable
 
 from ._compile import fold, untraced
-from ._device import DeviceLike, DeviceType, as_tuple, parse_type, resolve, resolve_set
+from ._device import (
+    DeviceLike,
+    DeviceType,
+    as_tuple,
+    check_distinct,
+    parse_type,
+    resolve,
+    resolve_set,
+    resolve_within,
+)
 from ._model import publish
 
 
@@ -68,6 +77,30 @@ def _fully_connected(devices: Sequence[object] | None, device_type: object) -> b
             "'torch_peer' logger says why at the level DEBUG"
         )
     return result
+
+
+def supports_multicast(devices: Iterable[DeviceLike] | None = None) -> bool:
+    """Whether these devices can form a multicast team, which NVLS and multimem kernels need.
+
+    The driver's attribute is not enough, so a helper process binds memory of each device to a
+    multicast object, within ``TORCH_PEER_TIMEOUT``. It is False on other vendors.
+
+    Args:
+        devices: distinct devices; by default, all that are visible. None or one gives False.
+    """
+    return fold(_multicast, as_tuple(devices))
+
+
+def _multicast(devices: Sequence[object] | None, device_type: object) -> bool:
+    if devices == ():
+        return False
+    with unforkable("an import"):
+        from _torch_peer.multicast import forms_team
+        from _torch_peer.verify.rules import Request
+    deadline = Request.by_variable().deadline
+    backend, indices = resolve_within(deadline, devices, device_type)
+    check_distinct(backend, indices, devices)
+    return forms_team(backend, indices, deadline)
 
 
 def supports_fabric(device: DeviceLike = None) -> bool:

@@ -3,24 +3,30 @@
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from _torch_peer.backend import Backend
 from _torch_peer.deadline import Deadline, check_timeout
 from _torch_peer.errors import PeerError
 from _torch_peer.group.agree import agree
-from _torch_peer.group.merge import GroupTopology
+from _torch_peer.group.topology import GroupTopology
+from _torch_peer.verify import rules
 
 from ._compile import untraced
 from ._device import DeviceLike, current_device_type, resolve_within
+from ._model import publish
 
 __all__ = ["GroupTopology", "group_topology"]
 
 GroupTopology.__module__ = __name__
+publish("Link")
+
+_REMEDIES = rules.BY_VARIABLE._replace(more_time=rules.BY_ARGUMENT.more_time)
 
 
 @untraced
 def group_topology(
-    group: "dist.ProcessGroup | None" = None,
+    group: "dist.ProcessGroup | DeviceMesh | None" = None,
     device: DeviceLike = None,
     *,
     verify: bool = False,
@@ -31,9 +37,9 @@ def group_topology(
     The ranks talk through the group's store, so no NCCL or XCCL communicator is started.
 
     Args:
-        group: a process group; by default, the world.
+        group: a process group or a one-dimensional DeviceMesh; by default, the world.
         device: this rank's GPU; by default, the group's ``device_id``, or else the current device.
-        verify: test each host's pairs with real transfers, and let a fault overrule the driver.
+        verify: move real bytes within each host and over the fabric, and let a fault veto.
         timeout: seconds for the whole call, waiting for the other ranks included.
 
     Raises:
@@ -45,17 +51,25 @@ def group_topology(
         >>> peers.all_peers, peers.islands
         (False, ((0, 1, 2, 3), (4, 5, 6, 7)))
     """
-    deadline = Deadline(check_timeout(timeout))
-    group = _checked(group)
+    return _agree(group, device, verify, Deadline(check_timeout(timeout)), _REMEDIES)
+
+
+def _agree(
+    given: object, device: DeviceLike, verify: bool, deadline: Deadline, remedies: rules.Remedies
+) -> GroupTopology:
+    group = _checked(given)
     if device is None:
         # init_process_group(device_id=...) need not make that device current.
         device = group.bound_device_id or _checked(None).bound_device_id
+    if device is None and isinstance(given, DeviceMesh) and given.device_type != "cpu":
+        device = given.device_type
 
     def own_device(limit: Deadline) -> tuple[Backend, int, bool]:
         backend, (index,) = resolve_within(limit, (device,))
         return backend, index, current_device_type((device,), backend.device_type) is not None
 
-    return agree(_store_of(group), group.rank(), group.size(), own_device, verify, deadline)
+    store = _store_of(group)
+    return agree(store, group.rank(), group.size(), own_device, verify, deadline, remedies)
 
 
 def _store_of(group: "dist.ProcessGroup") -> Any:
@@ -76,13 +90,25 @@ def _is_fake(group: "dist.ProcessGroup") -> bool:
         return False
 
 
+def _group_of(mesh: DeviceMesh) -> object:
+    if mesh.ndim != 1:
+        name = (mesh.mesh_dim_names or ("name",))[-1]
+        raise PeerError(
+            f"group_topology takes a mesh of one dimension, and this has {mesh.ndim}: "
+            f"pass one of them, as mesh[{name!r}] or mesh.get_group({mesh.ndim - 1})"
+        )
+    return dist.GroupMember.NON_GROUP_MEMBER if mesh.get_coordinate() is None else mesh.get_group()
+
+
 def _checked(group: Any) -> "dist.ProcessGroup":
     if not dist.is_available() or not dist.is_initialized():
         raise PeerError("group_topology needs torch.distributed.init_process_group() first")
     if group is None:
         group = dist.group.WORLD
+    if isinstance(group, DeviceMesh):
+        group = _group_of(group)
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise PeerError(f"rank {dist.get_rank()} is not in this group, so it must not call with it")
     if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a ProcessGroup or None, not {group!r:.120}")
+        raise TypeError(f"group must be a ProcessGroup, a DeviceMesh or None, not {group!r:.120}")
     return group

@@ -1,8 +1,8 @@
 """The steps by which the ranks of a group come to one answer."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 from ..backend import Backend
@@ -11,98 +11,209 @@ from ..errors import PeerError
 from ..log import warn
 from ..native import NativeBackend
 from ..verify import rules
-from ..verify.evidence import evidence_for
+from ..verify.cache import KeyPair
+from ..verify.evidence import Evidence, evidence_for
+from ..verify.rules import Cause, Finding
 from ..verify.run import judge_claimed
 from . import local
-from .exchange import Round, name_ranks, run_round
-from .merge import GroupTopology, Member, Row, Tested, claimed_pairs, merge, probers, strongest
+from .domains import Standing
+from .exchange import OUT_OF_STEP, Round, name_ranks, run_round
+from .fabric_test import FabricTest
+from .local import Member, Row
+from .topology import Cell, GroupTopology, Summary, step_back
 
 #: Finds this rank's back end and index by a deadline, and says whether it is the current device.
 OwnDevice = Callable[[Deadline], tuple[Backend, int, bool]]
 
-_REMEDIES = rules.BY_VARIABLE._replace(more_time=rules.BY_ARGUMENT.more_time)
+_NOT_ASKED = "pass verify=True to test it"
 
 
 def agree(
-    store: Any, rank: int, size: int, own_device: OwnDevice, verify: bool, deadline: Deadline
+    store: Any,
+    rank: int,
+    size: int,
+    own_device: OwnDevice,
+    verify: bool,
+    deadline: Deadline,
+    remedies: rules.Remedies,
 ) -> GroupTopology:
-    call = _Call(rank, own_device, verify)
-    members, rows, tested = run_round(store, rank, size, deadline, call.steps)
-    _warn_of_unset_devices(members)
-    consequence = "peer access within the group rests on the driver's word"
-    rules.warn_untested(tested.values(), _REMEDIES, consequence)
-    return merge(members, rows, tested, _REMEDIES)
+    def steps(current: Round) -> tuple[list[Summary], list[Summary]]:
+        return _Call(current, rank, own_device, bool(verify), remedies).steps()
+
+    distinct, summaries = run_round(store, rank, size, deadline, steps)
+    if any(summary.is_unset for summary in distinct):
+        ranks = [rank for rank, summary in enumerate(summaries) if summary.is_unset]
+        remedy = f"call torch.{summaries[ranks[0]].device_type}.set_device first, or pass device"
+        warn(
+            f"{name_ranks(ranks)} have the same current device, so no link between them was "
+            f"examined: {remedy}"
+        )
+    untested = (Finding(Cause(cause), why) for each in distinct for cause, why in each.untested)
+    rules.warn_untested(
+        untested, remedies, "peer access within the group rests on the driver's word"
+    )
+    return GroupTopology(summaries)
 
 
 class _Call:
-    """One rank's side."""
+    """One rank's side of one round."""
 
-    def __init__(self, rank: int, own_device: OwnDevice, verify: bool) -> None:
-        self._rank = rank
-        self._own_device = own_device
-        self._verify = verify
-        self._backend: Backend
-
-    def steps(self, current: Round) -> tuple[list[Member], list[Row], Tested]:
+    def __init__(
+        self,
+        current: Round,
+        rank: int,
+        own_device: OwnDevice,
+        verify: bool,
+        remedies: rules.Remedies,
+    ) -> None:
+        self._round, self._rank = current, rank
+        self._own_device, self._verify, self._remedies = own_device, verify, remedies
         # Our own work ends first, so that its failure reaches the others before they give up.
-        deadline = current.last_wait.with_reserve(1.0)
-        reports = current.all_gather(lambda: self._own_member(deadline)._asdict())
-        members = [Member.from_report(rank, report) for rank, report in enumerate(reports)]
-        if len({member.verify for member in members}) > 1:
-            asking = [rank for rank, member in enumerate(members) if member.verify]
+        self._deadline = current.last_wait.with_reserve(current.step_seconds)
+        self._backend: Backend
+        self._me: Member
+        self._near: dict[int, Member] = {}
+        self._on_fabric: list[int] = []
+        self._row: Row = {}
+        self._standing: Standing | None = None
+
+    def steps(self) -> tuple[list[Summary], list[Summary]]:
+        """The distinct summaries, and each rank's."""
+        gather = self._round.all_gather
+        arrivals = gather(self._arrive)
+        if strangers := arrivals.senders(lambda report: not isinstance(report, bool)):
+            raise PeerError(f"rank {strangers[0]} {OUT_OF_STEP}")
+        if len(arrivals.distinct) > 1:
+            asking = name_ranks(arrivals.senders(bool))
             raise PeerError(f"all ranks must pass the same verify, and only {asking} passed True")
 
-        # The ranks leave that step together, so each can say how long it has left from now.
-        together, seconds = time.monotonic(), round(deadline.left(), 1 + (deadline.left() < 5))
-        row = Background(lambda: local.own_row(self._backend, members, self._rank, deadline))
-        reports = current.all_gather(lambda: [row.result(deadline), seconds])
-        rows: list[Row] = [row for row, _ in reports]
-        if not self._verify:
-            return members, rows, {}
+        if self._verify:
+            # The ranks leave that step together, so each can say how long it has left from now.
+            together = time.monotonic()
+            claims = gather(self._share_claims, self._deadline.left())
+            # The rank that came first runs out first.
+            self._deadline = Deadline(self._deadline.timeout, together + claims.least)
+            if any(claims.distinct):
+                self._test_fabric()
+            gather(self._test_host)
 
-        # The rank that came first runs out first.
-        shared = Deadline(deadline.timeout, together + min(seconds for _, seconds in reports))
-        reports = current.all_gather(lambda: self._own_findings(members, rows, shared))
-        tested = strongest(members, reports)
-        self._learn(members[self._rank].host, tested)
-        return members, rows, tested
+        final = gather(self._summarise)
+        distinct = [Summary.from_json(fields) for fields in final.distinct]
+        return distinct, [distinct[pick] for pick in final.picks]
 
-    def _own_member(self, deadline: Deadline) -> Member:
-        self._backend, index, is_default = self._own_device(deadline)
-        arguments = self._backend, index, is_default, self._verify, deadline
-        return Background(lambda: local.own_member(*arguments)).result(deadline)
+    def _arrive(self) -> bool:
+        self._backend, index, is_default = self._own_device(self._deadline)
+        arguments = self._backend, index, is_default, self._deadline
+        self._me = Background(lambda: local.own_member(*arguments)).result(self._deadline)
+        self._round.post(f"members {self._me.host}", self._me)
+        if self._me.fabric:
+            self._round.post(f"on {self._me.fabric}", 0)
+        return self._verify
 
-    def _own_findings(
-        self, members: Sequence[Member], rows: Sequence[Row], deadline: Deadline
-    ) -> list[Any]:
-        backend, me = self._backend, members[self._rank]
-        near = [rank for rank, member in enumerate(members) if member.host == me.host]
-        addresses = {members[r].key: at for r in near if (at := members[r].pci_address)}
-        ours = probers(members, rows, near).get(self._rank, [])
-        request = rules.Request.within(deadline)
-        findings = judge_claimed(backend, ours, addresses, request)
-        if isinstance(backend, NativeBackend):
+    def _look_around(self) -> None:
+        posts = self._round.read(f"members {self._me.host}")
+        self._near = {rank: Member(*fields) for rank, fields in posts.items()}
+        if self._me.fabric:
+            self._on_fabric = list(self._round.read(f"on {self._me.fabric}"))
+        arguments = self._backend, self._me, self._near.values(), self._deadline
+        self._row = Background(lambda: local.own_row(*arguments)).result(self._deadline)
+
+    def _share_claims(self) -> bool:
+        """Returns whether there is a fabric to think about."""
+        self._look_around()
+        known: dict[KeyPair, Finding] = {}
+        if evidence := self._evidence():
             # The tester may not know of a fault that this rank could not write to the cache.
-            evidence = evidence_for(backend)
-            known = evidence.standing(claimed_pairs(members, rows, near), request)
-            findings = {pair: f for pair, f in known.items() if f.is_fault} | findings
-        return [[*pair, finding] for pair, finding in findings.items()]
+            keys = {member.key for member in self._near.values()}
+            vetoed = [pair for pair in evidence.vetoed.copy() if keys.issuperset(pair)]
+            known = evidence.standing(vetoed, rules.Request.within(self._deadline))
+        faults = [(*pair, finding) for pair, finding in known.items() if finding.is_fault]
+        self._round.post(f"claims {self._me.host}", [self._row, faults])
+        if self._me.fabric:
+            seen = local.gpus_seen(self._me, self._row)
+            pod = [rank for rank, member in self._near.items() if member.key in seen]
+            self._round.post(f"pods {self._me.fabric}", pod)
+        return bool(self._me.fabric)
 
-    def _learn(self, own_host: str, tested: Tested) -> None:
-        if isinstance(self._backend, NativeBackend):
-            near = [((a, b), f) for (host, a, b), f in tested.items() if host == own_host]
-            evidence_for(self._backend).merge(near)
+    def _test_fabric(self) -> None:
+        # The test within each host keeps the other half, and whatever this one leaves.
+        deadline = self._deadline.at_most(self._deadline.left() / 2)
+        with closing(FabricTest(self._round, self._rank, self._me, deadline)) as test:
+            is_going = any(self._round.all_gather(test.offer).distinct)
+            while is_going:
+                is_going = any(self._round.all_gather(test.take_turn).distinct)
+            self._standing = test.standing
 
+    def _test_host(self) -> None:
+        posts = self._round.read(f"claims {self._me.host}")
+        rows = {r: {k: Cell(*cell) for k, cell in row.items()} for r, (row, _) in posts.items()}
+        self._learn([fault for _, faults in posts.values() for fault in faults])
+        ours = [
+            pair for pair, rank in local.probers(self._near, rows).items() if rank == self._rank
+        ]
+        addresses = {m.key: m.pci_address for m in self._near.values() if m.pci_address}
+        request = rules.Request.within(self._deadline)
+        findings = judge_claimed(self._backend, ours, addresses, request)
+        self._round.post(f"findings {self._me.host}", [(*p, f) for p, f in findings.items()])
 
-def _warn_of_unset_devices(members: Sequence[Member]) -> None:
-    by_gpu = defaultdict(list)
-    for rank, member in enumerate(members):
-        if member.had_other_choices:
-            by_gpu[member.host, member.device_type, member.key].append(rank)
-    for (_, device_type, _), ranks in by_gpu.items():
-        if len(ranks) > 1:
-            message = (
-                f"{name_ranks(ranks)} have the same current device, so no link between "
-                f"them was examined: call torch.{device_type}.set_device first, or pass device"
-            )
-            return warn(message)
+    def _summarise(self) -> Summary:
+        untested: list[Finding] = []
+        if self._verify:
+            posts = self._round.read(f"findings {self._me.host}").values()
+            untested = self._apply(self._learn([entry for post in posts for entry in post]))
+        else:
+            self._look_around()
+        me, rank = self._me, self._rank
+        gpus = list(dict.fromkeys((m.device_type, m.key) for m in self._near.values()))
+        unset = [m for m in self._near.values() if m.had_other_choices and m.key == me.key]
+        standing = self._standing or Standing(self._on_fabric)
+        doubt = None if self._verify or not me.fabric else _NOT_ASKED
+        if standing.doubt:
+            untested.append(self._impersonal(standing.doubt))
+            doubt = rules.verdict_of(untested[-1], self._remedies).reason
+        return Summary(
+            me.device_type,
+            me.vendor,
+            step_back(rank, self._near),
+            gpus.index((me.device_type, me.key)),
+            [self._row.get(key) for _, key in gpus],
+            step_back(rank, self._on_fabric) if me.fabric else None,
+            step_back(rank, standing.domain) if standing.domain else None,
+            me.fabric_problem or standing.problem,
+            doubt,
+            standing.split,
+            me.had_other_choices and len(unset) > 1,
+            list(dict.fromkeys((f.cause.value, f.reason or "") for f in untested)),
+        )
+
+    def _apply(self, findings: dict[KeyPair, Finding]) -> list[Finding]:
+        """Puts the findings into this rank's row, and returns those that tested nothing."""
+        untested = []
+        for peer, cell in self._row.items():
+            if cell.access and (finding := findings.get((self._me.key, peer))):
+                finding = finding if finding.is_fault else self._impersonal(finding)
+                untested += [finding] if finding.is_untested else []
+                verdict = rules.verdict_of(finding, self._remedies)
+                reason = f"{cell.reason}; transfer test: {verdict.status}"
+                reason += f": {verdict.reason}" if verdict.reason else ""
+                self._row[peer] = cell._replace(access=not finding.rule.vetoes, reason=reason)
+        return untested
+
+    def _impersonal(self, finding: Finding) -> Finding:
+        """With ranks in place of GPUs' keys, since every host may have the same obstacle."""
+        reason = finding.reason
+        for position, member in enumerate(self._near.values()):
+            reason = reason and reason.replace(f"GPU {member.key}", f"local rank {position}'s GPU")
+        return finding._replace(reason=reason)
+
+    def _evidence(self) -> Evidence | None:
+        backend = self._backend
+        if not isinstance(backend, NativeBackend):
+            return None
+        return Background(lambda: evidence_for(backend)).result(self._round.last_wait)
+
+    def _learn(self, entries: Sequence[Any]) -> dict[KeyPair, Finding]:
+        findings = [((a, b), Finding.from_json(fields)) for a, b, fields in entries]
+        if evidence := self._evidence():
+            evidence.merge(findings)
+        return dict(findings)

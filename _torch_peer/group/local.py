@@ -1,8 +1,9 @@
 """What one rank finds out about its own GPU and the others on its host."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
+from typing import NamedTuple
 
 from .. import host
 from ..backend import Backend
@@ -11,7 +12,24 @@ from ..describe import links_from, links_past_mask
 from ..errors import PeerError
 from ..fabric import working_fabric
 from ..model import Link
-from .merge import Member, Row
+from ..verify.cache import KeyPair
+from .topology import Cell
+
+#: By the peer's key.
+Row = dict[str, Cell]
+
+
+class Member(NamedTuple):
+    host: str
+    device_type: str
+    key: str
+    fabric: str | None
+    vendor: str | None = None
+    pci_address: str | None = None
+    #: What is wrong with its fabric, as the rest of a sentence about the GPU.
+    fabric_problem: str | None = None
+    #: Whether its GPU is only the current one of several.
+    had_other_choices: bool = False
 
 
 def _indices_by_key(backend: Backend) -> dict[str | None, int]:
@@ -24,9 +42,7 @@ def _indices_by_key(backend: Backend) -> dict[str | None, int]:
     return {key: index for index, key in enumerate(keys)}
 
 
-def own_member(
-    backend: Backend, index: int, is_default: bool, verify: bool, deadline: Deadline
-) -> Member:
+def own_member(backend: Backend, index: int, is_default: bool, deadline: Deadline) -> Member:
     """`is_default` is whether the caller left the choice of GPU to the current device."""
     identity = backend.identity(index)
     if identity.key is None:
@@ -38,7 +54,6 @@ def own_member(
         backend.device_type,
         identity.key,
         None if fabric is None else "{}/{}".format(*astuple(fabric)),
-        bool(verify),
         backend.vendor.name if backend.vendor else None,
         identity.pci_address,
         fabric_problem,
@@ -46,10 +61,9 @@ def own_member(
     )
 
 
-def own_row(backend: Backend, members: Sequence[Member], rank: int, deadline: Deadline) -> Row:
+def own_row(backend: Backend, me: Member, near: Iterable[Member], deadline: Deadline) -> Row:
     """This rank's link to each other GPU of the group on this host."""
-    me = members[rank]
-    peers = {m.key for m in members if (m.host, m.device_type) == (me.host, me.device_type)}
+    peers = {member.key for member in near if member.device_type == me.device_type}
     visible = _indices_by_key(backend)
     seen = sorted(key for key in peers - {me.key} if key in visible)
     links = links_from(backend, visible[me.key], [visible[key] for key in seen])
@@ -65,12 +79,12 @@ def _past_mask(backend: Backend, own: int, masked: Sequence[str], deadline: Dead
         reason = (
             f"the peer's GPU is hidden from this rank, and {backend.source} cannot look further"
         )
-        return dict.fromkeys(masked, (False, None, reason))
+        return dict.fromkeys(masked, Cell(False, reason))
     identity = backend.identity(own)
     with backend.wiring({own: identity}) as wiring:
         isolation = vendor.isolation(wiring.printed_uuid(own) or "")
     if isolation:
-        return dict.fromkeys(masked, (False, None, f"this rank's GPU has no peers: {isolation}"))
+        return dict.fromkeys(masked, Cell(False, f"this rank's GPU has no peers: {isolation}"))
     mask = " and ".join(name for name in vendor.unmask() if name in os.environ) or "a mask"
     reason = (
         f"the peer's GPU is on this host, but stays hidden from this rank even without {mask}: "
@@ -79,9 +93,24 @@ def _past_mask(backend: Backend, own: int, masked: Sequence[str], deadline: Dead
     )
     links = links_past_mask(vendor, identity.key or "", masked, deadline)
     note = f"; {mask} hides the peer's GPU from this rank"
-    return {k: _cell(links[k], note) if k in links else (False, None, reason) for k in masked}
+    return {k: _cell(links[k], note) if k in links else Cell(False, reason) for k in masked}
 
 
-def _cell(link: Link, note: str) -> tuple[bool, str | None, str]:
+def _cell(link: Link, note: str) -> Cell:
     reason = link.reason or f"the driver gives access over a link of kind {link.kind}"
-    return link.access, link.kind, reason + note
+    facts = link.kind, link.atomics, link.count, link.pcie_path, link.bandwidth
+    return Cell(link.access, reason + note, *facts)
+
+
+def gpus_seen(member: Member, row: Row) -> set[str]:
+    """Masks aside."""
+    return {member.key, *(key for key, cell in row.items() if cell.kind)}
+
+
+def probers(near: Mapping[int, Member], rows: Mapping[int, Row]) -> dict[KeyPair, int]:
+    """Who tests each claimed pair of one host's ranks: the first that can see both GPUs."""
+    sees = {rank: gpus_seen(near[rank], row) for rank, row in rows.items()}
+    pairs = ((near[r].key, peer) for r in rows for peer, cell in rows[r].items() if cell.access)
+    return {
+        pair: next(r for r in rows if sees[r].issuperset(pair)) for pair in dict.fromkeys(pairs)
+    }

@@ -1,44 +1,58 @@
-"""Joins the ranks' reports. Time and memory grow with the ranks, not with their pairs."""
+"""What a group agrees on. Time and memory grow with the ranks, not with their pairs."""
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .. import vendors
 from ..errors import PeerError
-from ..model import all_fast
-from ..verify.cache import KeyPair
-from ..verify.rules import Finding, Remedies, verdict_of
-
-#: Peer key to (access, kind, reason). The kind is None if the rank cannot see that GPU at all.
-Row = dict[str, tuple[bool, str | None, str]]
-#: By host, accessor and owner.
-Tested = dict[tuple[str, str, str], Finding]
+from ..model import Link, all_fast
 
 
-class Member(NamedTuple):
-    host: str
+class Cell(NamedTuple):
+    """A link, with a reason for a yes too."""
+
+    access: bool
+    reason: str
+    #: None if the rank cannot see that GPU at all.
+    kind: str | None = None
+    atomics: bool | None = None
+    links: int | None = None
+    pcie_path: str | None = None
+    bandwidth: float | None = None
+
+
+class Summary(NamedTuple):
+    """What a rank tells all others. It names no host and no GPU, so like hosts send the same."""
+
     device_type: str
-    key: str
-    fabric: str | None
-    verify: bool
-    vendor: str | None = None
-    pci_address: str | None = None
-    #: What is wrong with its fabric, as the rest of a sentence about the GPU.
+    vendor: str | None
+    #: How far back the previous rank of its host is, or 0 for the first.
+    host_step: int
+    #: Its GPU's number among those that the host's ranks use, and its link to each of them.
+    gpu: int
+    row: Sequence[Cell | None]
+    #: Likewise for its fabric, and for the part of that in which handles are taken to work.
+    fabric_step: int | None = None
+    domain_step: int | None = None
+    #: What keeps its GPU off the fabric, as the rest of a sentence about the GPU.
     fabric_problem: str | None = None
-    #: Whether its GPU is only the current one of several.
-    had_other_choices: bool = False
+    #: Why its fabric is untested, if it is, and what refusal split that fabric, if one did.
+    fabric_doubt: str | None = None
+    fabric_split: str | None = None
+    #: Whether it shares its GPU only because the ranks left the choice to the current device.
+    is_unset: bool = False
+    #: The causes and reasons of the tests that could not run.
+    untested: Sequence[tuple[str, str]] = ()
 
     @staticmethod
-    def from_report(rank: int, report: Any) -> "Member":
-        try:
-            return Member(*(report[name] for name in Member._fields))
-        except (KeyError, TypeError):
-            raise PeerError(
-                f"rank {rank} is out of step: all ranks must call group_topology equally often, "
-                "with the same release of torch_peer"
-            ) from None
+    def from_json(fields: Any) -> "Summary":
+        summary = Summary(*fields)
+        return summary._replace(row=[cell and Cell(*cell) for cell in summary.row])
+
+
+_SAME_GPU = Cell(True, "the ranks share one GPU", "same_card")
 
 
 class GroupTopology:
@@ -50,176 +64,149 @@ class GroupTopology:
         islands: the ranks, split greedily in rank order into groups that all reach each other.
     """
 
-    def __init__(self, members: Sequence[Member], rows: Sequence[Row]) -> None:
-        self._members = tuple(members)
-        self._rows = tuple(rows)
+    def __init__(self, summaries: Sequence[Summary]) -> None:
+        self._summaries = tuple(summaries)
+        # Each is named by its first rank.
+        self._hosts = _firsts(summary.host_step for summary in summaries)
+        self._fabrics = _firsts(summary.fabric_step for summary in summaries)
+        self._domains = _firsts(summary.domain_step for summary in summaries)
         self.islands: tuple[tuple[int, ...], ...] = self._find_islands()
         self.all_peers: bool = len(self.islands) == 1
         self.fully_connected: bool | None = self.all_peers and all_fast(
-            self._link(rank, peer)[:2]
-            for ranks in _ranks_by_host(members).values()
+            (cell.access, cell.kind or "unknown")
+            for ranks in self._ranks_by_host()
             for rank in ranks
-            for peer in ranks
+            for cell in (self._cell(rank, peer) for peer in ranks)
         )
 
     def can_access(self, rank: int, peer: int) -> bool:
         """Whether code on ``rank``'s GPU can reach memory on ``peer``'s. Ranks are the group's."""
-        return self._link(self._checked(rank), self._checked(peer))[0]
+        return self._cell(self._checked(rank), self._checked(peer)).access
 
     def reason(self, rank: int, peer: int) -> str:
         """Why ``can_access(rank, peer)`` is what it is."""
-        return self._link(self._checked(rank), self._checked(peer))[2]
+        return self._cell(self._checked(rank), self._checked(peer)).reason
+
+    def link(self, rank: int, peer: int) -> Link:
+        """The link from ``rank``'s GPU to ``peer``'s. Its access is that of ``can_access``."""
+        cell = self._cell(self._checked(rank), self._checked(peer))
+        path = cell.kind or "unknown", cell.links, cell.pcie_path
+        if cell.access:
+            return Link(True, cell.atomics, *path, None, cell.bandwidth)
+        return Link(False, False, *path, cell.reason)
 
     def same_host(self, rank: int, peer: int) -> bool:
-        return self._members[self._checked(rank)].host == self._members[self._checked(peer)].host
+        return self._hosts[self._checked(rank)] == self._hosts[self._checked(peer)]
 
     def same_fabric(self, rank: int, peer: int) -> bool:
         """Whether both GPUs are in one working multi-node NVLink domain, on any hosts."""
-        ours, theirs = (self._members[self._checked(r)].fabric for r in (rank, peer))
+        ours, theirs = (self._domains[self._checked(r)] for r in (rank, peer))
         return ours is not None and ours == theirs
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, GroupTopology):
             return NotImplemented
-        return (self._members, self._rows) == (other._members, other._rows)
+        return self._summaries == other._summaries
 
     def __hash__(self) -> int:
-        return hash(self._members)
+        return hash(self.islands)
 
     def __repr__(self) -> str:
         return (
-            f"<GroupTopology of {len(self._members)} ranks: all_peers={self.all_peers}, "
+            f"<GroupTopology of {len(self._summaries)} ranks: all_peers={self.all_peers}, "
             f"fully_connected={self.fully_connected}, {len(self.islands)} islands>"
         )
 
     def _checked(self, rank: int) -> int:
         if isinstance(rank, bool):
             raise TypeError(f"a rank must be an int, not {rank!r}")
-        if not 0 <= operator.index(rank) < len(self._members):
-            raise PeerError(f"rank {rank} is not in this group of {len(self._members)} ranks")
+        if not 0 <= operator.index(rank) < len(self._summaries):
+            raise PeerError(f"rank {rank} is not in this group of {len(self._summaries)} ranks")
         return operator.index(rank)
 
-    def _link(self, rank: int, peer: int) -> tuple[bool, str, str]:
-        ours, theirs = self._members[rank], self._members[peer]
+    def _cell(self, rank: int, peer: int) -> Cell:
+        ours, theirs = self._summaries[rank], self._summaries[peer]
         if ours.device_type != theirs.device_type:
-            return False, "unknown", f"{ours.device_type} and {theirs.device_type} cannot be peers"
-        on_fabric = ours.fabric is not None and ours.fabric == theirs.fabric
-        if ours.host == theirs.host:
-            if ours.key == theirs.key:
-                return True, "same_card", "the ranks share one GPU"
-            access, kind, reason = self._rows[rank][theirs.key]
-            if kind is not None or not on_fabric:
-                return access, kind or "unknown", reason
+            return Cell(False, f"{ours.device_type} and {theirs.device_type} cannot be peers")
+        if self._hosts[rank] != self._hosts[peer]:
+            return self._over_fabric(rank, peer, "the ranks are on different hosts")
+        cell = ours.row[theirs.gpu] or _SAME_GPU
+        is_on_fabric = ours.fabric_step is not None and self._fabrics[rank] == self._fabrics[peer]
+        if cell.kind is None and is_on_fabric:
+            return self._over_fabric(rank, peer, "the ranks cannot see each other's GPUs")
+        return cell
+
+    def _over_fabric(self, rank: int, peer: int, apart: str) -> Cell:
+        ours, theirs = self._summaries[rank], self._summaries[peer]
         vendor = vendors.BY_NAME.get(ours.vendor or "")
-        terms = vendor.fabric if vendor else None
-        if terms is None:
-            return False, "unknown", "the ranks are on different hosts"
-        if on_fabric:
-            return (
-                True,
-                terms.link_kind,
-                f"the GPUs share an {terms.name}, reached by fabric handles",
-            )
-        if ours.fabric is not None and theirs.fabric is not None:
-            return (
-                False,
-                "unknown",
-                f"the ranks are on different hosts, with separate {terms.name}s",
-            )
-        reason = (
-            f"the ranks are on different hosts, with no shared {terms.name} that is known to work"
-        )
-        for end, member in ((rank, ours), (peer, theirs)):
-            if member.fabric_problem:
-                return False, "unknown", f"{reason}: the GPU of rank {end} {member.fabric_problem}"
-        return False, "unknown", reason
+        if not vendor or not (terms := vendor.fabric):
+            return Cell(False, apart)
+        if self._domains[rank] is not None and self._domains[rank] == self._domains[peer]:
+            doubt = ours.fabric_doubt or theirs.fabric_doubt
+            tested = f"this pair is untested: {doubt}" if doubt else "fabric test: verified"
+            reason = f"the GPUs share an {terms.name}, reached by fabric handles; {tested}"
+            return Cell(True, reason, terms.link_kind)
+        reason = f"{apart}, with no shared {terms.name} that is known to work"
+        for end, summary in ((rank, ours), (peer, theirs)):
+            if summary.fabric_problem:
+                return Cell(False, f"{reason}: the GPU of rank {end} {summary.fabric_problem}")
+        if ours.fabric_step is None or theirs.fabric_step is None:
+            return Cell(False, reason)
+        if self._fabrics[rank] != self._fabrics[peer]:
+            return Cell(False, f"{apart}, with separate {terms.name}s")
+        split = f"in different parts of one {terms.name}: {ours.fabric_split}. {terms.split_advice}"
+        return Cell(False, f"{apart}, and the fabric test found them {split}", terms.link_kind)
+
+    def _ranks_by_host(self) -> Iterable[list[int]]:
+        hosts = defaultdict(list)
+        for rank, host in enumerate(self._hosts):
+            hosts[host].append(rank)
+        return hosts.values()
 
     def _find_islands(self) -> tuple[tuple[int, ...], ...]:
         islands: list[_Island] = []
-        # A rank can join only an island that has a rank of its host, or began on its fabric.
-        by_host: dict[str, set[int]] = defaultdict(set)
-        by_fabric: dict[str | None, set[int]] = defaultdict(set)
-        for rank, member in enumerate(self._members):
-            for number in sorted(by_host[member.host] | by_fabric[member.fabric]):
+        # A rank can join only an island that has a rank of its host, or began in its domain.
+        by_host: dict[int | None, set[int]] = defaultdict(set)
+        by_domain: dict[int | None, set[int]] = defaultdict(set)
+        for rank, (host, domain) in enumerate(zip(self._hosts, self._domains, strict=True)):
+            for number in sorted(by_host[host] | by_domain[domain]):
                 if self._may_join(rank, islands[number]):
                     break
             else:
                 number = len(islands)
                 islands.append(_Island([], defaultdict(list), Counter()))
-                if member.fabric is not None:
-                    by_fabric[member.fabric].add(number)
+                if domain is not None:
+                    by_domain[domain].add(number)
             islands[number].ranks.append(rank)
-            islands[number].by_host[member.host].append(rank)
-            islands[number].fabrics[member.fabric] += 1
-            by_host[member.host].add(number)
+            islands[number].by_host[host].append(rank)
+            islands[number].domains[domain] += 1
+            by_host[host].add(number)
         return tuple(tuple(island.ranks) for island in islands)
 
     def _may_join(self, rank: int, island: "_Island") -> bool:
-        member = self._members[rank]
-        near = island.by_host.get(member.host, [])
+        domain = self._domains[rank]
+        near = island.by_host.get(self._hosts[rank], [])
         far = len(island.ranks) - len(near)
         if far:
-            near_on_fabric = sum(self._members[peer].fabric == member.fabric for peer in near)
-            if member.fabric is None or island.fabrics[member.fabric] - near_on_fabric < far:
+            near_in_domain = sum(self._domains[peer] == domain for peer in near)
+            if domain is None or island.domains[domain] - near_in_domain < far:
                 return False
-        return all(self._link(rank, peer)[0] and self._link(peer, rank)[0] for peer in near)
+        return all(self._cell(rank, peer).access and self._cell(peer, rank).access for peer in near)
 
 
 class _Island(NamedTuple):
     ranks: list[int]
-    by_host: dict[str, list[int]]
-    fabrics: Counter[str | None]
+    by_host: dict[int | None, list[int]]
+    domains: Counter[int | None]
 
 
-def _ranks_by_host(members: Sequence[Member]) -> dict[str, list[int]]:
-    hosts = defaultdict(list)
-    for rank, member in enumerate(members):
-        hosts[member.host].append(rank)
-    return hosts
+def step_back(rank: int, ranks: Iterable[int]) -> int:
+    """How far back the previous of these ranks is, or 0 for the first."""
+    return rank - max((other for other in ranks if other < rank), default=rank)
 
 
-def claimed_pairs(
-    members: Sequence[Member], rows: Sequence[Row], ranks: Sequence[int]
-) -> list[KeyPair]:
-    pairs = ((members[r].key, peer) for r in ranks for peer, link in rows[r].items() if link[0])
-    return list(dict.fromkeys(pairs))
-
-
-def probers(
-    members: Sequence[Member], rows: Sequence[Row], ranks: Sequence[int]
-) -> dict[int, list[KeyPair]]:
-    """Who tests which pairs of one host's ranks: the first that can see both GPUs, masks aside."""
-    jobs = defaultdict(list)
-    sees = {r: {members[r].key, *(key for key, link in rows[r].items() if link[1])} for r in ranks}
-    for pair in claimed_pairs(members, rows, ranks):
-        jobs[next(r for r in ranks if sees[r].issuperset(pair))].append(pair)
-    return jobs
-
-
-def strongest(members: Sequence[Member], reports: Sequence[Any]) -> Tested:
-    """Each report is a rank's (accessor, owner, finding)s. The newest evidence wins."""
-    tested: Tested = {}
-    for member, report in zip(members, reports, strict=True):
-        for accessor, owner, fields in report:
-            finding = Finding.from_json(fields)
-            rivals = finding, tested.get((member.host, accessor, owner), finding)
-            best = max(rivals, key=lambda rival: (rival.rule.lasts > 0, rival.found_at))
-            tested[member.host, accessor, owner] = best
-    return tested
-
-
-def merge(
-    members: Sequence[Member], rows: Sequence[Row], tested: Tested, remedies: Remedies
-) -> GroupTopology:
-    final: list[Row] = []
-    for member, row in zip(members, rows, strict=True):
-        final.append({})
-        for peer, (access, kind, reason) in row.items():
-            finding = tested.get((member.host, member.key, peer))
-            if access and finding:
-                access = not finding.rule.vetoes
-                verdict = verdict_of(finding, remedies)
-                reason += f"; transfer test: {verdict.status}"
-                reason += f": {verdict.reason}" if verdict.reason else ""
-            final[-1][peer] = (access, kind, reason)
-    return GroupTopology(members, final)
+def _firsts(steps: Iterable[int | None]) -> list[int | None]:
+    firsts: list[int | None] = []
+    for rank, step in enumerate(steps):
+        firsts.append(None if step is None else firsts[rank - step] if step else rank)
+    return firsts

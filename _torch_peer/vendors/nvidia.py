@@ -58,6 +58,10 @@ _TRAITS = {
         "/dev/nvidia-caps-imex-channels"
     ),
 }
+_SPLIT_ADVICE = (
+    "To try: put the hosts in one IMEX domain (see 'nvidia-imex-ctl -N'), and give the pods one "
+    "IMEX channel, as a ComputeDomain does"
+)
 _FABRIC_STATE = "read the Fabric section of 'nvidia-smi -q'"
 _TRAIT_FINDINGS = {
     "fabric_failed": TraitFinding("fabric_failed", f"{_FABRIC_STATE}, and restart the manager"),
@@ -107,7 +111,7 @@ class Nvidia(Vendor):
     peer_limit = 8
     nccl_levels = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
     uuid_pattern = f"(GPU-|MIG-)?{DASHED_UUID}"
-    fabric = FabricTerms("NVLink fabric", "nvswitch", "no_imex")
+    fabric = FabricTerms("NVLink fabric", "nvswitch", "no_imex", _SPLIT_ADVICE)
     transfer = TransferSetUp(
         "ipc_open",
         "opening the owner's memory by IPC",

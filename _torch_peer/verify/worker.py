@@ -59,9 +59,7 @@ def prepare(
     if slot in _buffers:
         return _buffers[slot].size
     vendor = vendors.BY_NAME[vendor_name]
-    handle = _handles(vendor_name).get(key)
-    if handle is None:
-        raise HiddenGpuError("the helper process cannot see it")
+    (handle,) = find(vendor_name, [key])
     vendor.check_safe_to_test(handle)
     if not may_take_exclusive and _C.is_exclusive(vendor_name, handle):
         raise PeerError("it is in an exclusive compute mode, and a test would lock the job out")
@@ -93,6 +91,18 @@ def _handles(vendor_name: str) -> dict[str | None, int]:
     return handles_by_key(vendors.BY_NAME[vendor_name])
 
 
+def find(vendor_name: str, keys: Sequence[str]) -> list[int]:
+    """Starts the driver, and gives the extension's numbers for these GPUs."""
+    handles = _handles(vendor_name)
+    if not handles.keys() >= set(keys):
+        raise HiddenGpuError("the helper process cannot see it")
+    return [handles[key] for key in keys]
+
+
+def form_multicast_team(vendor_name: str, keys: Sequence[str]) -> None:
+    _C.form_multicast_team(vendor_name, find(vendor_name, keys))
+
+
 def try_engine(slot: int, engine: str) -> float:
     """Moves bytes within the GPU, and returns the seconds that took.
 
@@ -111,12 +121,12 @@ def try_engine(slot: int, engine: str) -> float:
     return seconds
 
 
-def fill(slot: int, parts: Sequence[tuple[Pattern, bool]]) -> None:
+def fill(slot: int, parts: Sequence[tuple[Pattern, bool]], offset: int = 0) -> None:
     """Fills the buffer with patterns, or with what differs from them in every bit."""
     vendor, handle, address, _ = _buffers[slot]
     for (seed, start, size), inverted in parts:
-        _C.upload(vendor, handle, address, (_stream(seed, size, inverted), start, size))
-        address += size
+        _C.upload(vendor, handle, address + offset, (_stream(seed, size, inverted), start, size))
+        offset += size
 
 
 def share(slot: int) -> bytes:
@@ -127,6 +137,20 @@ def share(slot: int) -> bytes:
 def map_peer(slot: int, shared: bytes) -> None:
     vendor, handle, _, size = _buffers[slot]
     _mapped[slot] = _C.map(vendor, handle, shared, size)
+
+
+def offer_to_fabric(slot: int, pattern: Pattern) -> bytes:
+    """Returns the handle of new memory, as large as the buffer, that starts with the pattern."""
+    vendor, handle, _, size = _buffers[slot]
+    shared = _C.export_to_fabric(vendor, handle, size)
+    address = _C.map_from_fabric(vendor, handle, shared, size)
+    _C.upload(vendor, handle, address, (bytes_of(pattern), 0, pattern[2]))
+    return shared
+
+
+def map_from_fabric(slot: int, shared: bytes) -> None:
+    vendor, handle, _, size = _buffers[slot]
+    _mapped[slot] = _C.map_from_fabric(vendor, handle, shared, size)
 
 
 def unmap_peer(slot: int) -> None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
 from _torch_peer import log, vendors
 from _torch_peer.errors import DriverError, InvalidDeviceError, PeerError
@@ -15,6 +16,7 @@ from .._backends import registry
 from .._compile import untraced
 from .._device import resolve
 from .._verify import Translate, permits, proves
+from ..distributed import GroupTopology
 
 
 @untraced
@@ -32,18 +34,42 @@ def verified_both_ways(device: int, peer: int, translate: Translate = list) -> b
 
 @untraced
 def all_reach_each_other(
-    rank: int, world_size: int, skip_variable: str, translate: Translate = list
+    rank: int, world_size: int, verify: bool, translate: Translate = list
 ) -> bool:
     """Every pair counts, not only the rank's own: ranks that disagree hang in a collective."""
     if not 0 <= rank < world_size:
         raise InvalidDeviceError(f"rank {rank} is out of range for a world size of {world_size}")
     if world_size == 1:
         return True
-    if os.environ.get(skip_variable, "").lower() not in ("1", "true"):
+    if verify:
         return permits(range(world_size), translate=translate)
     backend, indices = resolve(translate(range(world_size)))
     pairs = itertools.permutations(indices, 2)
     return all(driver_claim(pair, backend.device_type) for pair in pairs)
+
+
+def is_skipped(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
+
+
+def has_peers(group: "dist.ProcessGroup") -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
+
+
+def on_one_fabric(peers: GroupTopology) -> bool:
+    return all(peers.same_fabric(0, rank) for island in peers.islands for rank in island)
+
+
+def in_one_clique(peers: GroupTopology) -> bool:
+    return on_one_fabric(peers) or (
+        peers.all_peers
+        and all(
+            summary.vendor == "nvidia"
+            and peers.same_host(0, rank)
+            and peers.link(0, rank).kind in ("nvswitch", "same_card")
+            for rank, summary in enumerate(peers._summaries)
+        )
+    )
 
 
 def physical_vendor() -> Vendor:

@@ -23,7 +23,8 @@ def gpu_p2p_access_check(src: int, tgt: int) -> bool:
 
 def can_p2p(rank: int, world_size: int) -> bool:
     """Whether the local ids below ``world_size`` all reach each other. It is not up to ``rank``."""
-    return _shared.all_reach_each_other(rank, world_size, "SGLANG_SKIP_P2P_CHECK")
+    verify = not _shared.is_skipped("SGLANG_SKIP_P2P_CHECK")
+    return _shared.all_reach_each_other(rank, world_size, verify)
 
 
 def is_full_nvlink(physical_device_ids: list[int], world_size: int) -> bool:
@@ -33,16 +34,4 @@ def is_full_nvlink(physical_device_ids: list[int], world_size: int) -> bool:
 
 def is_one_nvlink_clique(group: "dist.ProcessGroup", device: torch.device) -> bool:
     """Whether all ranks share one NVLink fabric, or one host's NVSwitch. A collective."""
-    peers = group_topology(group, device)
-    ranks = range(dist.get_world_size(group))
-    if all(peers.same_fabric(0, rank) for rank in ranks):
-        return True
-    is_nvidia = all(member.vendor == "nvidia" for member in peers._members)
-    return (
-        is_nvidia
-        and peers.all_peers
-        and all(
-            peers.same_host(0, rank) and peers._link(0, rank)[1] in ("nvswitch", "same_card")
-            for rank in ranks
-        )
-    )
+    return _shared.in_one_clique(group_topology(group, device))

@@ -29,12 +29,16 @@ def set_assigned_physical_gpu_ids(ids: list[int] | None) -> None:
 
 
 def _devices(local_ids: Sequence[int]) -> Sequence[int]:
-    if _assigned is None:
+    return _devices_among(_assigned, local_ids)
+
+
+def _devices_among(assigned: Sequence[int] | None, local_ids: Sequence[int]) -> Sequence[int]:
+    if assigned is None:
         return local_ids
     for local_id in local_ids:
-        if not 0 <= local_id < len(_assigned):
-            raise InvalidDeviceError(f"local id {local_id} is not among the assigned {_assigned}")
-    return _shared.visible_indices([_assigned[local_id] for local_id in local_ids])
+        if not 0 <= local_id < len(assigned):
+            raise InvalidDeviceError(f"local id {local_id} is not among the assigned {assigned}")
+    return _shared.visible_indices([assigned[local_id] for local_id in local_ids])
 
 
 def gpu_p2p_access_check(src: int, tgt: int) -> bool:
@@ -44,7 +48,8 @@ def gpu_p2p_access_check(src: int, tgt: int) -> bool:
 
 def _can_p2p(rank: int, world_size: int) -> bool:
     """Whether the local ids below ``world_size`` all reach each other. It is not up to ``rank``."""
-    return _shared.all_reach_each_other(rank, world_size, "VLLM_SKIP_P2P_CHECK", _devices)
+    verify = not _shared.is_skipped("VLLM_SKIP_P2P_CHECK")
+    return _shared.all_reach_each_other(rank, world_size, verify, _devices)
 
 
 def is_fully_connected(physical_device_ids: list[int]) -> bool:
@@ -54,7 +59,4 @@ def is_fully_connected(physical_device_ids: list[int]) -> bool:
 
 def has_cross_node_nvlink(group: "dist.ProcessGroup") -> bool:
     """Whether all ranks are on one working multi-node NVLink fabric. A collective."""
-    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size(group) <= 1:
-        return False
-    peers = group_topology(group)
-    return all(peers.same_fabric(0, rank) for rank in range(dist.get_world_size(group)))
+    return _shared.has_peers(group) and _shared.on_one_fabric(group_topology(group))

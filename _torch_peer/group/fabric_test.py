@@ -1,0 +1,169 @@
+"""One rank's part in the fabric test: it offers memory, and reads and writes its partners'."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from .. import vendors
+from ..arguments import Pair
+from ..deadline import Deadline
+from ..errors import DriverError, HelperDiedError, HelperKilledError, WrongBytesError
+from ..verify import worker
+from ..verify.probe import Step, StepError
+from ..verify.rules import Cause, Finding, Pace
+from ..verify.session import Session
+from ..verify.transfers import CHECK_BYTES, CHECKS, Check, finding_of
+from .domains import IMPORT_CHECK, Domains, Standing
+from .exchange import Round
+from .local import Member
+
+# It starts with the owner's pattern. The rest is divided among those who write to it.
+_BUFFER_BYTES = 2 << 20
+_SLOT = 0
+
+_OWNER_GONE = Finding(Cause.OBSTRUCTED, "the helper process of its partner had ended")
+
+
+class FabricTest:
+    """`offer` and `take_turn` are actions of steps. They return whether a step must follow."""
+
+    def __init__(self, current: Round, rank: int, me: Member, deadline: Deadline) -> None:
+        self._round, self._rank, self._me, self._deadline = current, rank, me, deadline
+        self._session: Session
+        self._pods: list[list[int]] = []
+        self._turn = 0
+        self._offers: dict[int, Any] = {}
+        self._domains: Domains
+        self._turns: Iterator[list[Pair]]
+        self._broken_engines: dict[str, str] = {}
+        #: What has made the helper useless, if anything has.
+        self._breakage: StepError | None = None
+        #: None until the end, and for a rank whose fabric has no other pod.
+        self.standing: Standing | None = None
+
+    def offer(self) -> bool:
+        pods = defaultdict(list)
+        for rank, pod in (self._read("pods") if self._me.fabric else {}).items():
+            pods[tuple(pod)].append(rank)
+        if len(pods) < 2:
+            return False
+        vendor = vendors.BY_NAME[self._me.vendor or ""]
+        self._session = Session(vendor, [self._me.key], self._deadline)
+        self._pods = list(pods.values())
+        try:
+            self._post("offers", self._prepare(vendor.name))
+        except StepError as failure:
+            self._post("offers", {"obstacle": finding_of(failure)})
+        return True
+
+    def take_turn(self) -> bool:
+        if not self._pods or self.standing:
+            return False
+        if self._turn == 0:
+            self._read_offers()
+        else:
+            self._read_results()
+        pairs = next(self._turns, None)
+        if pairs is None:
+            self.standing = self._domains.standing(self._rank)
+            return False
+        self._turn += 1
+        owners = [owner for accessor, owner in pairs if accessor == self._rank]
+        results = [(b, self._visit(b, [a for a, owner in pairs if owner == b])) for b in owners]
+        if results:
+            error = self._breakage and self._breakage.error
+            is_gone = isinstance(error, (HelperDiedError, HelperKilledError))
+            self._post(f"turn {self._turn}", [is_gone, results])
+        return True
+
+    def close(self) -> None:
+        if self._pods:
+            self._session.close()
+
+    def _post(self, board: str, value: Any) -> None:
+        self._round.post(f"{board} {self._me.fabric}", value)
+
+    def _read(self, board: str) -> dict[int, Any]:
+        return self._round.read(f"{board} {self._me.fabric}")
+
+    def _prepare(self, vendor_name: str) -> dict[str, Any]:
+        run, gpu = self._session.run, f"GPU {self._me.key}"
+        arguments = _SLOT, vendor_name, self._me.key, [_BUFFER_BYTES], False
+        run(Step(f"preparing {gpu}", (worker.prepare, arguments), Pace.START))
+        run(Step(f"trying a copy within {gpu}", (worker.try_engine, (_SLOT, "copy"))))
+        try:
+            run(Step(f"trying a kernel within {gpu}", (worker.try_engine, (_SLOT, "kernel"))))
+        except StepError as failure:
+            if self._session.is_broken:
+                raise
+            self._broken_engines["kernel"] = str(failure)
+        pattern = _new_pattern(CHECK_BYTES)
+        handle = run(Step(f"exporting memory of {gpu}", (worker.offer_to_fabric, (_SLOT, pattern))))
+        return {"handle": handle.hex(), "pattern": pattern}
+
+    def _read_offers(self) -> None:
+        self._offers = self._read("offers")
+        obstacles = {
+            rank: Finding.from_json(offer["obstacle"])
+            for rank, offer in self._offers.items()
+            if "obstacle" in offer
+        }
+        self._domains = Domains(self._pods, obstacles)
+        self._turns = self._domains.turns()
+
+    def _read_results(self) -> None:
+        posts = self._read(f"turn {self._turn}")
+        results = {}
+        for accessor, (_, visits) in posts.items():
+            for owner, fields in visits:
+                finding = Finding.from_json(fields)
+                # Memory whose process has ended cannot be reached over the best of links.
+                is_excused = finding.cause is Cause.LINK_ERROR and posts[owner][0]
+                results[accessor, owner] = _OWNER_GONE if is_excused else finding
+        self._domains.record(results)
+
+    def _visit(self, owner: int, writers: list[int]) -> Finding:
+        if self._breakage:
+            return Finding(Cause.OBSTRUCTED, f"an earlier step failed: {self._breakage}")
+        offer = self._offers[owner]
+        size = min(CHECK_BYTES, (_BUFFER_BYTES - CHECK_BYTES) // len(writers) // 4 * 4)
+        offset = CHECK_BYTES + writers.index(self._rank) * size
+        begun: tuple[str, ...] = (IMPORT_CHECK,)
+        try:
+            mapping = worker.map_from_fabric, (_SLOT, bytes.fromhex(offer["handle"]))
+            self._session.run(Step("importing a fabric handle", mapping, Pace.OPTIONAL, True))
+            for check in (check for check in CHECKS if check.engine not in self._broken_engines):
+                begun += (check.name,)
+                if check.writes:
+                    self._write(check, offset, _new_pattern(size))
+                else:
+                    self._read_back(check, 0, tuple(offer["pattern"]))
+        except StepError as failure:
+            is_refusal = isinstance(failure.error, DriverError) and len(begun) == 1
+            if not (is_refusal or isinstance(failure.error, WrongBytesError)):
+                self._breakage = failure
+            return finding_of(failure, begun)
+        if missing := "; ".join(self._broken_engines.values()):
+            reason = f"the checks that could run passed, but not all could: {missing}"
+            return Finding(Cause.PARTLY_PASSED, reason, begun)
+        return Finding(Cause.PASSED, None, begun)
+
+    def _write(self, check: Check, offset: int, pattern: worker.Pattern) -> None:
+        """Reads have passed by now, so one can judge the write, and the owner need not."""
+        self._move(check, True, offset, pattern)
+        self._read_back(check, offset, pattern)
+
+    def _read_back(self, check: Check, offset: int, pattern: worker.Pattern) -> None:
+        self._move(check, False, offset, pattern)
+        self._session.run(Step(check.action, (worker.compare, (_SLOT, offset, pattern))))
+
+    def _move(self, check: Check, writing: bool, offset: int, pattern: worker.Pattern) -> None:
+        filling = worker.fill, (_SLOT, [(pattern, not writing)], offset)
+        self._session.run(Step(f"filling the buffer of GPU {self._me.key}", filling))
+        moving = worker.transfer, (_SLOT, check.engine, writing, offset, pattern[2])
+        self._session.run(Step(check.action, moving, Pace.QUICK, True))
+
+
+def _new_pattern(size: int) -> worker.Pattern:
+    return int.from_bytes(os.urandom(6), "little"), 0, size

@@ -1,0 +1,49 @@
+"""One helper process that runs steps in turn, for jobs that are not over pairs of one host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..deadline import Deadline
+from ..errors import DeadlineError, DriverError, PeerError, StalledError, WrongBytesError
+from ..helper import process
+from ..vendor import Vendor
+from .probe import Step, StepError
+from .rules import patience
+
+
+class Session:
+    """Its helper dies with the thread that first uses it."""
+
+    def __init__(self, vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> None:
+        names = [vendor.printed_name(key) for key in keys]
+        self._environment = vendor.expose(names[0], names, None)
+        self._deadline = deadline
+        self._last_wait = deadline.with_reserve(0.3)
+        self._helper: process.Helper | None = None
+        #: Whether the helper may be stuck or dead.
+        self.is_broken = False
+
+    def run(self, step: Step) -> Any:
+        """The step's result. It raises StepError."""
+        try:
+            self._helper = self._helper or process.Helper(self._environment)
+            self._helper.send([step.call])
+            return self._result(self._helper, step)
+        except PeerError as error:
+            self.is_broken |= not isinstance(error, (DriverError, WrongBytesError))
+            raise StepError(step, error) from None
+
+    def close(self) -> None:
+        process.stop([self._helper] if self._helper else [], self._deadline.at_most(1.0))
+
+    def _result(self, helper: process.Helper, step: Step) -> Any:
+        seconds = patience(step.pace, self._deadline.timeout)
+        limit = self._last_wait.at_most(seconds)
+        while limit.left():
+            for result in helper.receive() if process.readable([helper], limit.left()) else ():
+                if isinstance(result, PeerError):
+                    raise result
+                return result
+        if limit.at < self._last_wait.at:
+            raise StalledError(f"no answer in {seconds:.2g} s{helper.last_words()}")
+        raise DeadlineError(f"the time ran out, so a GPU is busy or slow{helper.last_words()}")

@@ -1,0 +1,117 @@
+"""The fabric test of group_topology, between simulated hosts and pods."""
+
+import itertools
+import os
+import warnings
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ranks import agreed, on_ranks, outcome
+from support import events, link, shipped, simulate
+
+from _torch_peer.group.domains import IMPORT_CHECK, MAX_STARS, Domains
+from _torch_peer.verify.rules import Cause, Finding
+from torch_peer import PeerWarning
+
+PASSED = Finding(Cause.PASSED, None, (IMPORT_CHECK, "copy_read"))
+REFUSED = Finding(Cause.LINK_ERROR, "refused", (IMPORT_CHECK,))
+CORRUPT = Finding(Cause.WRONG_BYTES, "wrong", (IMPORT_CHECK, "copy_read"))
+
+
+def halves(*links, same_host=False, domains=(0, 0), trait=None, calls=(), **options):
+    """Four ranks of one rack, two to a host or pod. Each sees only its own half of the GPUs."""
+
+    def rank_main(rank):
+        hidden = dict.fromkeys([2, 3] if rank < 2 else [0, 1], "hidden")
+        traits = ({3: trait} if trait else {}) | hidden
+        simulate(
+            shipped("gb200", *links, traits=traits, imex_domain=domains[rank // 2], calls=calls),
+            TORCH_PEER_HOST_ID="one" if same_host else str(rank // 2),
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", PeerWarning)
+            result = outcome(device=rank % 2, **{"verify": True, **options})
+        assert events("context_created", os.getpid()) == []
+        return result | {"warnings": [str(w.message) for w in caught]}
+
+    return agreed(4, rank_main)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("same_host", [False, True], ids=["hosts", "pods"])
+def test_one_clique_in_two_imex_domains_is_found_only_by_the_test(same_host):
+    claimed = halves(domains=(1, 2), same_host=same_host, verify=False)
+    assert claimed["all_peers"] and "untested: pass verify=True" in claimed["reason"][0][2]
+    tested = halves(domains=(1, 2), same_host=same_host)
+    assert tested["islands"] == [[0, 1], [2, 3]] and tested["warnings"] == []
+    assert tested["same_fabric"][0] == [True, True, False, False]
+    assert "CUDA_ERROR_NOT_PERMITTED" in tested["reason"][0][2] and "IMEX" in tested["reason"][3][1]
+
+
+@pytest.mark.simulated
+def test_a_healthy_fabric_is_verified():
+    result = halves()
+    assert result["fully"] and result["warnings"] == []
+    assert result["reason"][0][2].endswith("fabric test: verified")
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("fault", ["corrupt", "dropped_kernel_stores", "hang", "crash"])
+def test_bytes_cross_and_a_fault_is_laid_on_its_gpu(fault):
+    result = halves(*(link(3, owner, fault=fault) for owner in (0, 1)), timeout=20)
+    assert [row[3] for row in result["same_fabric"]] == [False] * 4
+    assert result["can_access"][3] == [False, False, True, True] and not result["all_peers"]
+    assert "rank 3 failed the fabric test" in result["reason"][0][3]
+    assert result["islands"] == [[0, 1, 2], [3]]
+
+
+@pytest.mark.simulated
+def test_a_rank_that_cannot_be_tested_keeps_the_drivers_word_and_all_are_warned():
+    result = halves(trait="exclusive")
+    assert result["all_peers"] and result["reason"][0][2].endswith("verified")
+    assert "untested" in result["reason"][0][3] and "exclusive" in result["warnings"][0]
+
+
+@pytest.mark.simulated
+def test_imports_grow_with_the_ranks():
+    def rank_main(rank):
+        simulate("gb200", TORCH_PEER_HOST_ID=str(rank))
+        return outcome(verify=True)["all_peers"], len(events("fabric_imported"))
+
+    assert on_ranks(5, rank_main) == [(True, 2)] * 5
+
+
+def settle(domain_of_pod, pod_size, bad=None):
+    """Each rank's standing and the number of visits, where a visit's result follows from these."""
+    pods = [range(n * pod_size, (n + 1) * pod_size) for n in range(len(domain_of_pod))]
+    domains, visits = Domains(pods, {}), 0
+
+    def result(a, b):
+        if domain_of_pod[a // pod_size] != domain_of_pod[b // pod_size]:
+            return REFUSED
+        return CORRUPT if bad in (a, b) else PASSED
+
+    for pairs in domains.turns():
+        visits += len(pairs)
+        domains.record({pair: result(*pair) for pair in pairs})
+    return [domains.standing(rank) for pod in pods for rank in pod], visits
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 5), min_size=2, max_size=12), st.integers(1, 3))
+def test_domains_never_join_wrongly_and_a_few_are_found_exactly(domain_of_pod, pod_size):
+    standings, visits = settle(domain_of_pod, pod_size)
+    assert visits <= 2 * (1 + MAX_STARS) * len(standings)
+    for a, b in itertools.permutations(range(len(standings)), 2):
+        truth = domain_of_pod[a // pod_size] == domain_of_pod[b // pod_size]
+        found = b in standings[a].domain
+        assert found == truth if len(set(domain_of_pod)) <= MAX_STARS else found <= truth
+    assert not any(standing.doubt or standing.problem for standing in standings)
+
+
+@pytest.mark.parametrize(("pods", "pod_size"), [(2, 2), (2, 4), (3, 1), (18, 4)])
+def test_one_bad_gpu_takes_no_other_with_it(pods, pod_size):
+    for bad in (0, pod_size):
+        standings, _ = settle([0] * pods, pod_size, bad)
+        assert [rank for rank, standing in enumerate(standings) if standing.problem] == [bad]
