@@ -18,6 +18,16 @@ start = time.perf_counter()
 {}.can_device_access_peer(0, 1)
 print(time.perf_counter() - start)
 """
+SWITCHED_OFF = """
+import importlib.metadata, os, time
+os.environ.pop("TORCH_PEER_PATCH", None)
+groups = "torch.backends", "vllm.general_plugins", "sglang.srt.plugins"
+entries = [importlib.metadata.entry_points(group=group)["torch_peer"] for group in groups]
+start = time.perf_counter()
+for entry in entries:
+    entry.load()()
+print(time.perf_counter() - start)
+"""
 IMPORT = """
 import os, time, torch
 def resident():
@@ -83,6 +93,10 @@ def main() -> bool:
     ours, theirs = (statistics.median(column) * 1e3 for column in zip(*firsts, strict=True))
     figure = f"{ours:.2f} ms against {theirs:.2f} ms: {ours / theirs:.2f}x its time"
     report("first query", figure)
+
+    seconds = statistics.median(run_on(machine, SWITCHED_OFF) for _ in range(15))
+    figure = f"{seconds * 1e3:.2f} ms"
+    met.append(report("entry points, without TORCH_PEER_PATCH", figure, "1 ms", seconds < 1e-3))
 
     with tempfile.TemporaryDirectory() as name:
         for number in range(400):

@@ -40,6 +40,7 @@ SETTINGS = (
     "TORCH_PEER_TIMEOUT",
     "TORCH_PEER_BACKEND",
     "TORCH_PEER_HOST_ID",
+    "TORCH_PEER_PATCH",
     "PYTORCH_CUDA_ALLOC_CONF",
     "NO_COLOR",
     "NCCL_P2P_LEVEL",
@@ -161,6 +162,11 @@ def sglang_wheel():
 
 
 @pytest.fixture
+def frameworks():
+    return fetched("frameworks")
+
+
+@pytest.fixture
 def dpctl_prefix():
     return fetched("dpctl")
 
@@ -217,6 +223,7 @@ ORACLES = {
     "oldest_nvml",
     "vllm",
     "sglang_wheel",
+    "frameworks",
     "dpctl_prefix",
     "new_loader",
     "system_loader",

@@ -12,14 +12,14 @@ from support import ROOT, python, run
 CORE_LAYERS = [
     "__init__ _C errors host",
     "log fork deadline arguments fields ranges",
-    "model verdicts sysfs plugins",
+    "autopatch model verdicts sysfs plugins",
     "vendor pci",
     "vendors",
     "backend",
     "native machine_file helper",
     "describe",
     "fabric verify",
-    "measure selection snapshot",
+    "measure multicast selection snapshot",
     "health group sim",
     "cli",
 ]
@@ -32,7 +32,8 @@ TORCH_LAYERS = [
     "_describe",
     "_verify _measure",
     "distributed",
-    "_patch compat _cli",
+    "_patch compat",
+    "_cli",
     "__init__ __main__",
 ]
 VENDOR_WORDS = re.compile(

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,13 @@ from pathlib import Path
 from tools import vllm_wheel
 
 FOLDER = Path(os.environ.get("TORCH_PEER_ORACLES") or Path(__file__).parents[1] / ".oracles")
+
+VLLM, SGLANG = "vllm==0.35.0", "sglang==1.0.1"
+_FRAMEWORKS_NEED = """
+    aiohttp==3.14.5 cachetools==8.0.5 cbor2==6.3.0 cloudpickle==3.1.3 meteorjson==3.13.0
+    msgspec==0.23.0 orjson==3.13.0 pillow==13.0.0 psutil==7.2.2 pybase64==1.5.3 pydantic==2.14.4
+    pyzmq==27.3.0 requests==2.34.2 transformers==5.25.1
+"""
 
 
 def _pip(*arguments: str | Path) -> None:
@@ -35,11 +43,23 @@ def _wheel(requirement: str, target: Path) -> Path:
 
 def _vllm(target: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        vllm_wheel.unpack(_wheel("vllm==0.35.0", Path(scratch)), target)
+        vllm_wheel.unpack(_wheel(VLLM, Path(scratch)), target)
 
 
 def _sglang(target: Path) -> None:
-    _wheel("sglang==1.0.1", target)
+    _wheel(SGLANG, target)
+
+
+def _frameworks(target: Path) -> None:
+    """vLLM and SGLang as published, with as much as their communicators need to be imported."""
+    _pip("install", "--no-compile", "--target", target, *_FRAMEWORKS_NEED.split())
+    for requirement in (VLLM, SGLANG):
+        path = _wheel(requirement, target)
+        with zipfile.ZipFile(path) as wheel:
+            names = wheel.namelist()
+            unused = {n for n in names if n.endswith(".so") and not n.startswith("vllm/_C_")}
+            wheel.extractall(target, set(names) - unused)
+        path.unlink()
 
 
 def _dpctl(target: Path) -> None:
@@ -72,12 +92,15 @@ FETCHERS = {
     "oldest-nvml": _packages("nvidia-ml-py==12.560.30"),
     "vllm": _vllm,
     "sglang": _sglang,
+    "frameworks": _frameworks,
     "dpctl": _dpctl,
     # The SYCL runtime crashes on Debian 12's older loader.
     "level-zero": _conda("level-zero=1.33.1"),
     "opencl-cpu": _opencl_cpu,
     "hip": _conda("hip-runtime-amd=6.3.3", "rocr-runtime=6.3.3", "rocm-comgr=6.3.3"),
 }
+#: What `--quick` leaves out.
+FOR_SLOW_TESTS = {"frameworks"}
 
 
 def find(name: str) -> Path | None:
@@ -98,5 +121,8 @@ def fetch(name: str) -> None:
 
 
 if __name__ == "__main__":
+    names = sys.argv[1:] or list(FETCHERS)
+    if names == ["--quick"]:
+        names = [name for name in FETCHERS if name not in FOR_SLOW_TESTS]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(fetch, sys.argv[1:] or FETCHERS))
+        list(pool.map(fetch, names))

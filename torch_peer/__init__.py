@@ -7,6 +7,7 @@ from . import _extension  # noqa: F401  (first: it explains an unsupported torch
 
 # isort: split
 from _torch_peer import __version__ as __version__
+from _torch_peer import autopatch as _autopatch
 from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
 from _torch_peer.fork import unforkable as _unforkable
 
@@ -18,7 +19,7 @@ from ._access import (
     supports_peer_atomics,
 )
 from ._backends.registry import register_backend
-from ._describe import is_fully_connected, supports_fabric, topology
+from ._describe import is_fully_connected, supports_fabric, supports_multicast, topology
 from ._measure import measure_links, select_devices
 from ._model import publish as _publish
 from ._patch import patch_torch
@@ -45,6 +46,7 @@ __all__ = [
     "register_backend",
     "select_devices",
     "supports_fabric",
+    "supports_multicast",
     "supports_peer_atomics",
     "topology",
     "verify_peer_access",
@@ -72,3 +74,7 @@ else:  # hidden from type checkers, which would take it to allow any name
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
+
+
+# Torch's own call of this comes too early if it was this package that imported torch.
+_autopatch.patch_torch()

@@ -15,6 +15,7 @@ from _torch_peer.native import first_with_devices
 from ._access import can_device_access_peer, peer_access_matrix
 from ._backends import choice
 from ._describe import topology
+from ._patch import unpatched
 from ._torch_private import is_built_for
 
 Comparison = tuple[str, Callable[[], object], Callable[[], object]]
@@ -88,5 +89,5 @@ def _comparisons(backend: Backend) -> Iterator[Comparison]:
     }
     for name, form in forms.items():
         for a, b in itertools.product(range(len(matrix)), repeat=2):
-            theirs = partial(module.can_device_access_peer, a, b)
+            theirs = partial(unpatched(device_type), a, b)
             yield f"{name} {a}->{b}", partial(form, a, b), theirs

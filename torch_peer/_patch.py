@@ -68,6 +68,11 @@ def patch_torch(*, verify: bool = False) -> Patch:
     return handle
 
 
+def unpatched(device_type: str) -> Callable[..., bool]:
+    """Torch's own function."""
+    return _originals.get(device_type) or getattr(getattr(torch, device_type), NAME)
+
+
 def _is_verifying() -> bool:
     return any(handle._verify for handle in _handles)
 

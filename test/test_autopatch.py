@@ -1,0 +1,141 @@
+"""TORCH_PEER_PATCH, through the entry points of the installed package."""
+
+import json
+import os
+import shutil
+import sys
+import textwrap
+
+import frameworks as worker
+import pytest
+from ranks import free_port
+from support import ROOT, case, cli, events, python, run, scratch, simulate
+
+pytestmark = pytest.mark.simulated
+
+OURS = "sorted(name for name in sys.modules if 'torch_peer' in name and 'editable' not in name)"
+
+
+def output(code, value, *flags, **environment):
+    environment = {**os.environ, "TORCH_PEER_PATCH": value, **environment}
+    command = sys.executable, *flags, "-c", textwrap.dedent(code)
+    done = run(*command, env=environment, cwd=scratch())
+    return done.stdout.strip(), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("first", "value", "answer"), [("torch", "verify", "False"), ("torch_peer", "1", "True")]
+)
+def test_either_import_order_patches_torch(first, value, answer):
+    simulate(case("one-bad-pair"))
+    code = f"""
+        import {first}, torch
+        print(torch.accelerator.can_device_access_peer(2, 3), end=" ")
+        print(torch.cuda.can_device_access_peer(0, 1))
+    """
+    printed, errors = output(code, value)
+    assert printed == f"{answer} True" and "torch_peer" not in errors
+
+
+def test_when_it_is_off_the_entry_points_load_nothing():
+    code = """
+        import os, sys, importlib.metadata
+        groups = "torch.backends", "vllm.general_plugins", "sglang.srt.plugins"
+        entries = [importlib.metadata.entry_points(group=g)["torch_peer"] for g in groups]
+        before = set(sys.modules)
+        for value in (None, "", "0"):
+            os.environ.update({} if value is None else {"TORCH_PEER_PATCH": value})
+            for entry in entries:
+                entry.load()()
+        print(sorted(set(sys.modules) - before))
+    """
+    assert python(code) == "['_torch_peer', '_torch_peer.autopatch']"
+
+
+def test_a_wrong_value_warns_once_even_where_warnings_are_errors():
+    code = f"import sys, torch; print('torch_peer' in {OURS}); import torch_peer"
+    printed, errors = output(code, "yes", "-Werror:torch_peer")
+    assert printed == "False" and errors.count("must be 0, 1 or verify, not 'yes'") == 1
+
+
+def test_a_broken_install_warns_and_torch_still_imports():
+    folder = scratch()
+    shutil.copytree(ROOT / "torch_peer", folder / "torch_peer")
+    (folder / "torch_peer/_ops.abi3.so").write_text("not a library")
+    code = "import torch; print(torch.cuda.can_device_access_peer.__module__)"
+    printed, errors = output(code, "verify", PYTHONPATH=str(folder))
+    assert printed == "torch.cuda" and "PeerWarning" in errors and "_ops.abi3.so" in errors
+
+
+def test_selfcheck_compares_with_torchs_own_function(cuda_torch):
+    import torch_peer
+
+    simulate(case("one-bad-pair"), CUDA_VISIBLE_DEVICES="2,3")
+    torch_peer.patch_torch(verify=True)
+    assert " 0 different" in cli("selfcheck", status=(0, 1))
+
+
+def under_torchrun(frameworks, framework, machine, value):
+    """Whether each of four ranks keeps its custom all-reduce, in the world and in its half."""
+    folder = scratch()
+    simulate(machine, PYTHONPATH=str(frameworks), HOME=str(scratch()), TORCH_PEER_PATCH=value)
+    launch = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"
+    launch += "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    done = run(
+        *launch, worker.__file__, framework, folder, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    )
+    assert "PeerWarning" not in done.stderr
+    return [json.loads(path.read_text()) for path in sorted(folder.iterdir())], done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+def test_a_fault_between_2_and_3_turns_off_every_rank(frameworks, cuda_torch, framework):
+    kept, errors = under_torchrun(frameworks, framework, case("one-bad-pair"), "verify")
+    assert kept == [[False, True]] * 2 + [[False, False]] * 2
+    assert "rank 2 cannot reach rank 3" in errors and "corrupt" in errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+def test_on_a_healthy_machine_every_rank_keeps_it(frameworks, cuda_torch, framework):
+    assert under_torchrun(frameworks, framework, "hgx-h100", "verify")[0] == [[True, True]] * 4
+    assert len(events("context_created")) >= 8, "nothing was tested"
+
+
+@pytest.mark.slow
+def test_without_the_variable_vllm_misses_that_fault(frameworks, cuda_torch):
+    assert under_torchrun(frameworks, "vllm", case("one-bad-pair"), "")[0] == [[True, True]] * 4
+
+
+@pytest.mark.slow
+def test_with_1_vllm_tests_only_if_its_own_setting_asks(frameworks, cuda_torch):
+    simulate(case("one-bad-pair"))
+    code = """
+        import os, vllm.plugins
+        from vllm.distributed.device_communicators.custom_all_reduce import _can_p2p
+        from vllm.platforms import current_platform, interface
+        vllm.plugins.load_general_plugins()
+        print(_can_p2p(0, 4), current_platform.is_fully_connected([0, 1, 1]))
+        os.environ["VLLM_SKIP_P2P_CHECK"] = "0"
+        print(_can_p2p(0, 4), _can_p2p(0, 2))
+        interface.set_assigned_physical_gpu_ids([3, 2])
+        print(_can_p2p(0, 2))
+    """
+    printed, _ = output(code, "1", PYTHONPATH=str(frameworks), HOME=str(scratch()))
+    assert printed.splitlines()[-3:] == ["True False", "False True", "False"]
+
+
+@pytest.mark.slow
+def test_a_release_with_other_helpers_is_left_whole(frameworks, cuda_torch):
+    simulate("hgx-h100")
+    code = """
+        import vllm.plugins
+        from vllm.distributed.device_communicators import custom_all_reduce, nvlink_fabric
+        nvlink_fabric.has_cross_node_nvlink = lambda group, strict: True
+        vllm.plugins.load_general_plugins()
+        print(custom_all_reduce._can_p2p.__module__ == custom_all_reduce.__name__)
+    """
+    printed, errors = output(code, "verify", PYTHONPATH=str(frameworks), HOME=str(scratch()))
+    assert printed.endswith("True") and "vLLM is left as it is" in errors
+    assert "has_cross_node_nvlink takes (group, strict)" in errors

@@ -1,0 +1,98 @@
+"""Puts our helpers in place of a framework's, in a running process."""
+
+import functools
+import importlib
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from _torch_peer import log
+from _torch_peer.errors import PeerError
+from _torch_peer.verify import rules
+
+from .._device import DeviceLike
+from ..distributed import GroupTopology, _agree
+from . import _shared
+
+Function = Callable[..., Any]
+
+#: The group and device of the communicator that is being set up on this thread.
+_setting_up: ContextVar[tuple[Any, DeviceLike] | None] = ContextVar("setting_up", default=None)
+
+
+def module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise _not_recognised(f"{name} cannot be imported: {error}") from error
+
+
+def recognised(owner: Any, name: str, *parameters: str, may_have_more: bool = False) -> Any:
+    """One of the framework's functions, which must have these parameters."""
+    function = getattr(owner, name, None)
+    if not callable(function):
+        raise _not_recognised(f"{owner.__name__} has no {name}")
+    found = tuple(inspect.signature(function).parameters)
+    if (found[: len(parameters)] if may_have_more else found) != parameters:
+        raise _not_recognised(f"its {name} takes ({', '.join(found)})")
+    return function
+
+
+def _not_recognised(why: str) -> PeerError:
+    return PeerError(f"the helpers of this release are not those that torch_peer knows: {why}")
+
+
+def replace_everywhere(replacements: Mapping[Function, Function]) -> None:
+    """Also in the modules that have imported them by name."""
+    by_id = {id(theirs): ours for theirs, ours in replacements.items()}
+    for loaded in list(sys.modules.values()):
+        if issubclass(type(loaded), ModuleType):
+            # Not vars(), which would make a lazy module load.
+            names = object.__getattribute__(loaded, "__dict__")
+            for name, value in list(names.items()):
+                if id(value) in by_id:
+                    names[name] = by_id[id(value)]
+
+
+def noting_group(set_up: Function) -> Function:
+    """Lets `can_p2p` know the group, which its own arguments do not tell."""
+    signature = inspect.signature(set_up)
+
+    @functools.wraps(set_up)
+    def noted(*arguments: Any, **keywords: Any) -> Any:
+        given = signature.bind(*arguments, **keywords).arguments
+        token = _setting_up.set((given["group"], given["device"]))
+        try:
+            return set_up(*arguments, **keywords)
+        finally:
+            _setting_up.reset(token)
+
+    return noted
+
+
+def can_p2p(rank: int, world_size: int, verify: bool, translate: Any = list) -> bool:
+    """In a communicator's set-up it is a collective, so it is about the ranks' real GPUs."""
+    setting_up = _setting_up.get()
+    if setting_up is None:
+        return _shared.all_reach_each_other(rank, world_size, verify, translate)
+    peers = agree(*setting_up, verify)
+    if not peers.all_peers and rank == 0:
+        pairs = itertools.permutations(range(world_size), 2)
+        a, b = next(pair for pair in pairs if not peers.can_access(*pair))
+        log.logger().warning(
+            "torch_peer: rank %d cannot reach rank %d: %s", a, b, peers.reason(a, b)
+        )
+    return peers.all_peers
+
+
+def agree(group: Any, device: DeviceLike, verify: bool) -> GroupTopology:
+    return _agree(group, device, verify, rules.Request.by_variable().deadline, rules.BY_VARIABLE)
+
+
+def on_fast_links(physical_ids: Sequence[int]) -> bool:
+    """The frameworks may list a GPU twice, and do not expect an error for it."""
+    return len(set(physical_ids)) == len(physical_ids) and _shared.all_on_fast_links(physical_ids)

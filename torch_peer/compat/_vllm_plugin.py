@@ -1,0 +1,58 @@
+"""What TORCH_PEER_PATCH does to vLLM."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import _plugin, _shared, vllm
+from ._plugin import module, recognised
+
+_COMMUNICATORS = "vllm.distributed.device_communicators"
+
+
+def install(verify: bool) -> None:
+    """It raises, and changes nothing, unless it knows every helper."""
+    platform = module("vllm.platforms").current_platform
+    if not platform.is_cuda_alike():
+        return
+    settings = module("vllm.envs")
+    utils, all_reduce, fabric = (
+        module(f"{_COMMUNICATORS}.{name}")
+        for name in ("all_reduce_utils", "custom_all_reduce", "nvlink_fabric")
+    )
+    assigned = recognised(module("vllm.platforms.interface"), "get_assigned_physical_gpu_ids")
+
+    def devices(local_ids: Sequence[int]) -> Sequence[int]:
+        return vllm._devices_among(assigned(), local_ids)
+
+    def is_testing() -> bool:
+        # vLLM skips its test by default, and one that the user has turned on stays on.
+        asked = verify and not _shared.is_skipped("VLLM_SKIP_P2P_CHECK")
+        return asked or not settings.VLLM_SKIP_P2P_CHECK
+
+    def _can_p2p(rank: int, world_size: int) -> bool:
+        return _plugin.can_p2p(rank, world_size, is_testing(), devices)
+
+    def gpu_p2p_access_check(src: int, tgt: int) -> bool:
+        return _shared.verified_both_ways(src, tgt, devices)
+
+    def has_cross_node_nvlink(group: Any) -> bool:
+        if not (platform.is_cuda() and _shared.has_peers(group)):
+            return False
+        peers = _plugin.agree(group, None, is_testing())
+        return peers.all_peers and _shared.on_one_fabric(peers)
+
+    def is_fully_connected(physical_device_ids: list[int]) -> bool:
+        return _plugin.on_fast_links(physical_device_ids)
+
+    replacements: dict[Any, Any] = {
+        recognised(all_reduce, "_can_p2p", "rank", "world_size"): _can_p2p,
+        recognised(utils, "gpu_p2p_access_check", "src", "tgt"): gpu_p2p_access_check,
+        recognised(utils, "can_actually_p2p", "batch_src", "batch_tgt"): vllm.can_actually_p2p,
+        recognised(fabric, "has_cross_node_nvlink", "group"): has_cross_node_nvlink,
+    }
+    recognised(type(platform), "is_fully_connected", "physical_device_ids")
+    communicator = recognised(all_reduce, "CustomAllreduce", "group", "device", may_have_more=True)
+
+    _plugin.replace_everywhere(replacements)
+    type(platform).is_fully_connected = staticmethod(is_fully_connected)
+    communicator.__init__ = _plugin.noting_group(communicator.__init__)
