@@ -93,7 +93,8 @@ def build_parser() -> argparse.ArgumentParser:
     simulate.add_argument(
         "machine",
         metavar="MACHINE",
-        help=f"a JSON file, or one of: {', '.join(shipped)}",
+        help="a JSON file, a file with a pasted table such as that of the vendor's topology tool, "
+        f"- for standard input, or one of: {', '.join(shipped)}",
     )
     selfcheck = commands.add_parser(
         "selfcheck", help="run the transfer test, and compare our answers with torch's"
@@ -217,7 +218,8 @@ def _simulate(machine: str, command: Sequence[str]) -> int:
     from ..sim import launch, machines
 
     try:
-        return launch.run(machines.load(machine), command)
+        loaded = machines.load_standard_input() if machine == "-" else machines.load(machine)
+        return launch.run(loaded, command)
     except PeerError as error:
         _complain(error)
         return Exit.USAGE
@@ -266,7 +268,9 @@ def _check(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -
     from ..sim import machines
     from . import node
 
-    known_good = None if options.expect is None else machines.load(options.expect).topology
+    known_good = None
+    if options.expect is not None:  # not a pasted table, which has no identities to compare
+        known_good = machines.load_file(options.expect, machines.parse).topology
     timeout = options.timeout or 60.0 * (1 + options.measure)
     output, outcome = node.check(open_backend, timeout, options.measure, known_good, options.format)
     _print(output)

@@ -1,0 +1,22 @@
+"""Reads the link tables that vendors' tools print, as people paste them."""
+
+from ...errors import MachineFileError
+from . import amd, intel, nvidia
+from .grids import find_grids, stray_row
+from .reading import Reading
+from .text import clean_lines
+
+TOOLS = "nvidia-smi topo -m, rocm-smi --showtopo, amd-smi topology or xpu-smi topology -m"
+
+
+def read(data: bytes) -> Reading | None:
+    """None if there is no table in it."""
+    lines = clean_lines(data)
+    grids = find_grids(lines)
+    readings = [found for vendor in (nvidia, amd, intel) if (found := vendor.read(grids, lines))]
+    if len(readings) > 1:
+        vendors = " and ".join(reading.vendor for reading in readings)
+        raise MachineFileError(f"it has tables of {vendors} GPUs: keep those of one machine")
+    if not readings and (row := stray_row(lines)):
+        raise row.error("has no header above it: paste the whole table")
+    return readings[0] if readings else None
