@@ -1,4 +1,7 @@
-"""The part of torch_peer that needs no torch. It is private: import torch_peer instead."""
+"""The part of torch_peer that needs no torch. It is private: import torch_peer instead.
+
+PYTEST_DONT_REWRITE: pytest warns about a plug-in's package that is imported before it starts.
+"""
 
 import os
 import sys

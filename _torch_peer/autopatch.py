@@ -34,8 +34,8 @@ def _patch(target: str) -> None:
 
     verify = value == "verify"
     try:
-        package = import_module("torch_peer")
-        # If it is still importing torch, it calls again when it is whole.
+        package = sys.modules.get("torch_peer") or import_module("torch_peer")
+        # If it is still importing torch, on any thread, it calls again when it is whole.
         if "patch_torch" not in vars(package) or target in _attempted:
             return
         _attempted.add(target)

@@ -7,14 +7,18 @@ from contextlib import closing
 from . import _C, log
 from .backend import Backend
 from .deadline import Background, Deadline
-from .errors import DriverError
+from .errors import DriverError, ErrorKind
 from .native import NativeBackend
 from .vendor import Vendor
 from .verify import rules, worker
+from .verify.evidence import evidence_for
 from .verify.probe import Step, StepError
 from .verify.rules import Cause, Finding, Pace
 from .verify.session import Session
 from .verify.transfers import CHECK_BYTES, finding_of
+
+# Other jobs may give theirs back at any time, so this one is not kept.
+_NO_ROOM = "the switches have no room for another multicast object"
 
 # By the GPUs' keys. A pass lasts, and anything else is tried again after ten minutes.
 _findings: dict[frozenset[str], Finding] = {}
@@ -26,12 +30,16 @@ def forms_team(backend: Backend, indices: Sequence[int], deadline: Deadline) -> 
     keys = Background(lambda: _keys_if_claimed(backend, indices)).result(deadline)
     if not keys:
         return False
-    team = frozenset(keys)
+    team, evidence = frozenset(keys), Background(lambda: evidence_for(backend)).result(deadline)
+    evidence.load(deadline)
+    vetoed = [pair for pair in evidence.vetoed.copy() if team.issuperset(pair)]
+    if any(f.is_fault for f in evidence.standing(vetoed, rules.Request.within(deadline)).values()):
+        return False
     finding = _findings.get(team)
     if not finding or finding.found_at < time.time() - max(finding.rule.lasts, rules.TEN_MINUTES):
-        finding = _findings[team] = _try(backend.vendor, keys, deadline)._replace(
-            found_at=time.time()
-        )
+        finding = _try(backend.vendor, keys, deadline)
+        if finding.reason != _NO_ROOM and not finding.rule.needs_more_time:
+            _findings[team] = finding._replace(found_at=time.time())
         if finding.rule.vetoes:
             log.logger().warning("Multicast is claimed, but does not work: %s", finding.reason)
     rules.warn_untested([finding], rules.BY_VARIABLE, "multicast rests on the driver's word")
@@ -56,15 +64,23 @@ def _try(vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> Finding:
         )
         for slot, key in enumerate(keys)
     ]
-    failures = []
     with closing(Session(vendor, keys, deadline)) as session:
-        for steps in [start, form], [*contexts, form]:
-            try:
-                for step in steps:
-                    session.run(step)
-                return Finding(Cause.PASSED)
-            except StepError as failure:
-                failures.append(finding_of(failure))
-                if failure.step is not form or not isinstance(failure.error, DriverError):
-                    break
-    return next((finding for finding in failures if finding.is_fault), failures[-1])
+        failure = _first_failure(session, [start, form])
+        if failure and failure.step is form and _kind(failure) == ErrorKind.BUSY:
+            failure = _first_failure(session, [*contexts, form])
+    if failure and failure.step is form and _kind(failure) == ErrorKind.FULL:
+        return Finding(Cause.LINK_ERROR, _NO_ROOM)
+    return finding_of(failure) if failure else Finding(Cause.PASSED)
+
+
+def _first_failure(session: Session, steps: Sequence[Step]) -> StepError | None:
+    try:
+        for step in steps:
+            session.run(step)
+    except StepError as failure:
+        return failure
+    return None
+
+
+def _kind(failure: StepError) -> ErrorKind | None:
+    return failure.error.kind if isinstance(failure.error, DriverError) else None

@@ -99,6 +99,10 @@ def on_threads(size: int, verify: bool = False, missing: int | None = None) -> l
     return list(stores.values())
 
 
+def in_large_group(key: str) -> str:
+    return key.replace(f"of{GPUS_PER_RACK}/", f"of{LARGE}/")
+
+
 def busiest_of_many(verify: bool) -> tuple[int, float]:
     """Bytes and seconds for a rank that is the last to reach every node of the tree."""
     sent: dict[str, dict[int, Tally]] = {}
@@ -113,9 +117,9 @@ def busiest_of_many(verify: bool) -> tuple[int, float]:
     server = new_store()
     for key, value in (entry for store in rack[1:] for entry in store.appended):
         if "/board/" in key:
-            server.append(key, value)
+            server.append(in_large_group(key), value)
     for step, reports in sent.items():
-        tree, span = Tree(server, step, LARGE), 1
+        tree, span = Tree(server, in_large_group(step), LARGE), 1
         while span < LARGE:
             for first in range(span, min(span * FAN_IN, LARGE), span):
                 ranks = range(first, min(first + span, LARGE))

@@ -55,8 +55,8 @@ class Memory {
     throw Error(Kind::kUnsupported, "this back end has no host memory");
   }
 
-  // Allocates memory that other hosts can map, and returns its handle. Its owner maps it too.
-  virtual Bytes export_to_fabric(int, std::uint64_t /*size*/) {
+  // Allocates memory that other hosts can map, writes its first bytes, and returns its handle.
+  virtual Bytes export_to_fabric(int, std::uint64_t /*size*/, ByteView /*start*/) {
     throw Error(Kind::kUnsupported, "this back end has no fabric");
   }
   virtual Address map_from_fabric(int, Bytes /*handle*/, std::uint64_t /*size*/) {

@@ -1,28 +1,14 @@
-"""Runs each `simulated` test in a process of its own.
+"""The environment of the tests, and the third-party code that they compare with."""
 
-A driver starts once in a process, and the stand-ins must be in place before the process starts.
-So a fork server starts with them, imports torch once, and forks a child for each test.
-"""
-
-import ast
-import contextlib
-import functools
-import gc
 import importlib.util
-import marshal
-import multiprocessing
-import multiprocessing.forkserver
 import os
 import signal
-import sys
-import tempfile
-import traceback
-import types
 from pathlib import Path
-from unittest import mock
 
 import pytest
-from _pytest.assertion.rewrite import rewrite_asserts
+
+# Here, it is imported once for all the processes of the peer_machine marker.
+import torch._dynamo  # noqa: F401
 
 TIME_LIMIT = 240
 
@@ -48,72 +34,16 @@ SETTINGS = (
 )
 
 
-@pytest.fixture(scope="session")
-def fork_server(tmp_path_factory):
-    from _torch_peer.sim.stand_ins import link_libraries
-
-    context = multiprocessing.get_context("forkserver")
-    of_support = ["unittest.mock", "torch_peer.sim", "_torch_peer.sim.machines"]
-    context.set_forkserver_preload(["pytest", "expecttest", "torch._dynamo", *of_support])
-    with mock.patch.dict(os.environ, link_libraries(tmp_path_factory.mktemp("lib"), os.environ)):
-        for name in (*MASKS, *SETTINGS):
-            os.environ.pop(name, None)
-        multiprocessing.forkserver.ensure_running()
-    return context
+def pytest_configure():
+    for name in (*MASKS, *SETTINGS):
+        os.environ.pop(name, None)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem):
-    if not pyfuncitem.get_closest_marker("simulated"):
-        return None
-    context = pyfuncitem._request.getfixturevalue("fork_server")
-    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    with tempfile.TemporaryDirectory() as scratch:
-        test = (compiled(str(pyfuncitem.path)), pyfuncitem.originalname, arguments, scratch)
-        child = context.Process(target=run_test, args=test)
-        child.start()
-        try:
-            child.join(TIME_LIMIT)
-            status = child.exitcode
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-        outcome, output = (Path(scratch, name) for name in ("outcome", "output"))
-        print(output.read_text(errors="replace"))
-        result = outcome.read_text() if outcome.exists() else f"the process ended with {status}"
-    if result != "passed":
-        pytest.fail(result, pytrace=False)
-    return True
-
-
-@functools.cache
-def compiled(path):
-    source = Path(path).read_bytes()
-    tree = ast.parse(source, path)
-    rewrite_asserts(tree, source, path)
-    return marshal.dumps(compile(tree, path, "exec"))
-
-
-def run_test(code, name, arguments, scratch):
-    gc.freeze()  # or a collection visits, and so copies, all of torch
-    os.setsid()
-    output = os.open(Path(scratch, "output"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.environ["TEST_SCRATCH"] = scratch
-    try:
-        code = marshal.loads(code)
-        path = code.co_filename
-        module = sys.modules[Path(path).stem] = types.ModuleType(Path(path).stem)
-        module.__file__ = path
-        exec(code, module.__dict__)
-        getattr(module, name)(**arguments)
-        outcome = "passed"
-    except BaseException:
-        outcome = traceback.format_exc()
-    Path(scratch, "outcome").write_text(outcome)
-    sys.stdout.flush()
-    os._exit(0)
+@pytest.fixture(autouse=True)
+def own_process(request):
+    if request.node.get_closest_marker("peer_machine"):
+        os.environ["TEST_SCRATCH"] = str(request.getfixturevalue("tmp_path"))
+        signal.alarm(TIME_LIMIT)
 
 
 def missing_oracle(reason):
@@ -164,6 +94,16 @@ def sglang_wheel():
 @pytest.fixture
 def frameworks():
     return fetched("frameworks")
+
+
+@pytest.fixture
+def nccl_library():
+    return fetched("nccl") / "nvidia/nccl/lib/libnccl.so.2"
+
+
+@pytest.fixture
+def cuda_core():
+    return fetched("cuda-core")
 
 
 @pytest.fixture
@@ -224,6 +164,8 @@ ORACLES = {
     "vllm",
     "sglang_wheel",
     "frameworks",
+    "nccl_library",
+    "cuda_core",
     "dpctl_prefix",
     "new_loader",
     "system_loader",

@@ -9,11 +9,23 @@ import torch.distributed as dist
 
 
 def vllm_check():
+    from vllm import envs
+    from vllm.distributed.device_communicators import base_device_communicator as base
     from vllm.distributed.device_communicators.custom_all_reduce import CustomAllreduce
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
-    return lambda group, device: not CustomAllreduce(group, device).disabled
+
+    def check(group, device):
+        base.DeviceCommunicatorBase(group, device, unique_name="tp:0")
+        keeps_it = not CustomAllreduce(group, device).disabled
+        if group is dist.group.WORLD:
+            assert (
+                keeps_it == envs.VLLM_ALLREDUCE_USE_SYMM_MEM == envs.VLLM_ALLREDUCE_USE_FLASHINFER
+            )
+        return keeps_it
+
+    return check
 
 
 def sglang_check():

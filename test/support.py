@@ -19,6 +19,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from _torch_peer.sim import machines, stand_ins
@@ -30,6 +31,12 @@ VENDORS = ["nvidia", "amd", "intel"]
 SHIPPED = machines.shipped_names()
 SHIPPED_CUDA = [n for n in machines.shipped_names() if machines.load(n).vendor.name == "nvidia"]
 SHIPPED_AMD = [n for n in machines.shipped_names() if machines.load(n).vendor.name == "amd"]
+
+
+#: For a test that builds its machine, and so starts with no GPU and calls `simulate`.
+simulated = pytest.mark.peer_machine(
+    {"format": "torch_peer.machine", "version": 2, "vendor": "nvidia", "devices": []}
+)
 
 
 def scratch():

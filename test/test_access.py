@@ -15,6 +15,7 @@ from support import (
     python,
     shipped,
     simulate,
+    simulated,
     uuid,
 )
 
@@ -22,7 +23,7 @@ import torch_peer
 from torch_peer import InvalidDeviceError, PeerError, peer_access_matrix, sim
 from torch_peer import can_device_access_peer as query
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 T, F = True, False
 
@@ -104,8 +105,8 @@ def test_only_the_wanted_xpu_pair_is_asked():
     assert events("zeDeviceCanAccessPeer") == [(2,)]
 
 
+@pytest.mark.peer_machine("pcie-10gpu")
 def test_asking_creates_no_context_enables_nothing_and_never_touches_nvml():
-    simulate("pcie-10gpu")
     environment = dict(os.environ)
     assert sum(map(sum, peer_access_matrix())) == 90
     torch_peer.supports_peer_atomics(None, 1)
@@ -113,8 +114,8 @@ def test_asking_creates_no_context_enables_nothing_and_never_touches_nvml():
     assert os.environ == environment
 
 
+@pytest.mark.peer_machine("dgx1-v100")
 def test_importing_loads_no_driver_no_dynamo_and_none_of_the_heavy_parts():
-    simulate("dgx1-v100")
     output = python("""
         import sys, torch
         before, original = set(sys.modules), torch.cuda.can_device_access_peer

@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from support import case, changed, cli, healthy, link, shipped, simulate
+from support import case, changed, cli, healthy, link, shipped, simulate, simulated
 
 import torch_peer
 from _torch_peer import sysfs
@@ -14,7 +14,7 @@ from _torch_peer.vendors.nvidia import Nvidia
 from _torch_peer.verify.advice import advice
 from _torch_peer.verify.rules import Cause, Finding
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 GPU = "0000:c8:00.0"
 

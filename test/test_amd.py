@@ -28,6 +28,7 @@ from support import (
     scratch,
     shipped,
     simulate,
+    simulated,
 )
 
 import torch_peer
@@ -37,7 +38,7 @@ from torch_peer import can_device_access_peer as query
 from torch_peer import verify_peer_access as verify
 from torch_peer.compat import sglang, vllm
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 CHECKS = ("ipc_open", "copy_read", "copy_write", "kernel_read", "kernel_write")
 
@@ -70,8 +71,8 @@ def test_the_query_is_directed_folds_and_changes_nothing():
     assert {event.name for event in torch_peer.sim.events()} == {"hip_initialised"}
 
 
+@pytest.mark.peer_machine("mi300x")
 def test_a_cuda_build_of_torch_does_not_take_amd_gpus_for_its_own(cuda_torch):
-    simulate("mi300x")
     with pytest.raises(torch_peer.InvalidDeviceError, match="no cuda device"):
         query(0, 1)
     assert "XG1" in cli() == cli(module="torch_peer._cli")
@@ -327,8 +328,8 @@ for process in ("self", hung[0]):
     assert python(code).splitlines() == [str({f"{folder}/libamdhip64.so"})] * 2
 
 
+@pytest.mark.peer_machine("mi300x")
 def test_if_torchs_copy_cannot_be_bound_torch_answers_and_no_other_is_loaded():
-    simulate("mi300x")
     code = (
         FAKE_ROCM.format(folder=wheel_like(with_hip=False))
         + """

@@ -18,9 +18,10 @@ from support import (
     scratch,
     shipped,
     simulate,
+    simulated,
 )
 
-pytestmark = [pytest.mark.simulated, pytest.mark.slow]
+pytestmark = [simulated, pytest.mark.slow]
 
 # It runs on the real HIP and on the stand-in, and must print the same on both.
 SURVEY = """
@@ -144,10 +145,10 @@ def test_masks_equal_the_real_hips(real_hip, kernel_driver, masks, count):
 
 
 @pytest.mark.parametrize("architecture", ["gfx90a:sramecc+:xnack-", "gfx942", "gfx1100", "gfx1201"])
+@pytest.mark.peer_machine("radeon-pair")
 def test_the_real_hiprtc_compiles_our_kernel_through_our_calls(
     real_hip, kernel_driver, architecture
 ):
-    simulate("radeon-pair")
     program = kernel_driver.with_name("compile_kernel")
     if not program.exists():
         source = f"""#include <iostream>
@@ -166,8 +167,8 @@ def test_the_real_hiprtc_compiles_our_kernel_through_our_calls(
     assert "copy_words.kd" in described and architecture.split(":")[0].encode() in code.read_bytes()
 
 
+@pytest.mark.peer_machine("radeon-pair")
 def test_both_name_the_architecture_in_the_same_place_and_allocate(real_hip, kernel_driver):
-    simulate("radeon-pair")
     code = """if True:
         import ctypes
         from _torch_peer import _C

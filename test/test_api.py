@@ -8,9 +8,8 @@ import pickle
 import pydoc
 import typing
 
-import pytest
 from expecttest import assert_expected_inline
-from support import one_way, simulate
+from support import one_way, simulate, simulated
 
 import torch_peer
 from _torch_peer import cli, errors
@@ -88,6 +87,7 @@ compat.sglang.is_full_nvlink(physical_device_ids, world_size)
 compat.sglang.is_one_nvlink_clique(group, device)
 sim.Event: devices name pid
 sim.events()
+sim.run(machine, command)
 (returned) Patch: __enter__() undo()""",
     )
 
@@ -153,7 +153,7 @@ def test_help_and_type_hints_cover_the_whole_api():
     assert torch_peer.__version__ == importlib.metadata.version("torch_peer")
 
 
-@pytest.mark.simulated
+@simulated
 def test_results_behave_as_values():
     simulate(one_way())
     result, machine = torch_peer.verify_peer_access(), torch_peer.topology()

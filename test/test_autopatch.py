@@ -9,9 +9,9 @@ import textwrap
 import frameworks as worker
 import pytest
 from ranks import free_port
-from support import ROOT, case, cli, events, python, run, scratch, simulate
+from support import ROOT, case, cli, events, python, run, scratch, simulate, simulated
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 OURS = "sorted(name for name in sys.modules if 'torch_peer' in name and 'editable' not in name)"
 
@@ -127,8 +127,8 @@ def test_with_1_vllm_tests_only_if_its_own_setting_asks(frameworks, cuda_torch):
 
 
 @pytest.mark.slow
+@pytest.mark.peer_machine("hgx-h100")
 def test_a_release_with_other_helpers_is_left_whole(frameworks, cuda_torch):
-    simulate("hgx-h100")
     code = """
         import vllm.plugins
         from vllm.distributed.device_communicators import custom_all_reduce, nvlink_fabric

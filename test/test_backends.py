@@ -4,14 +4,25 @@ import types
 
 import pytest
 import torch
-from support import CUDA_BUILD, Ring, events, libraries, one_way, python, scratch, simulate, uuid
+from support import (
+    CUDA_BUILD,
+    Ring,
+    events,
+    libraries,
+    one_way,
+    python,
+    scratch,
+    simulate,
+    simulated,
+    uuid,
+)
 
 import torch_peer
 from _torch_peer.vendors.intel import listed_by_torch
 from torch_peer import InvalidDeviceError, PeerError, register_backend, sim
 from torch_peer import can_device_access_peer as query
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 
 def test_registering_replaces_the_native_back_end_and_drops_only_its_answers():
@@ -223,3 +234,15 @@ def test_importing_reads_no_other_packages_metadata():
         print([path for path in touched if "-info" in path], len(touched) > 10)
     """
     assert python(code) == "[] True"
+
+
+@pytest.mark.peer_machine("rtx4090")
+def test_registering_none_brings_back_what_answered_before():
+    @torch.compile(fullgraph=True, backend="eager")
+    def step(x):
+        return x + torch_peer.can_device_access_peer("cuda:0", "cuda:1")
+
+    torch_peer.register_backend("npu", None)
+    for backend, expected in [(Ring(), 1), (None, 0), (None, 0)]:
+        torch_peer.register_backend("cuda", backend)
+        assert step(torch.zeros(())) == torch_peer.can_device_access_peer("cuda:0", 1) == expected

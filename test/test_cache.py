@@ -19,6 +19,7 @@ from support import (
     processes,
     scratch,
     simulate,
+    simulated,
 )
 
 from _torch_peer import host
@@ -28,7 +29,7 @@ from _torch_peer.verify import cache
 from _torch_peer.verify.rules import Cause, Finding
 from torch_peer import verify_peer_access as verify
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 
 def folder():

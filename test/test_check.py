@@ -19,12 +19,13 @@ from support import (
     scratch,
     shipped,
     simulate,
+    simulated,
     with_fields,
 )
 
 from _torch_peer.health.findings import SEVERITIES
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 FAST = {"nvidia": "nvlink", "amd": "xgmi", "intel": "xelink"}
 STATUSES = {0: "healthy", 1: "faulty", 3: "inconclusive"}
@@ -62,8 +63,8 @@ def test_healthy_shipped_machines_pass(name, options):
 
 
 @pytest.mark.slow
+@pytest.mark.peer_machine("mi300x-cpx")
 def test_sixty_four_partitions_pass():
-    simulate("mi300x-cpx")
     assert found("--timeout", "200", status=0) == {}
 
 

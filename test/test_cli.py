@@ -24,6 +24,7 @@ from support import (
     run,
     shipped,
     simulate,
+    simulated,
 )
 
 import torch_peer
@@ -31,14 +32,14 @@ from _torch_peer import machine_file
 from _torch_peer.cli import main
 from _torch_peer.sim import machines
 
-simulated = pytest.mark.simulated
+simulated = simulated
 MODULE = sys.executable, "-m", "torch_peer"
 HOSTILE = '<b>&amp; "x" \\N \x1b[31m\n{"a": 1} é'
 
 
 @simulated
+@pytest.mark.peer_machine("dgx1-v100")
 def test_dgx1():
-    simulate("dgx1-v100")
     assert_expected_inline(
         cli(),
         """\
@@ -92,8 +93,8 @@ No access
 
 
 @simulated
+@pytest.mark.peer_machine("intel-max")
 def test_intel_max():
-    simulate("intel-max")
     assert_expected_inline(
         cli(),
         """\
@@ -132,8 +133,8 @@ Groups whose members all reach each other
 
 
 @simulated
+@pytest.mark.peer_machine("gb200")
 def test_gb200():
-    simulate("gb200")
     assert_expected_inline(
         cli(),
         """\
@@ -375,8 +376,8 @@ def test_selfcheck_reports_a_difference(cuda_torch):
 
 
 @simulated
+@pytest.mark.peer_machine("intel-max")
 def test_selfcheck_does_not_pass_with_nothing_to_compare():
-    simulate("intel-max")
     assert "NOT COMPARED" in cli("selfcheck", status=3)
 
 

@@ -9,14 +9,24 @@ import zipfile
 import pytest
 import torch
 from ranks import on_ranks
-from support import events, forked, healthy, link, mixed_models, processes, shipped, simulate
+from support import (
+    events,
+    forked,
+    healthy,
+    link,
+    mixed_models,
+    processes,
+    shipped,
+    simulate,
+    simulated,
+)
 
 import torch_peer
 from torch_peer import InvalidDeviceError
 from torch_peer.compat import sglang
 from torch_peer.compat import vllm as ours
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 COMMUNICATORS = "vllm.distributed.device_communicators"
 
@@ -160,8 +170,8 @@ def test_vllms_own_transfer_test_gives_our_answers(vllm):
     assert [ours._can_p2p(rank, 3) for rank in range(3)] == [True] * 3
 
 
+@pytest.mark.peer_machine("iommu-corrupt")
 def test_vllms_can_p2p_turns_false_on_a_corrupting_machine_once_patched(vllm, cuda_torch):
-    simulate("iommu-corrupt")
     theirs = load(vllm, f"{COMMUNICATORS}.custom_all_reduce")._can_p2p
     assert forked(theirs, 0, 4)
     torch_peer.patch_torch(verify=True)

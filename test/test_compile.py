@@ -4,14 +4,14 @@ import warnings
 import numpy
 import pytest
 import torch
-from support import Ring, one_way, scratch, simulate
+from support import Ring, one_way, scratch, simulate, simulated
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_peer
 from torch_peer import can_device_access_peer as query
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 X = torch.zeros(2)
 
@@ -64,9 +64,8 @@ def test_arguments_that_change_are_guarded(form, dynamic):
     assert operations(counter) == {"add", "sub"}
 
 
+@pytest.mark.peer_machine("dgx1-v100")
 def test_the_other_questions_fold():
-    simulate("dgx1-v100")
-
     def question(a, b):
         matrix = torch_peer.peer_access_matrix()
         return (
@@ -85,8 +84,8 @@ def test_the_other_questions_fold():
     assert operations(counter) == {"add", "sub"}
 
 
+@pytest.mark.peer_machine("gb200")
 def test_supports_fabric_folds_to_true():
-    simulate("gb200")
     ask, counter = compiled(torch_peer.supports_fabric)
     assert ask(1) and operations(counter) == {"add"}
 

@@ -26,6 +26,7 @@ from support import (
     processes,
     shipped,
     simulate,
+    simulated,
     vendor_calls,
 )
 
@@ -34,7 +35,7 @@ from torch_peer import PeerError
 from torch_peer.compat import vllm
 from torch_peer.distributed import group_topology
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 TIMEOUT = 2.5
 # A stall lasts ten minutes, so this much room for a loaded machine still tells it from a return.

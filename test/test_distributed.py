@@ -25,6 +25,7 @@ from support import (
     scratch,
     shipped,
     simulate,
+    simulated,
 )
 
 import torch_peer
@@ -33,7 +34,7 @@ from _torch_peer.group.tree import Tree
 from torch_peer import PeerError
 from torch_peer.distributed import group_topology
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 
 @pytest.mark.parametrize("device_type", ["cuda", "xpu"])
@@ -58,8 +59,8 @@ def test_a_fault_beyond_the_first_peer_is_seen():
     assert not result["all_peers"] and result["islands"] == [[0, 1], [2]]
 
 
+@pytest.mark.peer_machine("rtx4090")
 def test_ranks_that_share_a_gpu():
-    simulate("rtx4090")
     result = agreed(3, lambda rank: outcome(device=rank % 2, verify=True))
     assert (
         result["islands"] == [[0, 2], [1]] and result["reason"][0][2] == "the ranks share one GPU"
@@ -196,9 +197,8 @@ def test_a_rank_that_is_slow_halfway_is_named_by_all_and_the_group_recovers():
     assert re.search("failed on rank 1: .* did not answer within 2 s", message) and recovered
 
 
+@pytest.mark.peer_machine("rtx4090")
 def test_the_groups_device_id_is_the_default_device(cuda_torch):
-    simulate("rtx4090")
-
     def rank_main(rank):
         dist.group.WORLD.bound_device_id = torch.device("cuda", rank)
         return outcome()
@@ -241,7 +241,7 @@ def test_what_another_rank_sends_is_data_and_never_unpickled(sent):
         report = (
             types.SimpleNamespace(pack=lambda: text) if sent == "pickle" else Tally([text], [0])
         )
-        Tree(store, "0/1", 2).submit(1, report)
+        Tree(store, "0of2/1", 2).submit(1, report)
         return None
 
     message = on_ranks(2, rank_main)[0]
@@ -306,7 +306,7 @@ def test_a_rank_that_died_waiting_does_not_spoil_the_next_attempt(survivor):
 
     def has_reported(rank):
         store = dist.PrefixStore("torch_peer", dist.FileStore(store_file, -1))
-        return rank not in Tree(store, "0/1", 3).search()
+        return rank not in Tree(store, "0of3/1", 3).search()
 
     # Those that die were making another call than the one that all make next.
     ranks = {rank: Fork(attempt, rank, rank != survivor) for rank in (0, 1)}

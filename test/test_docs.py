@@ -15,7 +15,7 @@ import sys
 
 import pytest
 from ranks import free_port
-from support import ROOT, cli, scratch, simulate
+from support import ROOT, cli, scratch, simulate, simulated
 
 import torch_peer
 from _torch_peer.sim import machines
@@ -51,23 +51,22 @@ def run_doctest(text, names):
     assert result.attempted and not result.failed
 
 
-@pytest.mark.simulated
+@simulated
 @pytest.mark.parametrize(("machine", "text"), examples("pycon"))
 def test_sessions(machine, text):
     simulate(machine or "dgx1-v100")
     run_doctest(text, {})
 
 
-@pytest.mark.simulated
 @pytest.mark.parametrize(
     "name", ["can_device_access_peer", "topology", "verify_peer_access", "select_devices"]
 )
+@pytest.mark.peer_machine("dgx1-v100")
 def test_docstrings(name):
-    simulate("dgx1-v100")
     run_doctest(getattr(torch_peer, name).__doc__, {"torch_peer": torch_peer})
 
 
-@pytest.mark.simulated
+@simulated
 @pytest.mark.parametrize(("machine", "text"), examples("python"))
 def test_programs(machine, text):
     simulate(machine or "dgx1-v100")
@@ -79,7 +78,7 @@ def test_machine_files(machine, text):
     assert machines.parse(text.encode()).topology.devices
 
 
-@pytest.mark.simulated
+@simulated
 @pytest.mark.slow
 @pytest.mark.parametrize(("machine", "text"), examples("console"))
 def test_commands(machine, text):
@@ -94,9 +93,8 @@ def test_commands(machine, text):
         assert matches and (expected or done.returncode == 0), done.stdout + done.stderr
 
 
-@pytest.mark.simulated
+@pytest.mark.peer_machine("dgx1-v100")
 def test_the_picture_is_of_todays_drawing(graphviz):
-    simulate("dgx1-v100")
     drawn = subprocess.check_output([graphviz, "-Tsvg"], input=cli("--format", "dot"), text=True)
     words = [
         sorted(re.findall(r">([^<>\n]+)</t", svg))

@@ -24,6 +24,7 @@ from support import (
     python,
     shipped,
     simulate,
+    simulated,
     vendor_calls,
 )
 
@@ -33,7 +34,7 @@ from torch_peer import PeerError
 from torch_peer._backends.cuda import CudaBackend
 from torch_peer.compat import vllm
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 ERRORS = {
     "cu": (999, "CUDA_ERROR_UNKNOWN"),
@@ -194,8 +195,8 @@ def test_an_old_driver_answers_the_basic_query_and_says_what_it_lacks():
     assert "has no cuCtxEnablePeerAccess: the driver is too old" in enabling
 
 
+@pytest.mark.peer_machine("intel-max")
 def test_an_old_level_zero_loader_leaves_links_unknown():
-    simulate("intel-max")
     optional = ["zeDeviceGetFabricVertexExp", "zeDevicePciGetPropertiesExt"]
     old = libraries(lacking=[("libze_loader.so.1", symbol) for symbol in optional])
     code = "import torch_peer as p; x = p.topology('xpu').link(0, 1); print(x.access, x.kind)"

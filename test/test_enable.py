@@ -2,14 +2,14 @@ import ctypes
 
 import pytest
 import torch
-from support import events, healthy, one_way, python, shipped, simulate
+from support import events, healthy, one_way, python, shipped, simulate, simulated
 
 from _torch_peer import _C
 from torch_peer import InvalidDeviceError, PeerError, sim
 from torch_peer import disable_peer_access as disable
 from torch_peer import enable_peer_access as enable
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 ALLOCATORS = ["", "expandable_segments:True", "backend:cudaMallocAsync"]
 
@@ -109,8 +109,8 @@ def test_self_and_unreachable_pairs_are_refused(device_type, action):
     assert events("context_created") == []
 
 
+@pytest.mark.peer_machine("pcie-10gpu")
 def test_the_ninth_enable_names_the_limit_and_changes_nothing():
-    simulate("pcie-10gpu")
     for peer in range(1, 9):
         enable(0, peer)
     with pytest.raises(PeerError, match="CUDA_ERROR_TOO_MANY_PEERS.*limit of eight"):

@@ -53,8 +53,23 @@ def test_missing_ranks_are_named(absent, named):
 
 def test_a_rank_that_stops_on_its_way_up_the_tree_loses_no_report():
     store, size = dist.HashStore(), FAN_IN + 1
-    Tree(store, "0/1", size).submit(FAN_IN, Tally(['{"value": "last"}'], [0]))
-    store.delete_key(f"0/1/0+{FAN_IN**2}")
-    store.delete_key(f"0/1/0+{FAN_IN**2}/count")
+    Tree(store, f"0of{size}/1", size).submit(FAN_IN, Tally(['{"value": "last"}'], [0]))
+    store.delete_key(f"0of{size}/1/0+{FAN_IN**2}")
+    store.delete_key(f"0of{size}/1/0+{FAN_IN**2}/count")
     reports = on_threads(store, size, lambda r, _: r.all_gather(lambda: 0), [FAN_IN], seconds=2)
     assert (reports.distinct, reports.picks) == ([0, "last"], [0] * FAN_IN + [1])
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_dead_ranks_seat_and_report_do_not_hold_up_a_restart(size):
+    store = dist.HashStore()
+    for key in ("0of4/seat/1", "0of4/present"):
+        store.add(key, 1)
+    Tree(store, "0of4/1", 4).submit(1, Tally(['{"value": "dead"}'], [0]))
+
+    def steps(current, rank):
+        current.all_gather(lambda: None)
+        return current.all_gather(lambda: rank).distinct
+
+    # Less than rank 0 would wait for the dead rank to leave.
+    assert on_threads(store, size, steps, seconds=4.5) == list(range(size))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import agreed, on_ranks, outcome
-from support import events, link, shipped, simulate
+from support import events, link, shipped, simulate, simulated
 
 from _torch_peer.group.domains import IMPORT_CHECK, MAX_STARS, Domains
 from _torch_peer.verify.rules import Cause, Finding
@@ -38,7 +38,7 @@ def halves(*links, same_host=False, domains=(0, 0), trait=None, calls=(), **opti
     return agreed(4, rank_main)
 
 
-@pytest.mark.simulated
+@simulated
 @pytest.mark.parametrize("same_host", [False, True], ids=["hosts", "pods"])
 def test_one_clique_in_two_imex_domains_is_found_only_by_the_test(same_host):
     claimed = halves(domains=(1, 2), same_host=same_host, verify=False)
@@ -49,14 +49,14 @@ def test_one_clique_in_two_imex_domains_is_found_only_by_the_test(same_host):
     assert "CUDA_ERROR_NOT_PERMITTED" in tested["reason"][0][2] and "IMEX" in tested["reason"][3][1]
 
 
-@pytest.mark.simulated
+@simulated
 def test_a_healthy_fabric_is_verified():
     result = halves()
     assert result["fully"] and result["warnings"] == []
-    assert result["reason"][0][2].endswith("fabric test: verified")
+    assert result["reason"][0][2].endswith("fabric test: both GPUs verified")
 
 
-@pytest.mark.simulated
+@simulated
 @pytest.mark.parametrize("fault", ["corrupt", "dropped_kernel_stores", "hang", "crash"])
 def test_bytes_cross_and_a_fault_is_laid_on_its_gpu(fault):
     result = halves(*(link(3, owner, fault=fault) for owner in (0, 1)), timeout=20)
@@ -66,14 +66,21 @@ def test_bytes_cross_and_a_fault_is_laid_on_its_gpu(fault):
     assert result["islands"] == [[0, 1, 2], [3]]
 
 
-@pytest.mark.simulated
+@simulated
 def test_a_rank_that_cannot_be_tested_keeps_the_drivers_word_and_all_are_warned():
     result = halves(trait="exclusive")
     assert result["all_peers"] and result["reason"][0][2].endswith("verified")
     assert "untested" in result["reason"][0][3] and "exclusive" in result["warnings"][0]
 
 
-@pytest.mark.simulated
+@simulated
+def test_an_import_that_hangs_is_evidence():
+    hang = {"function": "cuMemImportFromShareableHandle", "delay_ms": 600_000, "skip": 1}
+    result = halves(calls=[hang], timeout=16)
+    assert result["islands"] == [[0, 1], [2, 3]] and "no answer" in result["reason"][0][2]
+
+
+@simulated
 def test_imports_grow_with_the_ranks():
     def rank_main(rank):
         simulate("gb200", TORCH_PEER_HOST_ID=str(rank))
@@ -96,6 +103,13 @@ def settle(domain_of_pod, pod_size, bad=None):
         visits += len(pairs)
         domains.record({pair: result(*pair) for pair in pairs})
     return [domains.standing(rank) for pod in pods for rank in pod], visits
+
+
+def test_two_bad_accessors_are_not_excused_by_their_common_owner():
+    domains = Domains([[0], [1], [2], [3]], {})
+    for pairs in domains.turns():
+        domains.record({(a, b): CORRUPT if a in (0, 2) else PASSED for a, b in pairs})
+    assert domains.standing(0).problem and domains.standing(2).problem
 
 
 @settings(deadline=None, derandomize=True, database=None)

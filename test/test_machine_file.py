@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import as_cpu_build, between, changed, events, healthy, link, simulate
+from support import as_cpu_build, between, changed, events, healthy, link, simulate, simulated
 
 import torch_peer
 from _torch_peer import _C, machine_file
@@ -18,7 +18,7 @@ def test_every_format_version_has_a_fixture():
     assert names == [f"machine-v{n + 1}.json" for n in range(machine_file.VERSION)]
 
 
-@pytest.mark.simulated
+@simulated
 def test_version_1_opens_whole():
     simulate(json.loads(VERSION_1.read_bytes()))
     with pytest.raises(PeerError, match="CUDA_ERROR_UNKNOWN"):
@@ -109,7 +109,7 @@ def test_an_endless_file_names_the_limit():
         machines.load("/dev/zero")
 
 
-@pytest.mark.simulated
+@simulated
 def test_version_2_opens_whole():
     data = VERSION_1.with_name("machine-v2.json").read_bytes()
     simulate(json.loads(data))
@@ -120,7 +120,7 @@ def test_version_2_opens_whole():
     assert "IOMMU translates" in result[0, 1].reason and "ACS redirects" in result[0, 1].reason
 
 
-@pytest.mark.simulated
+@simulated
 def test_version_2_opens_whole_for_amd():
     as_cpu_build()
     simulate(json.loads(VERSION_1.with_name("machine-v2-amd.json").read_bytes()))
@@ -135,7 +135,7 @@ def test_version_2_opens_whole_for_amd():
     assert "lists no link" in row[2].reason and "without peer DMA" in machine.link(3, 0).reason
 
 
-@pytest.mark.simulated
+@simulated
 def test_version_2_opens_whole_with_places_and_speeds():
     data = VERSION_1.with_name("machine-v2-node.json").read_bytes()
     loaded = machines.parse(data)

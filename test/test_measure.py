@@ -21,6 +21,7 @@ from support import (
     on,
     processes,
     simulate,
+    simulated,
     vendor_calls,
     with_fields,
 )
@@ -29,7 +30,7 @@ import torch_peer
 from torch_peer import InvalidDeviceError, PeerError, measure_links, verify_peer_access
 from torch_peer.compat import vllm
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 
 def measure_on(vendor, document, **options):

@@ -4,11 +4,28 @@ import warnings
 
 import pytest
 import torch
-from support import as_cpu_build, events, healthy, on, processes, shipped, simulate
+from support import (
+    as_cpu_build,
+    change_machine,
+    events,
+    healthy,
+    link,
+    on,
+    processes,
+    shipped,
+    simulate,
+    simulated,
+)
 
-from torch_peer import InvalidDeviceError, PeerError, PeerWarning, supports_multicast
+from torch_peer import (
+    InvalidDeviceError,
+    PeerError,
+    PeerWarning,
+    supports_multicast,
+    verify_peer_access,
+)
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 BIND = "cuMulticastBindMem"
 
@@ -29,13 +46,12 @@ def test_it_is_proved_once_in_a_helper_on_only_the_devices_asked_about():
     "machine",
     [
         h100({"function": BIND, "error": 401}),
-        h100({"function": BIND, "error": 2}),
         h100({"function": "cuMulticastAddDevice", "error": 401, "device": 1}),
         h100({"function": "cuMemMap", "error": 801}),
         h100({"function": BIND, "error": 401}, traits={0: "exclusive"}),
         h100(traits={1: "fabric_failed"}),
     ],
-    ids=["bind", "no slots", "add", "map", "exclusive", "fabric"],
+    ids=["bind", "add", "map", "exclusive", "fabric"],
 )
 def test_a_claim_that_fails_in_use_is_false(machine):
     simulate(machine)
@@ -56,7 +72,7 @@ def test_other_vendors(vendor):
 
 
 def test_a_short_stall_is_survived():
-    simulate(h100({"function": BIND, "error": 802, "times": 3}))
+    simulate(h100({"function": BIND, "error": 802, "times": 2}))
     assert supports_multicast([0, 1]) and events("context_created") == []
 
 
@@ -69,6 +85,25 @@ def test_a_bind_that_hangs_is_false_within_the_limit():
 def test_a_driver_that_wants_contexts_gets_them():
     simulate(h100({"function": "cuMulticastCreate", "error": 201, "times": 1}))
     assert supports_multicast([0, 3]) and events("context_created") == [(0,), (3,)]
+
+
+def test_an_odd_error_without_contexts_is_no_evidence():
+    simulate(h100({"function": "cuMulticastCreate", "error": 1}, traits={0: "exclusive"}))
+    with pytest.warns(PeerWarning, match="exclusive"):
+        assert supports_multicast([0, 1])
+
+
+def test_a_pair_that_is_known_to_be_faulty_is_in_no_team():
+    simulate(shipped("hgx-h100", link(1, 0, fault="zeros")))
+    assert supports_multicast([0, 1]) and not verify_peer_access([0, 1])
+    assert not supports_multicast([0, 1]) and supports_multicast([0, 2])
+
+
+def test_full_switches_are_asked_again():
+    simulate(h100({"function": BIND, "error": 2}))
+    assert not supports_multicast([0, 1])
+    change_machine(h100())
+    assert supports_multicast([0, 1])
 
 
 def test_a_trial_that_cannot_run_leaves_the_drivers_word_and_a_warning():

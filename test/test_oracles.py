@@ -18,11 +18,12 @@ from support import (
     run,
     shipped,
     simulate,
+    simulated,
 )
 
 import torch_peer
 
-pytestmark = [pytest.mark.simulated, pytest.mark.slow]
+pytestmark = [simulated, pytest.mark.slow]
 
 EXTRA = {"one-way": one_way(), "mixed": mixed_models(), "mig": mig()}
 

@@ -2,12 +2,12 @@ import sys
 
 import pytest
 import torch
-from support import Ring, healthy, link, one_way, processes, python, simulate
+from support import Ring, healthy, link, one_way, processes, python, simulate, simulated
 
 import torch_peer
 from torch_peer import patch_torch
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 NAME = "can_device_access_peer"
 

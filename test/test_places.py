@@ -16,13 +16,14 @@ from support import (
     on,
     shipped,
     simulate,
+    simulated,
     with_fields,
 )
 
 import torch_peer
 from _torch_peer import ranges
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 
 def sysfs(address):

@@ -5,11 +5,10 @@ import json
 import tempfile
 from pathlib import Path
 
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import between, cli, forked, link, machine, simulate
+from support import between, cli, forked, link, machine, simulate, simulated
 
 import torch_peer
 from _torch_peer.group.topology import Cell, GroupTopology, Summary, step_back
@@ -17,7 +16,7 @@ from _torch_peer.sim import machines, stand_ins
 from _torch_peer.verify.cache import Cache
 from _torch_peer.verify.rules import Cause, Finding
 
-simulated = pytest.mark.simulated
+simulated = simulated
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 thorough = settings(quick, max_examples=400)
 

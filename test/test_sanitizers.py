@@ -2,9 +2,9 @@ import os
 import platform
 
 import pytest
-from support import ROOT, as_amd, between, one_way, run, scratch, simulate
+from support import ROOT, as_amd, between, one_way, run, scratch, simulate, simulated
 
-pytestmark = [pytest.mark.simulated, pytest.mark.slow]
+pytestmark = [simulated, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])

@@ -17,6 +17,7 @@ from support import (
     processes,
     shipped,
     simulate,
+    simulated,
     with_fields,
 )
 
@@ -24,7 +25,7 @@ import torch_peer
 from _torch_peer.selection.search import best_clique
 from torch_peer import InvalidDeviceError, PeerError, PeerWarning, select_devices
 
-simulated = pytest.mark.simulated
+simulated = simulated
 
 
 def brute_force(weights, nodes, size):
@@ -55,8 +56,8 @@ def test_the_search_equals_brute_force(seed):
 
 
 @simulated
+@pytest.mark.peer_machine("dgx1-v100")
 def test_the_known_answers_for_a_dgx_1():
-    simulate("dgx1-v100")
     left, taken = list(range(8)), []
     while left:
         taken.append(select_devices(2, among=left[::-1]))

@@ -21,7 +21,7 @@ CORE_LAYERS = [
     "fabric verify",
     "measure multicast selection snapshot",
     "health group sim",
-    "cli",
+    "cli pytest_plugin",
 ]
 TORCH_LAYERS = [
     "_extension _torch_private _warm _model sim",

@@ -8,12 +8,24 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 import pynvml
 import pytest
 import torch
-from support import Fork, events, eventually, forked, healthy, one_way, run, shipped, simulate, uuid
+from support import (
+    Fork,
+    events,
+    eventually,
+    forked,
+    healthy,
+    one_way,
+    run,
+    shipped,
+    simulate,
+    simulated,
+    uuid,
+)
 
 import torch_peer
 from _torch_peer import _C
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 GRANULE = 2 << 20
 BAD_ARGUMENT, BAD_ENUMERATION = 0x78000004, 0x7800000C
@@ -155,8 +167,8 @@ def test_a_fabric_handle_is_imported_only_within_its_imex_domain(domain, code):
     assert driver().cuMemImportFromShareableHandle(byref(c_uint64()), shared, 8) == code
 
 
+@pytest.mark.peer_machine("iommu-corrupt")
 def test_other_programs_see_the_simulated_sysfs():
-    simulate("iommu-corrupt")
     assert run("cat", "/sys/bus/pci/devices/0000:21:00.0/iommu_group/type").stdout == "DMA-FQ\n"
 
 
@@ -165,8 +177,8 @@ def enable(cu, contexts, device, peer):
     return cu.cuCtxEnablePeerAccess(contexts[peer], 0)
 
 
+@pytest.mark.peer_machine("pcie-10gpu")
 def test_a_connection_counts_against_the_peer_limit_of_both_its_gpus():
-    simulate("pcie-10gpu")
     go, ready = os.pipe()
 
     def newcomer():
@@ -249,8 +261,8 @@ def test_an_ipc_handle_that_is_opened_twice_has_one_address_and_is_closed_twice(
     assert other.result() == (True, [0, 0, 1])
 
 
+@pytest.mark.peer_machine("gb200")
 def test_physical_memory_needs_valid_properties_and_no_flags():
-    simulate("gb200")
     cu, out, good = driver(), ctypes.create_string_buffer(64), (c_int * 8)(1, 8, 1, 0)
     for bad in (c_int * 8)(0, 8, 1, 0), (c_int * 8)(1, 8, 0, 0):
         assert call(cu, "cuMemGetAllocationGranularity", out, bad, 0) == 1

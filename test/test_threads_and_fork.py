@@ -6,13 +6,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Fork, events, eventually, forked, healthy, one_way, python, shipped, simulate
+from support import (
+    Fork,
+    events,
+    eventually,
+    forked,
+    healthy,
+    one_way,
+    python,
+    shipped,
+    simulate,
+    simulated,
+)
 
 import torch_peer
 from torch_peer import PeerError
 from torch_peer import can_device_access_peer as query
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 PAIRS = list(itertools.permutations(range(3), 2))
 

@@ -22,13 +22,14 @@ from support import (
     python,
     shipped,
     simulate,
+    simulated,
     uuid,
 )
 
 import torch_peer
 from torch_peer import InvalidDeviceError, PeerError, is_fully_connected, supports_fabric, topology
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 # The GPU cells of the published tables that each machine's description credits.
 PUBLISHED = {
@@ -181,8 +182,8 @@ def test_a_refused_look_up_by_address_falls_back_to_the_uuid():
     assert [device.uuid[:4] for device in topology().devices] == ["MIG-", "MIG-", "GPU-"]
 
 
+@pytest.mark.peer_machine("gb200")
 def test_a_missing_nvml_library():
-    simulate("gb200")
     code = "import torch_peer as p; print(p.topology().link(0, 1).kind, p.supports_fabric(0))"
     assert python(code, **libraries(without=["libnvidia-ml.so.1"])) == "unknown False"
 
@@ -214,8 +215,8 @@ def test_a_device_that_is_no_fabric_vertex_does_not_fail_the_others():
     assert [topology("xpu").link(0, peer).kind for peer in (2, 3)] == ["unknown", "xelink"]
 
 
+@pytest.mark.peer_machine("gb200")
 def test_the_old_pynvml_package_is_named():
-    simulate("gb200")
     del pynvml.nvmlDeviceGetGpuFabricInfoV
     with pytest.warns(match="pip uninstall pynvml"):
         assert topology().link(0, 1).kind == "unknown"
@@ -229,8 +230,8 @@ def test_an_unprintable_far_end_is_a_switch():
     assert topology().link(0, 1).kind == "nvswitch"
 
 
+@pytest.mark.peer_machine("intel-max")
 def test_xe_link_and_tiles_are_fully_connected():
-    simulate("intel-max")
     assert is_fully_connected([f"xpu:{index}" for index in range(4)])
 
 

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 import ranks
-from support import events, scratch, shipped, simulate
+from support import events, scratch, shipped, simulate, simulated
 
-pytestmark = [pytest.mark.simulated, pytest.mark.slow]
+pytestmark = [simulated, pytest.mark.slow]
 
 
 def torchrun(hosts, per_host, plan):

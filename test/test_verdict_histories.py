@@ -15,12 +15,12 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import Fork, change_machine, cli, healthy, link, scratch, simulate
+from support import Fork, change_machine, cli, healthy, link, scratch, simulate, simulated
 
 import torch_peer
 from torch_peer.compat import sglang, vllm
 
-pytestmark = [pytest.mark.simulated, pytest.mark.slow]
+pytestmark = [simulated, pytest.mark.slow]
 
 GPUS = 3
 PAIRS = list(itertools.permutations(range(GPUS), 2))

@@ -31,6 +31,7 @@ from support import (
     scratch,
     shipped,
     simulate,
+    simulated,
 )
 
 import torch_peer
@@ -38,7 +39,7 @@ from torch_peer import PeerError, PeerWarning, patch_torch
 from torch_peer import verify_peer_access as verify
 from torch_peer.compat import sglang, vllm
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 CORRUPT = healthy(2, link(0, 1, fault="zeros"))
 XPUS = ["xpu:0", "xpu:1"]
@@ -295,9 +296,8 @@ def test_the_command_line_tests_an_exclusive_gpu_only_while_it_is_free():
     assert "DEVICE_UNAVAILABLE" in cli("--verify", status=3)
 
 
+@pytest.mark.peer_machine("pcie-10gpu")
 def test_the_peer_limit_is_the_hosts():
-    simulate("pcie-10gpu")
-
     def neighbour():
         for peer in range(1, 9):
             torch_peer.enable_peer_access(0, peer)
@@ -495,13 +495,13 @@ def test_a_bad_timeout_in_the_environment_is_refused(value):
 
 
 @pytest.mark.parametrize("name", ASKS)
+@pytest.mark.peer_machine("hgx-h100")
 def test_only_the_gpus_in_question_get_a_context(name):
-    simulate("hgx-h100")
     assert ASKS[name]() and sorted(events("context_created")) == [(0,), (1,)]
 
 
+@pytest.mark.peer_machine("dgx1-v100")
 def test_nothing_is_tested_once_the_driver_has_said_no():
-    simulate("dgx1-v100")
     assert not vllm._can_p2p(0, 8) and not patched(0, 5) and processes() == set()
 
 

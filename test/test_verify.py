@@ -23,6 +23,7 @@ from support import (
     scratch,
     shipped,
     simulate,
+    simulated,
 )
 
 import torch_peer
@@ -31,7 +32,7 @@ from _torch_peer.verify import probe, transfers, worker
 from torch_peer import InvalidDeviceError, PeerError
 from torch_peer import verify_peer_access as verify
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 CUDA_CHECKS = ("ipc_open", "copy_read", "copy_write", "kernel_read", "kernel_write")
 
@@ -44,8 +45,8 @@ def not_verified(result):
     return {pair: status for pair, status in statuses(result).items() if status != "verified"}
 
 
+@pytest.mark.peer_machine("hgx-h100")
 def test_a_healthy_machine_takes_one_context_per_gpu_and_none_in_the_caller():
-    simulate("hgx-h100")
     result = verify()
     assert result.ok and result and isinstance(result, torch_peer.Verification)
     assert list(result) == list(itertools.permutations(range(8), 2))
@@ -67,8 +68,8 @@ def test_only_claimed_pairs_are_tested(device_type):
     assert sorted(events("ipc_closed")) == ([(0, 1), (1, 2)] if device_type == "cuda" else [])
 
 
+@pytest.mark.peer_machine("rtx4090")
 def test_no_process_starts_when_nothing_is_claimed():
-    simulate("rtx4090")
     assert set(statuses(verify()).values()) == {"unsupported"}
     assert verify([]).ok and verify([2]).ok and processes() == set()
 
@@ -129,14 +130,14 @@ def test_no_two_checks_share_a_pattern():
         assert sum(map(operator.eq, first, second)) < len(first) / 100
 
 
+@pytest.mark.peer_machine("iommu-corrupt")
 def test_the_shipped_iommu_machine_is_corrupt_throughout():
-    simulate("iommu-corrupt")
     assert torch_peer.can_device_access_peer(0, 1)
     assert set(statuses(verify()).values()) == {"corrupt"}
 
 
+@pytest.mark.peer_machine("acs-hang")
 def test_near_pairs_hang_and_far_pairs_work():
-    simulate("acs-hang")
     hung = [(0, 1), (1, 0), (2, 3), (3, 2)]
     assert not_verified(verify(timeout=8)) == dict.fromkeys(hung, "timeout")
 
@@ -148,8 +149,8 @@ def test_a_round_trip_through_the_host_never_counts(cuda_torch):
     assert set(statuses(verify()).values()) == {"failed"}
 
 
+@pytest.mark.peer_machine("pcie-10gpu")
 def test_ten_pcie_gpus_stay_under_the_peer_limit():
-    simulate("pcie-10gpu")
     assert verify(timeout=60).ok
     assert len(events("ipc_opened")) == len(events("ipc_closed")) == 90
 

@@ -21,11 +21,12 @@ from support import (
     scratch,
     shipped,
     simulate,
+    simulated,
 )
 
 import torch_peer
 
-pytestmark = pytest.mark.simulated
+pytestmark = simulated
 
 MAIN = "import sys; from _torch_peer.cli import main; status = main()\n"
 SAY_IF_LOADED = "print('torch loaded:', 'torch' in sys.modules)\n"
@@ -126,8 +127,8 @@ def test_verbose_names_the_library_and_says_why_a_link_is_unknown():
     assert "NVML_ERROR_DRIVER_NOT_LOADED" in report
 
 
+@pytest.mark.peer_machine("intel-max")
 def test_verbose_says_which_library_is_missing():
-    simulate("intel-max")
     variables = os.environ | libraries(without=["libcuda.so.1"])
     done = run(sys.executable, "-c", MAIN, "--verbose", env=variables)
     assert "No library for nvidia" in done.stderr and "libcuda.so.1" in done.stderr

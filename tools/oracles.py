@@ -93,6 +93,8 @@ FETCHERS = {
     "vllm": _vllm,
     "sglang": _sglang,
     "frameworks": _frameworks,
+    "nccl": _packages("nvidia-nccl-cu13==2.30.7"),
+    "cuda-core": _packages("cuda-core==1.3.1", "cuda-bindings==13.5.1", "cuda-pathfinder==1.10.2"),
     "dpctl": _dpctl,
     # The SYCL runtime crashes on Debian 12's older loader.
     "level-zero": _conda("level-zero=1.33.1"),
@@ -100,7 +102,7 @@ FETCHERS = {
     "hip": _conda("hip-runtime-amd=6.3.3", "rocr-runtime=6.3.3", "rocm-comgr=6.3.3"),
 }
 #: What `--quick` leaves out.
-FOR_SLOW_TESTS = {"frameworks"}
+FOR_SLOW_TESTS = {"frameworks", "nccl", "cuda-core"}
 
 
 def find(name: str) -> Path | None:

@@ -1,4 +1,7 @@
-"""Can this GPU reach that GPU's memory? One answer for every device type in PyTorch."""
+"""Can this GPU reach that GPU's memory? One answer for every device type in PyTorch.
+
+PYTEST_DONT_REWRITE
+"""
 
 import importlib as _importlib
 import typing as _typing
@@ -62,12 +65,13 @@ if _typing.TYPE_CHECKING:
 
     from . import compat as compat
     from . import distributed as distributed
+    from . import sim as sim
 else:  # hidden from type checkers, which would take it to allow any name
 
     def __getattr__(name: str) -> object:
         if name in __all__:
             return _publish(name)
-        if name not in ("compat", "distributed"):
+        if name not in ("compat", "distributed", "sim"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _unforkable("an import"):
             return _importlib.import_module(f".{name}", __name__)

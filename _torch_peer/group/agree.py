@@ -137,7 +137,7 @@ class _Call:
 
     def _test_fabric(self) -> None:
         # The test within each host keeps the other half, and whatever this one leaves.
-        deadline = self._deadline.at_most(self._deadline.left() / 2)
+        deadline = Deadline(self._deadline.left() / 2)
         with closing(FabricTest(self._round, self._rank, self._me, deadline)) as test:
             is_going = any(self._round.all_gather(test.offer).distinct)
             while is_going:

@@ -80,6 +80,9 @@ class Domains:
         # Once some imports are refused, only those that worked join two pods.
         domain = [other for other in pieces if not refusals or pieces[other] == pieces[rank]]
         domain = [other for other in domain if other not in at_fault]
+        if refusals and self._pod_of[rank] not in self._ready:
+            why = self._obstacles[rank].reason
+            return Standing(domain, f"could not be tested, where other imports were refused: {why}")
         is_beyond_pod = any(self._pod_of[other] != self._pod_of[rank] for other in domain)
         is_joined = bool(refusals) or pieces[rank] == Counter(pieces.values()).most_common(1)[0][0]
         doubt = self._doubt(rank, is_joined) if is_beyond_pod else None
@@ -105,17 +108,14 @@ class Domains:
         }
 
     def _at_fault(self, refusals: Mapping[Pair, Finding]) -> dict[int, Finding]:
-        """Of a fault's ends, those that never passed in that role and failed most; or else both."""
+        """Of a fault's ends, those that never passed in that role, or else both."""
         faults = {p: f for p, f in self._results.items() if f.is_fault and p not in refusals}
         passes = [pair for pair, finding in self._results.items() if finding.cause in _PASSES]
         passed = {end for pair in passes for end in enumerate(pair)}
-        failures = Counter(end for pair in faults for end in enumerate(pair))
         at_fault = {rank: f for rank, f in self._obstacles.items() if f.is_fault}
         for pair, finding in faults.items():
-            guilt = {end[1]: 0 if end in passed else failures[end] for end in enumerate(pair)}
-            for rank in pair:
-                if guilt[rank] == max(guilt.values()):
-                    at_fault.setdefault(rank, finding)
+            for rank in [end[1] for end in enumerate(pair) if end not in passed] or pair:
+                at_fault.setdefault(rank, finding)
         return at_fault
 
     def _doubt(self, rank: int, is_joined: bool) -> Finding | None:

@@ -68,6 +68,7 @@ def run_round(
                 current.confirm()
                 raise
         except _CalledOffError:
+            current.is_called_off = True
             continue
         except PeerError:  # every rank has this one
             raise
@@ -103,7 +104,6 @@ class Round:
             return bool(self._store.add(self._key("seat", self._rank), 1) == 1)
 
         if not self._request(take_seat):
-            self.is_called_off = True
             raise _CalledOffError
 
     def all_gather(self, action: Callable[[], Any], number: float = math.inf) -> Reports:
@@ -163,7 +163,8 @@ class Round:
             raise PeerError(f"group_topology lost the group's store: {error}") from error
 
     def _key(self, *parts: object) -> str:
-        return "/".join(map(str, (self._number, *parts)))
+        # With the size, as a job may be restarted with fewer ranks.
+        return "/".join(map(str, (f"{self._number}of{self._size}", *parts)))
 
     def _board_key(self, board: str) -> str:
         return self._key("board", hashlib.sha256(board.encode(errors="replace")).hexdigest()[:32])

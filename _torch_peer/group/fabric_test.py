@@ -30,15 +30,15 @@ class FabricTest:
 
     def __init__(self, current: Round, rank: int, me: Member, deadline: Deadline) -> None:
         self._round, self._rank, self._me, self._deadline = current, rank, me, deadline
-        self._session: Session
+        #: The first holds the memory that it offers. The last visits, until something spoils it.
+        self._sessions: list[Session] = []
+        self._is_spoilt = self._is_offer_gone = False
         self._pods: list[list[int]] = []
         self._turn = 0
         self._offers: dict[int, Any] = {}
         self._domains: Domains
         self._turns: Iterator[list[Pair]]
         self._broken_engines: dict[str, str] = {}
-        #: What has made the helper useless, if anything has.
-        self._breakage: StepError | None = None
         #: None until the end, and for a rank whose fabric has no other pod.
         self.standing: Standing | None = None
 
@@ -48,11 +48,13 @@ class FabricTest:
             pods[tuple(pod)].append(rank)
         if len(pods) < 2:
             return False
-        vendor = vendors.BY_NAME[self._me.vendor or ""]
-        self._session = Session(vendor, [self._me.key], self._deadline)
         self._pods = list(pods.values())
         try:
-            self._post("offers", self._prepare(vendor.name))
+            self._start_helper()
+            pattern = _new_pattern(CHECK_BYTES)
+            export = worker.offer_to_fabric, (_SLOT, pattern)
+            handle = self._run(Step(f"exporting memory of GPU {self._me.key}", export))
+            self._post("offers", {"handle": handle.hex(), "pattern": pattern})
         except StepError as failure:
             self._post("offers", {"obstacle": finding_of(failure)})
         return True
@@ -72,14 +74,12 @@ class FabricTest:
         owners = [owner for accessor, owner in pairs if accessor == self._rank]
         results = [(b, self._visit(b, [a for a, owner in pairs if owner == b])) for b in owners]
         if results:
-            error = self._breakage and self._breakage.error
-            is_gone = isinstance(error, (HelperDiedError, HelperKilledError))
-            self._post(f"turn {self._turn}", [is_gone, results])
+            self._post(f"turn {self._turn}", [self._is_offer_gone, results])
         return True
 
     def close(self) -> None:
-        if self._pods:
-            self._session.close()
+        for session in self._sessions:
+            session.close()
 
     def _post(self, board: str, value: Any) -> None:
         self._round.post(f"{board} {self._me.fabric}", value)
@@ -87,20 +87,24 @@ class FabricTest:
     def _read(self, board: str) -> dict[int, Any]:
         return self._round.read(f"{board} {self._me.fabric}")
 
-    def _prepare(self, vendor_name: str) -> dict[str, Any]:
-        run, gpu = self._session.run, f"GPU {self._me.key}"
-        arguments = _SLOT, vendor_name, self._me.key, [_BUFFER_BYTES], False
-        run(Step(f"preparing {gpu}", (worker.prepare, arguments), Pace.START))
-        run(Step(f"trying a copy within {gpu}", (worker.try_engine, (_SLOT, "copy"))))
+    def _run(self, step: Step) -> Any:
+        return self._sessions[-1].run(step)
+
+    def _start_helper(self) -> None:
+        if len(self._sessions) > 1:
+            self._sessions.pop().close()
+        vendor, gpu = vendors.BY_NAME[self._me.vendor or ""], f"GPU {self._me.key}"
+        self._sessions.append(Session(vendor, [self._me.key], self._deadline))
+        arguments = _SLOT, vendor.name, self._me.key, [_BUFFER_BYTES], False
+        self._run(Step(f"preparing {gpu}", (worker.prepare, arguments), Pace.START))
+        self._run(Step(f"trying a copy within {gpu}", (worker.try_engine, (_SLOT, "copy"))))
         try:
-            run(Step(f"trying a kernel within {gpu}", (worker.try_engine, (_SLOT, "kernel"))))
+            self._run(Step(f"trying a kernel within {gpu}", (worker.try_engine, (_SLOT, "kernel"))))
         except StepError as failure:
-            if self._session.is_broken:
+            if not isinstance(failure.error, DriverError):
                 raise
             self._broken_engines["kernel"] = str(failure)
-        pattern = _new_pattern(CHECK_BYTES)
-        handle = run(Step(f"exporting memory of {gpu}", (worker.offer_to_fabric, (_SLOT, pattern))))
-        return {"handle": handle.hex(), "pattern": pattern}
+        self._is_spoilt = False
 
     def _read_offers(self) -> None:
         self._offers = self._read("offers")
@@ -124,15 +128,18 @@ class FabricTest:
         self._domains.record(results)
 
     def _visit(self, owner: int, writers: list[int]) -> Finding:
-        if self._breakage:
-            return Finding(Cause.OBSTRUCTED, f"an earlier step failed: {self._breakage}")
+        if self._is_spoilt:  # its next partner shows which end was at fault
+            try:
+                self._start_helper()
+            except StepError as failure:
+                return finding_of(failure)
         offer = self._offers[owner]
         size = min(CHECK_BYTES, (_BUFFER_BYTES - CHECK_BYTES) // len(writers) // 4 * 4)
         offset = CHECK_BYTES + writers.index(self._rank) * size
         begun: tuple[str, ...] = (IMPORT_CHECK,)
         try:
             mapping = worker.map_from_fabric, (_SLOT, bytes.fromhex(offer["handle"]))
-            self._session.run(Step("importing a fabric handle", mapping, Pace.OPTIONAL, True))
+            self._run(Step("importing a fabric handle", mapping, Pace.OPTIONAL, True))
             for check in (check for check in CHECKS if check.engine not in self._broken_engines):
                 begun += (check.name,)
                 if check.writes:
@@ -141,8 +148,9 @@ class FabricTest:
                     self._read_back(check, 0, tuple(offer["pattern"]))
         except StepError as failure:
             is_refusal = isinstance(failure.error, DriverError) and len(begun) == 1
-            if not (is_refusal or isinstance(failure.error, WrongBytesError)):
-                self._breakage = failure
+            self._is_spoilt = not (is_refusal or isinstance(failure.error, WrongBytesError))
+            has_ended = isinstance(failure.error, (HelperDiedError, HelperKilledError))
+            self._is_offer_gone |= has_ended and len(self._sessions) == 1
             return finding_of(failure, begun)
         if missing := "; ".join(self._broken_engines.values()):
             reason = f"the checks that could run passed, but not all could: {missing}"
@@ -156,13 +164,13 @@ class FabricTest:
 
     def _read_back(self, check: Check, offset: int, pattern: worker.Pattern) -> None:
         self._move(check, False, offset, pattern)
-        self._session.run(Step(check.action, (worker.compare, (_SLOT, offset, pattern))))
+        self._run(Step(check.action, (worker.compare, (_SLOT, offset, pattern))))
 
     def _move(self, check: Check, writing: bool, offset: int, pattern: worker.Pattern) -> None:
         filling = worker.fill, (_SLOT, [(pattern, not writing)], offset)
-        self._session.run(Step(f"filling the buffer of GPU {self._me.key}", filling))
+        self._run(Step(f"filling the buffer of GPU {self._me.key}", filling))
         moving = worker.transfer, (_SLOT, check.engine, writing, offset, pattern[2])
-        self._session.run(Step(check.action, moving, Pace.QUICK, True))
+        self._run(Step(check.action, moving, Pace.QUICK, True))
 
 
 def _new_pattern(size: int) -> worker.Pattern:

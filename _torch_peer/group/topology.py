@@ -143,7 +143,9 @@ class GroupTopology:
             return Cell(False, apart)
         if self._domains[rank] is not None and self._domains[rank] == self._domains[peer]:
             doubt = ours.fabric_doubt or theirs.fabric_doubt
-            tested = f"this pair is untested: {doubt}" if doubt else "fabric test: verified"
+            tested = (
+                f"this pair is untested: {doubt}" if doubt else "fabric test: both GPUs verified"
+            )
             reason = f"the GPUs share an {terms.name}, reached by fabric handles; {tested}"
             return Cell(True, reason, terms.link_kind)
         reason = f"{apart}, with no shared {terms.name} that is known to work"

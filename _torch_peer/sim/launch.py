@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,19 +12,21 @@ from ..errors import PeerError
 from ..machine_file import Machine
 from .stand_ins import link_libraries, write_machine
 
+_CACHE_VARIABLE = "TORCH_PEER_CACHE_DIR"
+
 
 def run(machine: Machine, command: Sequence[str]) -> int:
     """Runs a command on the machine, and returns its exit status as a shell would."""
     with tempfile.TemporaryDirectory(prefix="torch-peer-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        environment = {
-            "TORCH_PEER_CACHE_DIR": str(folder / "cache"),
-            **os.environ,
-            **link_libraries(folder, os.environ),
-            **write_machine(folder, machine),
-        }
-        status = _run_passing_signals(command, environment)
+        variables = link_libraries(folder, os.environ) | machine_variables(folder, machine)
+        status = _run_passing_signals(command, {**os.environ, **variables})
     return status if status >= 0 else 128 - status
+
+
+def machine_variables(folder: Path, machine: Machine) -> dict[str, str]:
+    cache = os.environ.get(_CACHE_VARIABLE, str(folder / "cache"))
+    return {_CACHE_VARIABLE: cache, **write_machine(folder, machine)}
 
 
 def _run_passing_signals(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -36,7 +39,8 @@ def _run_passing_signals(command: Sequence[str], environment: Mapping[str, str])
         elif number != signal.SIGINT or not _in_foreground():  # a terminal tells the child itself
             child.send_signal(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    is_main = threading.current_thread() is threading.main_thread()  # no other may set a handler
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
     wanted = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     handlers = {number: signal.signal(number, forward) for number in wanted}
     try:

@@ -38,6 +38,12 @@ def functions() -> list[str]:
     )
 
 
+def is_any_loaded() -> bool:
+    """Whether this process has loaded a driver's stand-in, which keeps the machine it reads."""
+    mapped = Path("/proc/self/maps").read_text(errors="replace")
+    return any(f"/sim/{_library(module).name}" in mapped for module in _DRIVERS.values())
+
+
 def link_libraries(folder: Path, base: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that make a new process load the stand-ins."""
     for soname, module in {**_DRIVERS, _PRELOADED: "_runtime"}.items():

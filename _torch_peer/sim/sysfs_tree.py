@@ -4,6 +4,7 @@ import dataclasses
 import os
 import shutil
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 from .. import ranges, sysfs
@@ -14,6 +15,9 @@ from . import kfd_tree
 from .pci_layout import Layout, Slot
 
 _BAR1_BYTES = 256 << 20
+_GPU_CLASS, _NIC_CLASS, _BRIDGE_CLASS = "0x030200", "0x020700", "0x060400"
+# NCCL looks for a device two levels above its bus's folder. Here all buses share one such place.
+_ANY_BUS = "bus/pci/devices/.buses/any"
 # Counters do not start at zero, as on a host that has been up for a while.
 _PAST_ERRORS = 7
 
@@ -21,8 +25,9 @@ _PAST_ERRORS = 7
 def write(root: Path, machine: Machine) -> None:
     shutil.rmtree(root, ignore_errors=True)
     # Always, so that no real GPU or NIC shows through.
-    for folder in "bus/pci/devices", "class/kfd", "class/infiniband", "counters":
+    for folder in "bus/pci/devices", "class/kfd", "class/infiniband", "class/pci_bus", "counters":
         (root / folder).mkdir(parents=True)
+    (root / _ANY_BUS).mkdir(parents=True)
     vendor, topology = machine.vendor, machine.topology
     if vendor is None:
         return
@@ -45,16 +50,16 @@ def write(root: Path, machine: Machine) -> None:
             )
     for name, slot in layout.nics().items():
         (root / "class/infiniband" / name).mkdir()
-        _link(
-            root / "class/infiniband" / name / "device", _plug(root, slot, [layout.new_address()])
-        )
+        card = _plug(root, slot, [layout.new_address()], _NIC_CLASS)
+        _link(root / "class/infiniband" / name / "device", card)
+        _link(card / "subsystem", root / "bus/pci")
 
 
 def _add_card(root: Path, machine: Machine, vendor: Vendor, layout: Layout, address: str) -> Path:
     device = layout.cards[address]
     slot = layout.slots[device.index]
     own_bridges = [layout.new_address() for _ in range(2)] if vendor.own_bridge_makers else []
-    folder = _plug(root, slot, [*own_bridges, address])
+    folder = _plug(root, slot, [*own_bridges, address], _GPU_CLASS)
     _link(root / "bus/pci/drivers" / vendor.kernel_modules[0] / address, folder)
     if device.cpus:
         _put(folder / "local_cpulist", ranges.as_text(device.cpus))
@@ -98,16 +103,22 @@ def _add_state(root: Path, machine: Machine, vendor: Vendor, device: Device, car
         _link(root / f"counters/{name}{device.index}", path)
 
 
-def _plug(root: Path, slot: Slot, addresses: list[str]) -> Path:
+def _plug(root: Path, slot: Slot, addresses: list[str], device_class: str) -> Path:
     """Makes the folders down to a card's last function, and returns that."""
     folder = root / "devices" / slot.ancestors[0]
+    node = -1 if slot.numa_node is None else slot.numa_node
     for name in [*slot.ancestors[1:], *addresses]:
         folder /= name
         if not folder.exists():
             folder.mkdir(parents=True)
             (folder / "config").write_bytes(bytes(64))  # all that a user other than root may read
             _link(root / "bus/pci/devices" / name, folder)
-    _put(folder / "numa_node", -1 if slot.numa_node is None else slot.numa_node)
+            (folder / "class").write_text(f"{_BRIDGE_CLASS}\n")
+            (folder / "numa_node").write_text(f"{node}\n")
+            with suppress(FileExistsError):
+                _link(root / "class/pci_bus" / name[:-5], root / _ANY_BUS)
+    _put(folder / "class", device_class)
+    _put(folder / "numa_node", node)
     return folder
 
 

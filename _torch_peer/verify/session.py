@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..deadline import Deadline
-from ..errors import DeadlineError, DriverError, PeerError, StalledError, WrongBytesError
+from ..errors import DeadlineError, PeerError, StalledError
 from ..helper import process
 from ..vendor import Vendor
 from .probe import Step, StepError
@@ -20,8 +20,6 @@ class Session:
         self._deadline = deadline
         self._last_wait = deadline.with_reserve(0.3)
         self._helper: process.Helper | None = None
-        #: Whether the helper may be stuck or dead.
-        self.is_broken = False
 
     def run(self, step: Step) -> Any:
         """The step's result. It raises StepError."""
@@ -30,7 +28,6 @@ class Session:
             self._helper.send([step.call])
             return self._result(self._helper, step)
         except PeerError as error:
-            self.is_broken |= not isinstance(error, (DriverError, WrongBytesError))
             raise StepError(step, error) from None
 
     def close(self) -> None:

@@ -142,10 +142,7 @@ def map_peer(slot: int, shared: bytes) -> None:
 def offer_to_fabric(slot: int, pattern: Pattern) -> bytes:
     """Returns the handle of new memory, as large as the buffer, that starts with the pattern."""
     vendor, handle, _, size = _buffers[slot]
-    shared = _C.export_to_fabric(vendor, handle, size)
-    address = _C.map_from_fabric(vendor, handle, shared, size)
-    _C.upload(vendor, handle, address, (bytes_of(pattern), 0, pattern[2]))
-    return shared
+    return _C.export_to_fabric(vendor, handle, size, (bytes_of(pattern), 0, pattern[2]))
 
 
 def map_from_fabric(slot: int, shared: bytes) -> None:

@@ -129,8 +129,10 @@ class NvidiaBackend final : public Backend {
     try {
       bind_and_map_multicast(devices);
     } catch (Error& error) {
-      // The caller left out the contexts, which says nothing about multicast.
-      if (error.name == "CUDA_ERROR_INVALID_CONTEXT") error.kind = Kind::kBusy;
+      // Without contexts, only the two errors about the system's state are sure to mean it.
+      const bool is_of_system =
+          error.name == "CUDA_ERROR_ILLEGAL_STATE" || error.name == "CUDA_ERROR_SYSTEM_NOT_READY";
+      if (!current && !is_of_system && error.kind != Kind::kLost) error.kind = Kind::kBusy;
       throw;
     }
   }

@@ -70,9 +70,9 @@ class NvidiaMemory final : public Memory {
         [&] { cu->cuStreamSynchronize(stream.handle); });
   }
 
-  Bytes export_to_fabric(int device, std::uint64_t size) override {
+  Bytes export_to_fabric(int device, std::uint64_t size, ByteView start) override {
     const OnDevice current(device);
-    return export_fabric_memory(device, size);
+    return export_fabric_memory(device, size, start);
   }
 
   Address map_from_fabric(int device, Bytes handle, std::uint64_t size) override {

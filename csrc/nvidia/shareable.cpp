@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <iterator>
 #include <thread>
 
@@ -13,6 +14,8 @@ namespace {
 using Handle = CUmemGenericAllocationHandle;
 
 struct Released {
+  explicit Released(Handle given) : handle(given) {}
+  Released(const Released&) = delete;
   Handle handle;
   ~Released() { driver().cuMemRelease.quietly(handle); }
 };
@@ -77,14 +80,28 @@ Address map_for(const std::vector<int>& devices, Handle handle, std::size_t size
   return address;
 }
 
-// "Not ready" can be a stall of a few seconds.
-void bind(Handle object, Handle memory, std::size_t size) {
-  const auto& call = driver().cuMulticastBindMem;
-  for (int tries = 0; tries < 20; ++tries) {
-    if (call.unless(CUDA_ERROR_SYSTEM_NOT_READY, object, 0, memory, 0, size, 0)) return;
-    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+void try_multicast(const std::vector<int>& devices) {
+  const Driver& cu = driver();
+  // As torch asks for within a host.
+  constexpr int kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  CUmulticastObjectProp team{static_cast<unsigned>(devices.size()), 0, kHandleType, 0};
+  team.size = preparing([&] { return allocation_size(properties_of(devices[0], kHandleType), 1); });
+  // The recommended granularity is hundreds of megabytes.
+  std::size_t unit = 0;
+  cu.cuMulticastGetGranularity(&unit, &team, CU_MULTICAST_GRANULARITY_MINIMUM);
+  team.size = round_up(team.size, unit);
+  Handle object = 0;
+  cu.cuMulticastCreate(&object, &team);
+  std::deque<Released> held;
+  held.emplace_back(object);
+  // All first: binding blocks until the team is whole.
+  for (int device : devices) cu.cuMulticastAddDevice(object, cu.device(device));
+  for (int device : devices) {
+    const Handle memory = preparing([&] { return create(device, kHandleType, team.size); });
+    held.emplace_back(memory);
+    cu.cuMulticastBindMem(object, 0, memory, 0, team.size, 0);
   }
-  call(object, 0, memory, 0, size, 0);
+  map_for(devices, object, team.size, unit);
 }
 
 }  // namespace
@@ -94,8 +111,12 @@ void import_own_fabric_handle(int device) {
   const Released copy{imported(exported(original.handle))};
 }
 
-Bytes export_fabric_memory(int device, std::size_t size) {
-  const CUmemFabricHandle shared = exported(create(device, CU_MEM_HANDLE_TYPE_FABRIC, size));
+Bytes export_fabric_memory(int device, std::size_t size, ByteView start) {
+  size = allocation_size(properties_of(device, CU_MEM_HANDLE_TYPE_FABRIC), size);
+  const Handle memory = create(device, CU_MEM_HANDLE_TYPE_FABRIC, size);
+  driver().cuMemcpyHtoD_v2(map_for({device}, memory, size, 0), start.data, start.size);
+  driver().cuCtxSynchronize();
+  const CUmemFabricHandle shared = exported(memory);
   return {std::begin(shared.data), std::end(shared.data)};
 }
 
@@ -108,24 +129,15 @@ Address map_fabric_memory(int device, const Bytes& handle, std::size_t size) {
 }
 
 void bind_and_map_multicast(const std::vector<int>& devices) {
-  const Driver& cu = driver();
-  // As torch asks for within a host.
-  constexpr int kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  CUmulticastObjectProp team{static_cast<unsigned>(devices.size()), 0, kHandleType, 0};
-  team.size = preparing([&] { return allocation_size(properties_of(devices[0], kHandleType), 1); });
-  // The recommended granularity is hundreds of megabytes.
-  std::size_t unit = 0;
-  cu.cuMulticastGetGranularity(&unit, &team, CU_MULTICAST_GRANULARITY_MINIMUM);
-  team.size = round_up(team.size, unit);
-  Handle object = 0;
-  cu.cuMulticastCreate(&object, &team);
-  // All first: binding blocks until the team is whole.
-  for (int device : devices) cu.cuMulticastAddDevice(object, cu.device(device));
-  for (int device : devices) {
-    const Handle memory = preparing([&] { return create(device, kHandleType, team.size); });
-    bind(object, memory, team.size);
+  // "Not ready" can be a stall of several seconds, which a new object gets past.
+  for (int tries_left = 9;; --tries_left) {
+    try {
+      return try_multicast(devices);
+    } catch (const Error& error) {
+      if (error.name != "CUDA_ERROR_SYSTEM_NOT_READY" || tries_left == 0) throw;
+    }
+    std::this_thread::sleep_for(std::chrono::seconds(1));
   }
-  map_for(devices, object, team.size, unit);
 }
 
 }  // namespace torch_peer::nvidia

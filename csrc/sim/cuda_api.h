@@ -28,7 +28,7 @@ enum : int {
   CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND = 1,
 };
 
-// Every simulated GPU has this much memory and compute capability 9.0.
+// Every simulated GPU has this much memory.
 inline constexpr std::size_t kMemoryBytes = std::size_t{16} << 30;
 
 }  // namespace torch_peer::sim

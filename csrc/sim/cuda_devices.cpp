@@ -79,7 +79,7 @@ int attribute_of(int index, int attribute) {
     case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID:
       return device.pci >> 3 & 0x1f;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return 9;
+      return machine().compute_major(index);
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:

@@ -58,12 +58,19 @@ SIM_API int cuMulticastAddDevice(CUmemGenericAllocationHandle handle, CUdevice o
   return on_device(__func__, ordinal, [&](int device) {
     PhysicalMemory& object = multicast_at(handle);
     require(has_multicast(device), CUDA_ERROR_NOT_SUPPORTED);
+    const Device& joining = machine().devices[device];
+    require(!joining.is("fabric_failed"), CUDA_ERROR_ILLEGAL_STATE);
+    for (int peer : object.team) {
+      const Link& link = machine().link(device, peer);
+      const bool shares_switch = link.access && link.kind == "nvswitch" &&
+                                 joining.clique == machine().devices[peer].clique;
+      require(peer == device || shares_switch, CUDA_ERROR_ILLEGAL_STATE);
+    }
     require_valid(object.team.size() < object.team_size && object.team.insert(device).second);
     object.owner = device;
   });
 }
 
-// Which of the two documented errors each state gives is our choice.
 SIM_API int cuMulticastBindMem(CUmemGenericAllocationHandle handle, std::size_t offset,
                                CUmemGenericAllocationHandle memory_handle,
                                std::size_t memory_offset, std::size_t size,
@@ -74,14 +81,8 @@ SIM_API int cuMulticastBindMem(CUmemGenericAllocationHandle handle, std::size_t 
     require_valid((offset | memory_offset | size) % kGranularity == 0 && flags == 0);
     require_valid(offset + size <= object.size && memory_offset + size <= memory.size);
     require_valid(object.team.count(memory.owner) && (memory.handle_types || !object.handle_types));
-    const Device& device = machine().devices[memory.owner];
-    require(!device.is("fabric_pending"), CUDA_ERROR_SYSTEM_NOT_READY);
-    require(!device.is("fabric_failed"), CUDA_ERROR_ILLEGAL_STATE);
-    for (int peer : object.team) {
-      const Link& link = machine().link(memory.owner, peer);
-      require(peer == memory.owner || (link.access && link.kind == "nvswitch"),
-              CUDA_ERROR_ILLEGAL_STATE);
-    }
+    // That a pending fabric shows here, and with this error, is our choice.
+    require(!machine().devices[memory.owner].is("fabric_pending"), CUDA_ERROR_SYSTEM_NOT_READY);
     log_event("multicast_bound", memory.owner);
   });
 }

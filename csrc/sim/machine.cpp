@@ -108,6 +108,13 @@ bool Machine::on_nvswitch(int device) const {
   return false;
 }
 
+int Machine::compute_major(int device) const {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (link(device, peer).kind == "nvlink" && !on_nvswitch(device)) return 8;
+  }
+  return 9;
+}
+
 void log_event(const char* name, int device, int peer) {
   if (machine().folder.empty()) return;
   const int file = open((machine().folder + "/events").c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);

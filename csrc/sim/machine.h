@@ -58,6 +58,8 @@ struct Machine {
   // The devices of this vendor that the process may open, in file order.
   std::vector<int> present(const char* of_vendor) const;
   bool on_nvswitch(int device) const;
+  // 8 with direct NVLinks, whose state NVML gives in the older way, and otherwise 9.
+  int compute_major(int device) const;
 };
 
 // Empty outside a simulation.

@@ -49,6 +49,7 @@ void read_field(Gpu gpu, std::size_t links, nvmlFieldValue_t& field) {
   const auto is = [&](unsigned id) { return field.fieldId == id; };
   const auto speed = [&] { return link_speed(gpu.device); };
   field.valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+  if (is(NVML_FI_DEV_NVLINK_LINK_COUNT)) return void(field.value = links);
   require(links > 0, NVML_ERROR_NOT_SUPPORTED);
   if (is(NVML_FI_DEV_NVLINK_GET_STATE) && is_new) {
     field.value = is_asleep ? 2 : 1;
@@ -76,6 +77,7 @@ void write_pci(nvmlPciInfo_t* out, int device) {
   out->device = device < 0 ? 0xff : pci >> 3 & 0x1f;
   std::snprintf(out->busId, sizeof out->busId, "%08X:%02X:%02X.%lX", out->domain, out->bus,
                 out->device, pci & 7);
+  std::memcpy(out->busIdLegacy, out->busId + 4, sizeof out->busIdLegacy - 1);
 }
 
 int p2p_status(const Link& link, int capability) {
@@ -247,6 +249,23 @@ SIM_API int nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t handle, unsigned li
 SIM_API int nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t handle, unsigned link,
                                                 nvmlPciInfo_t* pci) {
   return on_gpu(__func__, handle, [&](Gpu gpu) { write_pci(pci, far_end(gpu, link)); });
+}
+
+// The first forms of three calls, which NCCL loads by name. This one's struct ends before busId.
+SIM_API int nvmlDeviceGetNvLinkRemotePciInfo(nvmlDevice_t handle, unsigned link,
+                                             nvmlPciInfo_t* pci) {
+  nvmlPciInfo_t whole;
+  const int error = nvmlDeviceGetNvLinkRemotePciInfo_v2(handle, link, pci ? &whole : nullptr);
+  if (!error) std::memcpy(pci, &whole, offsetof(nvmlPciInfo_t, busId));
+  return error;
+}
+
+SIM_API int nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t* handle) {
+  return nvmlDeviceGetHandleByIndex_v2(index, handle);
+}
+
+SIM_API int nvmlDeviceGetHandleByPciBusId(const char* address, nvmlDevice_t* handle) {
+  return nvmlDeviceGetHandleByPciBusId_v2(address, handle);
 }
 
 SIM_API int nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t handle, nvmlGpuFabricInfo_v3_t* info) {

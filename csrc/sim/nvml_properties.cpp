@@ -30,7 +30,7 @@ SIM_API int nvmlDeviceGetName(nvmlDevice_t handle, char* name, unsigned size) {
 
 // torch wants these two to exist, for its out-of-memory message.
 SIM_API int nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t handle, unsigned* count, void*) {
-  return on_gpu(__func__, handle, [&](Gpu) { *count = 0; });
+  return on_gpu(__func__, handle, [&](Gpu) { *non_null(count) = 0; });
 }
 
 SIM_API int nvmlSystemGetCudaDriverVersion_v2(int* version) {
@@ -60,8 +60,8 @@ SIM_API int nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t* memory) {
 }
 
 SIM_API int nvmlDeviceGetCudaComputeCapability(nvmlDevice_t handle, int* major, int* minor) {
-  return on_gpu(__func__, handle, [&](Gpu) {
-    *non_null(major) = 9;
+  return on_gpu(__func__, handle, [&](Gpu gpu) {
+    *non_null(major) = machine().compute_major(gpu.device);
     *non_null(minor) = 0;
   });
 }

@@ -106,7 +106,8 @@ int read_properties(Properties* out, int device) {
   TRY(DRIVER(cuDeviceGetAttribute, &out->pciDeviceID, +CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, device));
   TRY(DRIVER(cuDeviceGetAttribute, &out->pciDomainID, +CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, device));
   out->totalGlobalMem = kMemoryBytes;
-  out->major = 9;
+  TRY(DRIVER(cuDeviceGetAttribute, &out->major, +CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+             device));
   out->warpSize = 32;
   out->multiProcessorCount = 128;
   out->maxThreadsPerMultiProcessor = 2048;

@@ -72,4 +72,21 @@ SIM_REDIRECT(int, access, (Text path, int mode), (path, mode))
 SIM_REDIRECT(void*, opendir, (Text path), (path))
 SIM_REDIRECT(long, readlink, (Text path, char* out, std::size_t size), (path, out, size))
 
+// Not by dlsym, which may give the old realpath that takes no null buffer.
+SIM_API char* redirect_realpath(Text path, char* out) __asm__("realpath");
+char* redirect_realpath(Text path, char* out) {
+  char buffer[PATH_MAX];
+  const char* target = redirected(path, buffer);
+  char* found = canonicalize_file_name(target);
+  const char* folder = std::getenv("TORCH_PEER_SIMULATION");
+  if (found && target != path && std::strncmp(found, folder, std::strlen(folder)) == 0) {
+    const char* shown = found + std::strlen(folder);
+    std::memmove(found, shown, std::strlen(shown) + 1);
+  }
+  if (!found || !out) return found;
+  std::snprintf(out, PATH_MAX, "%s", found);
+  std::free(found);
+  return out;
+}
+
 }  // namespace torch_peer::sim

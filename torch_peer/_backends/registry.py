@@ -29,16 +29,19 @@ def register_backend(device_type: str, backend: object) -> None:
         device_type: a name such as ``"npu"``. It may be ``"cuda"`` or ``"xpu"``.
         backend: an object or module with ``device_count()`` and
             ``can_device_access_peer(device, peer_device)``, which are given valid indices.
-            docs/backends.md lists the optional methods.
+            docs/backends.md lists the optional methods. None removes the one that is registered.
     """
     global generation
     if not isinstance(device_type, str):
         raise TypeError(f"device_type must be a string such as 'npu', not {device_type!r:.120}")
     if not device_type.isidentifier():
         raise InvalidDeviceError(f"{device_type!r} is not a device type: write a name, like 'npu'")
-    with unforkable("an import"):
-        from .choice import adapt
-    registered[device_type] = adapt(device_type, backend)
+    if backend is None:
+        registered.pop(device_type, None)
+    else:
+        with unforkable("an import"):
+            from .choice import adapt
+        registered[device_type] = adapt(device_type, backend)
     _C.forget(device_type)
     generation = str(next(_changes))
 

@@ -5,10 +5,13 @@ import importlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
+
+import torch.distributed as dist
 
 from _torch_peer import log
 from _torch_peer.errors import PeerError
@@ -22,6 +25,8 @@ Function = Callable[..., Any]
 
 #: The group and device of the communicator that is being set up on this thread.
 _setting_up: ContextVar[tuple[Any, DeviceLike] | None] = ContextVar("setting_up", default=None)
+#: By group, and by whether it was tested. A framework asks many times, also while it loads a model.
+_agreed: MutableMapping[Any, dict[bool, GroupTopology | None]] = weakref.WeakKeyDictionary()
 
 
 def module(name: str) -> ModuleType:
@@ -79,18 +84,34 @@ def can_p2p(rank: int, world_size: int, verify: bool, translate: Any = list) -> 
     setting_up = _setting_up.get()
     if setting_up is None:
         return _shared.all_reach_each_other(rank, world_size, verify, translate)
-    peers = agree(*setting_up, verify)
-    if not peers.all_peers and rank == 0:
-        pairs = itertools.permutations(range(world_size), 2)
+    return all_peers(*setting_up, verify)
+
+
+def all_peers(group: Any, device: DeviceLike, verify: bool) -> bool:
+    """The group's first rank says why not."""
+    group = group or dist.group.WORLD
+    peers = agree(group, device, verify)
+    if peers is None:
+        return False
+    if not peers.all_peers and group.rank() == 0:
+        pairs = itertools.permutations(range(group.size()), 2)
         a, b = next(pair for pair in pairs if not peers.can_access(*pair))
-        log.logger().warning(
-            "torch_peer: rank %d cannot reach rank %d: %s", a, b, peers.reason(a, b)
-        )
+        reason = peers.reason(a, b)
+        log.logger().warning("torch_peer: rank %d cannot reach rank %d: %s", a, b, reason)
     return peers.all_peers
 
 
-def agree(group: Any, device: DeviceLike, verify: bool) -> GroupTopology:
-    return _agree(group, device, verify, rules.Request.by_variable().deadline, rules.BY_VARIABLE)
+def agree(group: Any, device: DeviceLike, verify: bool) -> GroupTopology | None:
+    """None on every rank if it fails: the framework would have started without us."""
+    known = _agreed.setdefault(group or dist.group.WORLD, {})
+    if verify not in known:
+        deadline = rules.Request.by_variable().deadline
+        try:
+            known[verify] = _agree(group, device, verify, deadline, rules.BY_VARIABLE)
+        except PeerError as error:
+            known[verify] = None
+            log.warn(f"peer access is unknown, so the framework is told not to use it: {error}")
+    return known[verify]
 
 
 def on_fast_links(physical_ids: Sequence[int]) -> bool:

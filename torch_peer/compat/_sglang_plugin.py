@@ -24,8 +24,10 @@ def install(verify: bool) -> None:
         return _plugin.on_fast_links(physical_device_ids)
 
     def is_one_nvlink_clique(group: Any, device: torch.device) -> bool:
+        if torch.version.hip:
+            return False
         peers = _plugin.agree(group, device, verify and not is_skipped())
-        return peers.all_peers and _shared.in_one_clique(peers)
+        return peers is not None and peers.all_peers and _shared.in_one_clique(peers)
 
     name = "can_use_custom_all_reduce_with_nvlink"
     set_up = recognised(utils, name, "group", "device", may_have_more=True)

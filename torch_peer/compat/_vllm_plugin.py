@@ -1,12 +1,21 @@
 """What TORCH_PEER_PATCH does to vLLM."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from . import _plugin, _shared, vllm
 from ._plugin import module, recognised
 
 _COMMUNICATORS = "vllm.distributed.device_communicators"
+#: vLLM tries these all-reduces beside its custom one, and within a host they ask no helper.
+_OTHER_ALL_REDUCES = (
+    "VLLM_ALLREDUCE_USE_FLASHINFER",
+    "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM",
+)
 
 
 def install(verify: bool) -> None:
@@ -39,7 +48,7 @@ def install(verify: bool) -> None:
         if not (platform.is_cuda() and _shared.has_peers(group)):
             return False
         peers = _plugin.agree(group, None, is_testing())
-        return peers.all_peers and _shared.on_one_fabric(peers)
+        return peers is not None and peers.all_peers and _shared.on_one_fabric(peers)
 
     def is_fully_connected(physical_device_ids: list[int]) -> bool:
         return _plugin.on_fast_links(physical_device_ids)
@@ -52,7 +61,27 @@ def install(verify: bool) -> None:
     }
     recognised(type(platform), "is_fully_connected", "physical_device_ids")
     communicator = recognised(all_reduce, "CustomAllreduce", "group", "device", may_have_more=True)
+    # Its subclass reads those settings right after this has run, but is far slower to import.
+    owner = module(f"{_COMMUNICATORS}.base_device_communicator")
+    parameters = "cpu_group", "device", "device_group", "unique_name"
+    base = recognised(owner, "DeviceCommunicatorBase", *parameters, may_have_more=True)
 
     _plugin.replace_everywhere(replacements)
     type(platform).is_fully_connected = staticmethod(is_fully_connected)
     communicator.__init__ = _plugin.noting_group(communicator.__init__)
+    base.__init__ = _vetoing_other_all_reduces(base.__init__, settings, is_testing)
+
+
+def _vetoing_other_all_reduces(set_up: Any, settings: Any, is_testing: Callable[[], bool]) -> Any:
+    @functools.wraps(set_up)
+    def set_up_and_veto(self: Any, *arguments: Any, **keywords: Any) -> None:
+        set_up(self, *arguments, **keywords)
+        is_tensor_parallel = self.unique_name.split(":")[0] == "tp" and self.world_size > 1
+        if not (is_tensor_parallel and is_testing() and torch.version.cuda):
+            return
+        peers = _plugin.agree(self.cpu_group, self.device, True)
+        on_one_host = peers and all(peers.same_host(0, rank) for rank in range(self.world_size))
+        if on_one_host and not _plugin.all_peers(self.cpu_group, self.device, True):
+            vars(settings).update(dict.fromkeys(_OTHER_ALL_REDUCES, False))
+
+    return set_up_and_veto

@@ -56,7 +56,7 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
 
 
 def _kind_of(grid: Grid) -> str | None:
-    if grid.has(r"\b(?:XGMI|PCIE|SELF)\b"):
+    if grid.has(r"\b(?:XGMI|PCIE)\b"):
         return "link"
     if grid.has(r"^(?:ENABLED|DISABLED|True|False)\b"):
         return "access"

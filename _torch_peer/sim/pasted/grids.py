@@ -97,10 +97,10 @@ def find_grids(lines: Sequence[Line]) -> list[Grid]:
         run = _last_run_of_labels(line.text)
         if not run or _as_row(line):
             continue
-        rows, end = _rows_from(lines, at + 1)
+        labels = [_spelling(label[0]) for label in run]
+        rows, end = _rows_from(lines, at + 1, labels)
         rest = line.text[run[-1].end() :].strip()
         above = [*(each.text for each in lines[max(0, at - 3) : at]), line.text[: run[0].start()]]
-        labels = [_spelling(label[0]) for label in run]
         # A sentence may name one GPU. Only the table of a lone GPU has no more.
         if len(labels) > 1 or "Affinity" in rest or [row.label for row in rows] == labels:
             grids.append(Grid(line, "\n".join(above), labels, rest, rows, end))
@@ -140,13 +140,14 @@ def _as_row(line: Line) -> Row | None:
     return Row(_spelling(run[0][0]), line.text[run[0].end() :].strip(), line)
 
 
-def _rows_from(lines: Sequence[Line], start: int) -> tuple[list[Row], int]:
+def _rows_from(lines: Sequence[Line], start: int, labels: list[str]) -> tuple[list[Row], int]:
     rows: list[Row] = []
     end = at = start
     while at < len(lines) and at - end <= _MOST_LINES_BETWEEN:
         row = _as_row(lines[at])
-        # After other text, only a link can show that the table goes on.
-        if row and (at == end or re.search(_LINK_WORDS, row.rest)):
+        # After other text, it may be a sentence that starts with a GPU.
+        is_due = row and labels[len(rows) : len(rows) + 1] == [row.label]
+        if row and (at == end or is_due or re.search(_LINK_WORDS, row.rest)):
             rows.append(row)
             end = at + 1
         elif _LABEL.search(lines[at].text):

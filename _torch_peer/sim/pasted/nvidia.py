@@ -34,6 +34,8 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
         if "Affinity" in grid.more_columns
         or (grid.has(rf"^X\b|NV\d|{PATH}") and grid not in statuses)
     ]
+    # One that has lost its rows is known only by its command.
+    statuses += [grid for grid in ours if _capability(grid) and not grid.rows and grid not in links]
     reads = [grid for grid in statuses if _capability(grid) in ("r", None)]
     if not links and not reads:
         return None

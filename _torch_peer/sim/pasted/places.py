@@ -62,7 +62,7 @@ def _leading_paths(text: str) -> tuple[list[str], str]:
 
 
 def _add_affinity(device: dict[str, Any], columns: list[str], words: list[str], row: Row) -> bool:
-    """Whether the columns could be read. Some drivers leave a cell empty where they know nothing."""
+    """Whether the columns could be read. Some drivers leave a cell empty."""
     wanted = [column for column in columns if column != "GPU NUMA ID"]
     if row.line.is_unfinished and len(words) <= len(wanted):
         words = words[:-1]

@@ -19,9 +19,8 @@ class Reading:
     def assume_access(self, over: str, remedy: str = "") -> None:
         for link in self.links.values():
             link["access"] = link["kind"] not in ("pcie", "unknown")
-        self.notes.append(
-            f"the table gives no peer access, so it is assumed over {over}, and nowhere else{remedy}"
-        )
+        assumed = f"it is assumed over {over}, and nowhere else"
+        self.notes.append(f"the table does not give peer access, so {assumed}{remedy}")
 
     def document(self) -> dict[str, Any]:
         links = []

@@ -1,0 +1,201 @@
+"""In the pytest that the user started: hands a test over, and reports what came back."""
+
+import io
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import redirect_stderr, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ...errors import PeerError
+from ...machine_file import Machine
+from .. import launch, machines, stand_ins
+from . import Job
+from .server import names_of
+
+
+class Client:
+    def __init__(self, config: pytest.Config, server_variable: str) -> None:
+        self._config = config
+        self._server_variable = server_variable
+        self._folder = tempfile.TemporaryDirectory(prefix="torch-peer-", ignore_cleanup_errors=True)
+        self._libraries = stand_ins.link_libraries(Path(self._folder.name), os.environ)
+        self._log = Path(self._folder.name, "log")
+        self._server: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def run(self, item: pytest.Item, mark: pytest.Mark, nextitem: pytest.Item | None) -> None:
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        reports: list[pytest.TestReport] = []
+        call = pytest.CallInfo.from_call(
+            lambda: self._run_elsewhere(item, mark, reports), "call", reraise=KeyboardInterrupt
+        )
+        if call.excinfo:
+            has_called = any(report.when == "call" for report in reports)
+            call.when = "teardown" if has_called else "call"
+            reports.append(pytest.TestReport.from_item_and_call(item, call))
+        teardown = _tear_down_here(item, nextitem)
+        if teardown.excinfo or reports[-1].when != "teardown":
+            reports.append(pytest.TestReport.from_item_and_call(item, teardown))
+        if self._config.getoption("capture") == "no":
+            print(reports[-1].capstdout, end="")
+            print(reports[-1].capstderr, end="", file=sys.stderr)
+        for report in reports:
+            report.nodeid = item.nodeid
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+    def close(self) -> None:
+        self._stop_server()
+        self._folder.cleanup()
+
+    def _run_elsewhere(
+        self, item: pytest.Item, mark: pytest.Mark, reports: list[pytest.TestReport]
+    ) -> None:
+        with redirect_stderr(io.StringIO()) as assumed:
+            machine = _machine_of(item, mark)
+        with tempfile.TemporaryDirectory(dir=self._folder.name, ignore_cleanup_errors=True) as name:
+            variables = launch.machine_variables(Path(name), machine)
+            results = Path(name, "results")
+            results.touch()
+            job = Job(
+                str(item.path), names_of(item), variables, str(results), "torch" in sys.modules
+            )
+            status = self._await(job)
+            for kind, value in _unpickled(results.read_bytes()):
+                self._take(item, kind, value, reports)
+        for report in reports if assumed.getvalue() else ():
+            report.sections.append(("Assumed about the pasted machine", assumed.getvalue()))
+        if not reports or reports[-1].when != "teardown":
+            self._stop_server()  # its capture files may hold this test's output
+            ending = (
+                f"was killed by {signal.strsignal(-status)}"
+                if status < 0
+                else f"exited with {status}"
+            )
+            output = self._log.read_text(errors="replace")[-20_000:]
+            pytest.fail(f"the test's process {ending}\n{output}", pytrace=False)
+
+    def _take(
+        self, item: pytest.Item, kind: str, value: Any, reports: list[pytest.TestReport]
+    ) -> None:
+        hook = self._config.hook
+        if kind == "report":
+            reports.append(hook.pytest_report_from_serializable(config=self._config, data=value))
+        elif kind == "warning":
+            text, category_name, filename, line = value
+            # Its own class may not be importable here.
+            message = warnings.WarningMessage(f"{category_name}: {text}", Warning, filename, line)
+            fields = {"warning_message": message, "when": "runtest", "location": None}
+            hook.pytest_warning_recorded.call_historic(kwargs={**fields, "nodeid": item.nodeid})
+        else:
+            is_skipped, reason = value
+            pytest.skip(reason) if is_skipped else pytest.fail(reason, pytrace=False)
+
+    def _await(self, job: Job) -> int:
+        """Returns the exit status of the test's process."""
+        process, server = self._server = self._server or self._start_server(job)
+        group, stays = process.pid, False
+        try:
+            server.send(job)
+            group, is_forked = server.recv()
+            status: int = server.recv() if is_forked else process.wait()
+            stays = is_forked
+            return status
+        except (EOFError, OSError):
+            return process.wait()
+        finally:
+            _kill_group(group)  # with whatever the test has left running
+            if not stays:
+                self._stop_server()
+
+    def _start_server(self, first: Job) -> tuple["subprocess.Popen[bytes]", Connection]:
+        """With the first test's machine, in case it uses a driver before it can fork."""
+        ours, theirs = socket.socketpair()
+        ours.setblocking(True)
+        theirs.setblocking(True)
+        variables = {
+            **self._libraries,
+            **first.variables,
+            self._server_variable: str(theirs.fileno()),
+        }
+        started = self._config.invocation_params
+        options = "--capture=fd", f"--basetemp={self._folder.name}/tmp"
+        end = started.args.index("--") if "--" in started.args else len(started.args)
+        # With this process's path, which `python -m pytest` and `pytest` set differently.
+        code = f"import sys; sys.path[:] = {sys.path!r}; import pytest; sys.exit(pytest.main())"
+        with theirs, open(self._log, "wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-c", code, *started.args[:end], *options, *started.args[end:]],
+                cwd=started.dir,
+                env={**os.environ, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return process, Connection(ours.detach())
+
+    def _stop_server(self) -> None:
+        if self._server:
+            (process, connection), self._server = self._server, None
+            connection.close()
+            _kill_group(process.pid)
+            process.wait()
+
+
+def _machine_of(item: pytest.Item, mark: pytest.Mark) -> Machine:
+    given = [*mark.args, *mark.kwargs.values()]
+    if len(given) != 1 or mark.kwargs.keys() - {"machine"}:
+        pytest.fail(
+            f"{mark.name} takes one argument: a shipped name, a path or a dict", pytrace=False
+        )
+    machine = given[0]
+    if isinstance(machine, (str, os.PathLike)) and machine not in machines.shipped_names():
+        folders = item.path.parent, item.config.rootpath
+        machine = next((f / machine for f in folders if os.path.exists(f / machine)), machine)
+    try:
+        return machines.load(machine)
+    except (PeerError, TypeError) as error:
+        problem = f"{mark.name}: {error}"
+    pytest.fail(problem, pytrace=False)
+
+
+class _Placeholder(pytest.Item):
+    def runtest(self) -> None:
+        raise NotImplementedError
+
+
+def _tear_down_here(item: pytest.Item, nextitem: pytest.Item | None) -> "pytest.CallInfo[Any]":
+    """An unmarked test before this one may have left its module's fixtures for it to end."""
+    if nextitem and nextitem.parent is item.parent:
+        return pytest.CallInfo.from_call(lambda: None, "teardown")
+    assert item.parent
+    stand_in = _Placeholder.from_parent(item.parent, name=item.name)
+    hook = item.ihook
+    pytest.CallInfo.from_call(lambda: hook.pytest_runtest_setup(item=stand_in), "setup")
+    return pytest.CallInfo.from_call(
+        lambda: hook.pytest_runtest_teardown(item=stand_in, nextitem=nextitem), "teardown"
+    )
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _unpickled(data: bytes) -> Iterator[Any]:
+    stream = io.BytesIO(data)
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            yield pickle.load(stream)

@@ -1,0 +1,98 @@
+"""Prints, as JSON, what NCCL's own graph code makes of this machine.
+
+A communicator cannot start on the simulator, so this calls the library's private functions, which
+its symbol table still lists. Their signatures are those of the pinned release.
+"""
+
+import ctypes
+import json
+import os
+import re
+import subprocess
+import sys
+import xml.etree.ElementTree as xml
+from ctypes import byref, c_int, c_uint64, c_void_p
+from pathlib import Path
+
+
+def private_functions(path):
+    library = ctypes.CDLL(path)
+    table = subprocess.check_output(["nm", "--demangle", "--defined-only", path], text=True)
+    listed = re.findall(r"^(\w+) [tTW] (nccl\w+)(?:\(.*\))?$", table, re.M)
+    offsets = {name: int(offset, 16) for offset, name in listed}
+    base = ctypes.cast(library.ncclGetVersion, c_void_p).value - offsets["ncclGetVersion"]
+
+    def call(name, *arguments):
+        function = ctypes.CFUNCTYPE(c_int)(base + offsets[name])
+        function.argtypes = None
+        assert function(*arguments) == 0, f"{name} failed:\n{Path('log').read_text()[-600:]}"
+
+    return call
+
+
+def loaded(call, text):
+    """NCCL's tree: its counts of used and available nodes, and then room for them."""
+    tree = ctypes.create_string_buffer(16 << 20)
+    ctypes.cast(tree, ctypes.POINTER(c_int))[1] = 512
+    Path("tree.xml").write_text(text)
+    call("ncclTopoGetXmlFromFile", b"tree.xml", tree, 1)
+    return tree
+
+
+def detect(call, addresses, nics):
+    tree, node = loaded(call, '<system version="1">\n</system>\n'), c_void_p()
+    for address in addresses:
+        call("ncclTopoFillGpu", tree, address.encode(), byref(node))
+    for nic in nics:
+        card = os.path.realpath(f"/sys/class/infiniband/{nic}/device").encode()
+        call("ncclTopoFillNet", tree, b"net", card, nic.encode(), byref(node), None)
+    call("ncclTopoDumpXmlToFile", b"tree.xml", tree)
+    return xml.parse("tree.xml").getroot()
+
+
+def main(library, *addresses):
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="GRAPH", NCCL_DEBUG_FILE="log")
+    # Or it would reroute the paths to NICs, through the CPU or through another GPU.
+    os.environ.update(NCCL_NET_GDR_LEVEL="SYS", NCCL_PXN_DISABLE="1")
+    call, nics = private_functions(library), sorted(os.listdir("/sys/class/infiniband"))
+    root = detect(call, addresses, nics)
+
+    # What a communicator and a network plug-in would add.
+    gpus = [root.find(f".//pci[@busid='{address}']/gpu") for address in addresses]
+    for rank, gpu in enumerate(gpus):
+        gpu.attrib.update(rank=str(rank), gdr="1")
+    for net in root.iter("net"):
+        net.attrib.update(dev=str(nics.index(net.get("name"))), speed="200000", gdr="1")
+    system, host = c_void_p(), c_uint64(int(root.find("cpu").get("host_hash"), 16))
+    text = xml.tostring(root, "unicode").replace(" />", "/>")
+    call("ncclTopoGetSystemFromXml", loaded(call, text), byref(system), host)
+    call("ncclTopoComputePaths", system, None)
+    call("ncclTopoPrintPaths", system)
+
+    pairs = []
+    for a, b in ((a, b) for a in range(len(gpus)) for b in range(len(gpus)) if a != b):
+        uses, via, access = c_int(), c_int(), c_int()
+        call("ncclTopoCheckP2p", None, system, a, b, byref(uses), None, byref(via), byref(access))
+        direct = [k for k in gpus[a].iter("nvlink") if k.get("target") == addresses[b]]
+        switched = [
+            sum(
+                int(k.get("count"))
+                for k in gpus[end].iter("nvlink")
+                if k.get("tclass") == "0x068000"
+            )
+            for end in (a, b)
+        ]
+        count = sum(int(k.get("count")) for k in direct) or min(switched)
+        route = [a, b] if via.value < 0 else [a, via.value, b]
+        pairs.append([a, b, bool(access.value), count or None, route if uses.value else None])
+
+    numbers = [int(re.sub("[:.]", "", address), 16) for address in addresses]
+    paths = {}
+    for nic, line in re.findall(r"NET/0-(\w+) :(.*)", Path("log").read_text()):
+        found = {int(gpu, 16): path for gpu, path in re.findall(r"GPU/0-(\w+) \(\S+/(\w+)\)", line)}
+        paths[nics[int(nic, 16)]] = [found.get(number) for number in numbers]
+    print(json.dumps({"pairs": pairs, "nics": paths}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
