@@ -1,4 +1,4 @@
-"""Reads and writes machine files. docs/simulator.md describes the format."""
+"""Reads and writes machine files. docs/machine-files.md describes the format."""
 
 import hashlib
 import itertools

@@ -1,28 +1,10 @@
 """The peer_machine marker. Every pytest run loads this, so the work is in modules loaded on use."""
 
-import os
-from typing import TYPE_CHECKING
+from __future__ import annotations
 
 import pytest
 
-if TYPE_CHECKING:
-    pass
-
 MARKER = "peer_machine"
-#: Set in the process that runs the marked tests, to its socket's number.
-SERVER_VARIABLE = "_TORCH_PEER_PYTEST_SERVER"
-
-_client = pytest.StashKey["Client"]()
-_is_server = pytest.StashKey[bool]()
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    if SERVER_VARIABLE in os.environ:
-        from .sim.marker.server import Server
-
-        early_config.stash[_is_server] = True
-        early_config.pluginmanager.register(Server(int(os.environ.pop(SERVER_VARIABLE))))
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -35,13 +17,18 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    mark, stash = item.get_closest_marker(MARKER), item.config.stash
-    if mark is None or _is_server in stash:
+    mark = item.get_closest_marker(MARKER)
+    if mark is None:
         return None
-    if _client not in stash:
-        from .sim.marker.client import Client
+    from .sim.marker.client import Client
+    from .sim.marker.server import Server
 
-        stash[_client] = Client(item.config, SERVER_VARIABLE)
-        item.config.add_cleanup(stash[_client].close)
-    stash[_client].run(item, mark, nextitem)
+    plugins = item.config.pluginmanager
+    if plugins.has_plugin(Server.NAME):
+        return None
+    if not plugins.has_plugin(Client.NAME):
+        plugins.register(Client(item.config), Client.NAME)
+    client = plugins.get_plugin(Client.NAME)
+    assert isinstance(client, Client)
+    client.run(item, mark, nextitem)
     return True

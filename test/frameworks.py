@@ -20,9 +20,8 @@ def vllm_check():
         base.DeviceCommunicatorBase(group, device, unique_name="tp:0")
         keeps_it = not CustomAllreduce(group, device).disabled
         if group is dist.group.WORLD:
-            assert (
-                keeps_it == envs.VLLM_ALLREDUCE_USE_SYMM_MEM == envs.VLLM_ALLREDUCE_USE_FLASHINFER
-            )
+            others = envs.VLLM_ALLREDUCE_USE_SYMM_MEM, envs.VLLM_ALLREDUCE_USE_FLASHINFER
+            assert others == (keeps_it, keeps_it)
         return keeps_it
 
     return check

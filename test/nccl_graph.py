@@ -88,10 +88,11 @@ def main(library, *addresses):
 
     numbers = [int(re.sub("[:.]", "", address), 16) for address in addresses]
     paths = {}
-    for nic, line in re.findall(r"NET/0-(\w+) :(.*)", Path("log").read_text()):
+    for kind, name, line in re.findall(r"(NET|GPU)/0-(\w+) :(.*)", Path("log").read_text()):
         found = {int(gpu, 16): path for gpu, path in re.findall(r"GPU/0-(\w+) \(\S+/(\w+)\)", line)}
-        paths[nics[int(nic, 16)]] = [found.get(number) for number in numbers]
-    print(json.dumps({"pairs": pairs, "nics": paths}))
+        start = nics[int(name, 16)] if kind == "NET" else numbers.index(int(name, 16))
+        paths[start] = [found.get(number) for number in numbers]
+    print(json.dumps({"pairs": pairs, "paths": paths}))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 A fenced block is preceded by `<!-- machine: NAME -->` if it needs one. `pycon` blocks are
 doctests; `python` blocks are programs; in `console` blocks, each `$` command must print
 the lines that follow it, where "..." skips some. `sh` blocks install, test or measure the
-project, as CI and the packaging tests do. Those tests also build the blocks marked
-`<!-- file: PATH -->`.
+project, as CI and the packaging tests do. Those tests, and the marker's, also use the blocks
+marked `<!-- file: PATH -->`.
 """
 
 import doctest
@@ -40,8 +40,12 @@ def test_every_block_is_of_a_kind_that_is_checked():
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for target in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text()):
+            name, _, anchor = target.partition("#")
+            text = (page.parent / name if name else page).read_text()
+            titles = re.findall(r"^#+ (.*)", text.lower(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, f"{page.name}: {target}"
 
 
 def run_doctest(text, names):

@@ -8,7 +8,7 @@ import xml.etree.ElementTree as xml
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import healthy, run
+from support import ROOT, healthy, run
 
 from torch_peer import PeerError, sim
 
@@ -60,6 +60,10 @@ class TestOutcomes:
 @on("gb2000")
 def test_unknown(): pass
 
+@pytest.mark.skip
+@on("absent.json")
+def test_skipped_first(): pass
+
 def test_unmarked(resource):
     assert "TORCH_PEER_SIMULATION" not in os.environ
 
@@ -90,11 +94,12 @@ def test_a_suite_with_no_conftest(tmp_path, options):
     assert {name: outcome for name, outcome in found.items() if outcome} == {
         "test_fails": "failure",
         "test_crashes": "failure",
-        "test_unknown": "failure",
+        "test_unknown": "error",
         "test_skips": "skipped",
+        "test_skipped_first": "skipped",
         "test_expected": "skipped",
     }
-    assert len(found) == 14 and len(list(tmp_path.glob("ended-*"))) == 6
+    assert len(found) == 15 and len(list(tmp_path.glob("ended-*"))) == 6
     expected = "assert 4 == 40", "said before failing", "Aborted", "1 xfailed", "of the test's"
     assert [text for text in (*expected, "'gb2000' is neither") if text not in output] == []
 
@@ -121,6 +126,12 @@ def test_an_unmarked_suite_loads_only_the_plug_in(tmp_path):
             assert ours == {"_torch_peer", "_torch_peer.pytest_plugin"}
     """
     assert outcomes(tmp_path, {"test_a.py": textwrap.dedent(test)})[0] == {"test_modules": ""}
+
+
+@pytest.mark.slow
+def test_the_manuals_example(tmp_path):
+    example = (ROOT / "docs/testing.md").read_text().split("```python\n")[1].split("```")[0]
+    assert list(outcomes(tmp_path, {"test_links.py": example})[0].values()) == [""] * 3
 
 
 def test_run(tmp_path):

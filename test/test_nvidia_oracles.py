@@ -24,13 +24,19 @@ def by_nccl(library, **settings):
 @pytest.mark.parametrize("name", SHIPPED_CUDA)
 def test_nccl_finds_our_links_and_nic_paths(nccl_library, name):
     simulate(name)
-    machine, theirs = torch_peer.topology(), by_nccl(nccl_library)
+    machine, theirs = torch_peer.topology(), by_nccl(nccl_library, NCCL_P2P_LEVEL="SYS")
     ours = [[a, b, link.access, link.count] for (a, b), link in machine._peer_links().items()]
     assert [pair[:4] for pair in theirs["pairs"]] == ours
-    for device in machine.devices:
-        # NCCL has no word for NODE.
-        ours = {nic: path.replace("NODE", "PHB") for nic, path in device.nics}
-        assert {nic: paths[device.index] for nic, paths in theirs["nics"].items()} == ours
+    ours = {(nic, d.index): path for d in machine.devices for nic, path in d.nics}
+    assert ours or name not in ("dgx1-v100", "hgx-h100", "pcie-8gpu")
+    for (a, b), link in machine._peer_links().items():
+        if link.access:
+            in_one_node = machine.devices[a].numa_node == machine.devices[b].numa_node
+            path = "NODE" if link.pcie_path == "SYS" and in_one_node else link.pcie_path
+            ours[str(a), b] = path if link.kind == "pcie" else "NVL"
+    # To NCCL, all that lies within one NUMA node of sysfs is at most PHB.
+    found = {(start, end): theirs["paths"][start][end] for start, end in ours}
+    assert found == {ends: path.replace("NODE", "PHB") for ends, path in ours.items()}
 
 
 @pytest.mark.parametrize(

@@ -278,3 +278,53 @@ def test_a_table_that_is_cut_anywhere_is_refused_or_read_right(make):
                 assert "row of GPU" in str(error)
                 outcomes.add("refused")
     assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "GPU0 0% busy",
+        "\nGPU1 PHB is the path",
+        "I set the CPU Affinity on GPU0 and its NUMA Affinity",
+        "GPU0 GPU1\nGPU0 True False\nGPU1 False True",
+        "f" * 1_000_000,
+    ],
+    ids=itertools.count(),
+)
+def test_other_text_beside_a_table_changes_nothing(extra):
+    short = TABLE[: TABLE.index("NIC0\tPIX")]
+    assert read(f"{short}{extra}\n") == read(short)
+
+
+def test_rows_on_one_line_of_html_or_of_a_log():
+    assert read(TABLE.replace("\n", "<br>")) == read(json.dumps(TABLE)) == read(TABLE)
+
+
+@pytest.mark.parametrize("cells", ["\t1\t\tN/A", "8-151\t\tN/A", "0-7,16-2\t1\tN/A"])
+def test_cpus_that_are_lost_fused_or_cut_are_left_out(cells):
+    reading = pasted.read(TABLE.replace("8-15\t1\t\tN/A", cells).encode())
+    assert reading.devices[2].keys() == {"nics"} and "for GPU2" in reading.notes[0]
+
+
+def test_commands_on_one_line_name_their_tables_in_order():
+    refused = STATUS.replace("OK", "NS")
+    assert read(f"$ x -p2p n; x -p2p r\n{refused}{STATUS}").link(0, 1).access
+    assert read(f"$ x -p2p rn\n{STATUS}{refused}").link(0, 1).access
+    with pytest.raises(PeerError, match="differ"):
+        read(f"$ x -p2p r\n{STATUS}after the patch\n{refused}")
+
+
+def test_amds_other_tables():
+    def table(title, diagonal, near, far):
+        cells = symmetric(3, lambda a, b: near if b == 1 else far)
+        rows = grid([f"0000:0{n}:00.0" for n in range(3)], cells, diagonal)
+        return f"{title} TABLE:\n" + "".join(" ".join(row) + "\n" for row in rows)
+
+    machine = read(
+        table("LINK TYPE", "SELF", "XGMI", "XGMI")
+        + table("NUMA BW", "N/A", "50000-200000", "0-0")
+        + table("ATOMICS", "SELF", "32", "64,32")
+        + table("DMA", "SELF", "T", "F")
+    )
+    facts = [(k.count, k.bandwidth, k.access, k.atomics) for k in machine._rows[0][1:]]
+    assert facts == [(4, 200, True, False), (None, None, False, False)]

@@ -48,8 +48,9 @@ def _run_passing_signals(command: Sequence[str], environment: Mapping[str, str])
         for number in early:
             child.send_signal(number)
         return child.wait()
-    except OSError as error:
-        raise PeerError(f"cannot run {command[0]!r}: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", error)
+        raise PeerError(f"cannot run {command[0]!r}: {why}") from None
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -73,7 +73,7 @@ def _parse_file_or_table(data: bytes) -> Machine:
         if reading is None:
             raise
     machine = parse(json.dumps(reading.document()).encode())
-    made_up = "names, UUIDs and rates are made up, and atomics are assumed on fast links only"
+    made_up = "names, UUIDs and rates are made up, and atomics default to fast links only"
     for note in (*reading.notes, made_up):
         print(f"torch-peer: {note}", file=sys.stderr)
     return machine

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from .. import built
@@ -38,10 +39,16 @@ def functions() -> list[str]:
     )
 
 
-def is_any_loaded() -> bool:
-    """Whether this process has loaded a driver's stand-in, which keeps the machine it reads."""
-    mapped = Path("/proc/self/maps").read_text(errors="replace")
-    return any(f"/sim/{_library(module).name}" in mapped for module in _DRIVERS.values())
+def has_read_machine() -> bool:
+    """Whether a stand-in in this process has been used. It then keeps its machine for good."""
+    import ctypes
+
+    for module in _DRIVERS.values():
+        with suppress(OSError):
+            loaded = ctypes.CDLL(str(_library(module)), os.RTLD_NOLOAD | os.RTLD_LAZY)
+            if loaded.torch_peer_has_read_machine():
+                return True
+    return False
 
 
 def link_libraries(folder: Path, base: Mapping[str, str]) -> dict[str, str]:
@@ -63,7 +70,7 @@ def _ahead_of(base: Mapping[str, str], name: str, value: object) -> str:
 
 def write_machine(folder: Path, machine: Machine) -> dict[str, str]:
     """Writes what csrc/sim/machine.cpp reads, and returns the variables that point to it."""
-    variables = {SIMULATION_VARIABLE: str(folder)}
+    variables = {SIMULATION_VARIABLE: str(folder.resolve())}
     if machine.vendor is None:
         packages = registered.install(folder, machine)
         variables["PYTHONPATH"] = _ahead_of(os.environ, "PYTHONPATH", packages)

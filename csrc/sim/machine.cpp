@@ -11,6 +11,8 @@
 #include <sstream>
 #include <thread>
 
+#include "export.h"
+
 namespace torch_peer::sim {
 namespace {
 
@@ -84,6 +86,9 @@ bool names(const std::string& pattern, const std::string& function) {
 std::atomic<const Machine*> loaded{nullptr};
 
 }  // namespace
+
+// For the pytest marker, which can give a forked child its own machine only until then.
+SIM_API int torch_peer_has_read_machine() { return loaded.load() != nullptr; }
 
 // Loaded without a lock, which a fork could leave held.
 const Machine& machine() {

@@ -11,8 +11,11 @@ class Job(NamedTuple):
     path: str
     #: Of the test and the classes around it.
     names: list[str]
-    #: Those that point to the machine.
-    variables: dict[str, str]
+    #: The marker of a test with parameters, which must be the same in the child.
+    mark: str | None
+    environment: dict[str, str]
+    #: Why the machine cannot be loaded. That is an error only if the test is not skipped.
+    problem: str | None
     #: The file to which the child appends its pickled reports and warnings.
     results: str
     #: Whether the tests use torch, which is then imported once for all of them.

@@ -21,13 +21,20 @@ from ...errors import PeerError
 from ...machine_file import Machine
 from .. import launch, machines, stand_ins
 from . import Job
-from .server import names_of
+from .server import mark_of, names_of
+
+# With this process's path, which `python -m pytest` and `pytest` set differently.
+_START = """import sys; sys.path[:] = {path!r}
+import pytest
+from _torch_peer.sim.marker.server import Server
+sys.exit(pytest.main(plugins=[Server({socket})]))"""
 
 
 class Client:
-    def __init__(self, config: pytest.Config, server_variable: str) -> None:
+    NAME = "peer_machine_client"
+
+    def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._server_variable = server_variable
         self._folder = tempfile.TemporaryDirectory(prefix="torch-peer-", ignore_cleanup_errors=True)
         self._libraries = stand_ins.link_libraries(Path(self._folder.name), os.environ)
         self._log = Path(self._folder.name, "log")
@@ -43,10 +50,14 @@ class Client:
             has_called = any(report.when == "call" for report in reports)
             call.when = "teardown" if has_called else "call"
             reports.append(pytest.TestReport.from_item_and_call(item, call))
-        teardown = _tear_down_here(item, nextitem)
+        # An unmarked test before this one may have left its module's fixtures for it to end.
+        runner: Any = self._config.pluginmanager.get_plugin("runner")
+        teardown = pytest.CallInfo.from_call(
+            lambda: runner.pytest_runtest_teardown(item, nextitem), "teardown"
+        )
         if teardown.excinfo or reports[-1].when != "teardown":
             reports.append(pytest.TestReport.from_item_and_call(item, teardown))
-        if self._config.getoption("capture") == "no":
+        if self._config.getoption("capture", None) == "no":
             print(reports[-1].capstdout, end="")
             print(reports[-1].capstderr, end="", file=sys.stderr)
         for report in reports:
@@ -54,22 +65,24 @@ class Client:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
-    def close(self) -> None:
+    def pytest_unconfigure(self) -> None:
         self._stop_server()
         self._folder.cleanup()
 
     def _run_elsewhere(
         self, item: pytest.Item, mark: pytest.Mark, reports: list[pytest.TestReport]
     ) -> None:
-        with redirect_stderr(io.StringIO()) as assumed:
-            machine = _machine_of(item, mark)
         with tempfile.TemporaryDirectory(dir=self._folder.name, ignore_cleanup_errors=True) as name:
-            variables = launch.machine_variables(Path(name), machine)
+            environment, problem = {**os.environ, **self._libraries}, None
+            try:
+                with redirect_stderr(io.StringIO()) as assumed:
+                    environment |= launch.machine_variables(Path(name), _machine_of(item, mark))
+            except (PeerError, TypeError) as error:
+                problem = f"{mark.name}: {error}"
             results = Path(name, "results")
             results.touch()
-            job = Job(
-                str(item.path), names_of(item), variables, str(results), "torch" in sys.modules
-            )
+            test = str(item.path), names_of(item), mark_of(item)
+            job = Job(*test, environment, problem, str(results), "torch" in sys.modules)
             status = self._await(job)
             for kind, value in _unpickled(results.read_bytes()):
                 self._take(item, kind, value, reports)
@@ -97,6 +110,9 @@ class Client:
             message = warnings.WarningMessage(f"{category_name}: {text}", Warning, filename, line)
             fields = {"warning_message": message, "when": "runtest", "location": None}
             hook.pytest_warning_recorded.call_historic(kwargs={**fields, "nodeid": item.nodeid})
+        elif kind == "exit":
+            item.session.shouldstop = value
+            pytest.skip(f"it ended the run: {value}")
         else:
             is_skipped, reason = value
             pytest.skip(reason) if is_skipped else pytest.fail(reason, pytrace=False)
@@ -123,21 +139,16 @@ class Client:
         ours, theirs = socket.socketpair()
         ours.setblocking(True)
         theirs.setblocking(True)
-        variables = {
-            **self._libraries,
-            **first.variables,
-            self._server_variable: str(theirs.fileno()),
-        }
         started = self._config.invocation_params
-        options = "--capture=fd", f"--basetemp={self._folder.name}/tmp"
+        options = [f"--basetemp={self._folder.name}/tmp"]
+        options += ["--capture=fd"] if self._config.getoption("capture", None) else []
         end = started.args.index("--") if "--" in started.args else len(started.args)
-        # With this process's path, which `python -m pytest` and `pytest` set differently.
-        code = f"import sys; sys.path[:] = {sys.path!r}; import pytest; sys.exit(pytest.main())"
+        code = _START.format(path=sys.path, socket=theirs.fileno())
         with theirs, open(self._log, "wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-c", code, *started.args[:end], *options, *started.args[end:]],
                 cwd=started.dir,
-                env={**os.environ, **variables},
+                env=first.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -157,36 +168,12 @@ class Client:
 def _machine_of(item: pytest.Item, mark: pytest.Mark) -> Machine:
     given = [*mark.args, *mark.kwargs.values()]
     if len(given) != 1 or mark.kwargs.keys() - {"machine"}:
-        pytest.fail(
-            f"{mark.name} takes one argument: a shipped name, a path or a dict", pytrace=False
-        )
+        raise TypeError("it takes one argument: a shipped name, a path or a dict")
     machine = given[0]
     if isinstance(machine, (str, os.PathLike)) and machine not in machines.shipped_names():
         folders = item.path.parent, item.config.rootpath
         machine = next((f / machine for f in folders if os.path.exists(f / machine)), machine)
-    try:
-        return machines.load(machine)
-    except (PeerError, TypeError) as error:
-        problem = f"{mark.name}: {error}"
-    pytest.fail(problem, pytrace=False)
-
-
-class _Placeholder(pytest.Item):
-    def runtest(self) -> None:
-        raise NotImplementedError
-
-
-def _tear_down_here(item: pytest.Item, nextitem: pytest.Item | None) -> "pytest.CallInfo[Any]":
-    """An unmarked test before this one may have left its module's fixtures for it to end."""
-    if nextitem and nextitem.parent is item.parent:
-        return pytest.CallInfo.from_call(lambda: None, "teardown")
-    assert item.parent
-    stand_in = _Placeholder.from_parent(item.parent, name=item.name)
-    hook = item.ihook
-    pytest.CallInfo.from_call(lambda: hook.pytest_runtest_setup(item=stand_in), "setup")
-    return pytest.CallInfo.from_call(
-        lambda: hook.pytest_runtest_teardown(item=stand_in, nextitem=nextitem), "teardown"
-    )
+    return machines.load(machine)
 
 
 def _kill_group(leader: int) -> None:

@@ -1,13 +1,15 @@
 """The plug-in of the second pytest."""
 
+import ctypes
 import gc
 import importlib
 import os
 import pickle
+import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Generator
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -16,6 +18,7 @@ import pytest
 from .. import stand_ins
 from . import Job
 
+_PR_SET_PDEATHSIG = 1
 # The first pytest selects, distributes, debugs and reports.
 _OPTIONS: dict[str, Any] = {
     "deselect": None,
@@ -39,8 +42,21 @@ def names_of(item: pytest.Item) -> list[str]:
     return [*(node.name for node in classes), item.name]
 
 
+def mark_of(item: pytest.Item) -> str | None:
+    mark = item.get_closest_marker("peer_machine")
+    return repr(mark) if hasattr(item, "callspec") and mark in item.callspec.marks else None
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 class Server:
+    NAME = "peer_machine_server"
+
     def __init__(self, socket_number: int) -> None:
+        self.__name__ = self.NAME  # pytest registers it by this
+        _die_with_parent()
         os.set_inheritable(socket_number, False)
         self._client = Connection(socket_number)
         self._job: Job | None = None
@@ -48,11 +64,11 @@ class Server:
         self._items: list[pytest.Item] = []
         self._failed_collection: pytest.CollectReport | None = None
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
         self._config = config
         vars(config.option).update(_OPTIONS)
-        return (yield)
+        yield
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -66,13 +82,14 @@ class Server:
     def _serve(self, job: Job) -> None:
         if job.preloads_torch:
             importlib.import_module("torch")
-        if stand_ins.is_any_loaded():
+        if stand_ins.has_read_machine():
             # A conftest or a plug-in has asked about GPUs, so only this first machine is served.
             self._client.send((os.getpid(), False))
             return self._become_child(job)
         gc.freeze()  # or a collection visits, and so copies, all of torch
         if (child := os.fork()) == 0:
             os.setsid()
+            _die_with_parent()
             return self._become_child(job)
         self._client.send((child, True))
         self._client.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
@@ -80,9 +97,10 @@ class Server:
     def _become_child(self, job: Job) -> None:
         self._client.close()
         self._job = job
-        os.environ.update(job.variables)
-        if "PYTHONPATH" in job.variables:  # it starts with the machine's registered back end
-            sys.path.insert(0, job.variables["PYTHONPATH"].split(os.pathsep)[0])
+        os.environ.clear()
+        os.environ.update(job.environment)
+        # It has the package of a machine's registered back end.
+        sys.path += filter(None, job.environment.get("PYTHONPATH", "").split(os.pathsep))
         self._config.args[:] = [job.path]
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -97,17 +115,26 @@ class Server:
         assert self._job
         try:
             item = next((item for item in self._items if names_of(item) == self._job.names), None)
-            if item:
+            if item and mark_of(item) != self._job.mark:
+                reason = "this id has another machine in its own process: order the parameters"
+                self._send("uncollected", (False, reason))
+            elif item:
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
             elif failure := self._failed_collection:
                 self._send("uncollected", (failure.skipped, failure.longreprtext))
             else:
                 reason = "the test is not there on the simulated machine: does its id vary?"
                 self._send("uncollected", (False, reason))
+        except pytest.exit.Exception as request:
+            self._send("exit", str(request))
         except BaseException:
             self._send("uncollected", (False, traceback.format_exc()))
         # Not by the end of the session, whose reports and caches are the first pytest's to write.
         os._exit(0)
+
+    def pytest_runtest_setup(self) -> None:
+        if self._job and self._job.problem:
+            pytest.fail(self._job.problem, pytrace=False)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         config = self._config

@@ -17,6 +17,9 @@ def read(data: bytes) -> Reading | None:
     if len(readings) > 1:
         vendors = " and ".join(reading.vendor for reading in readings)
         raise MachineFileError(f"it has tables of {vendors} GPUs: keep those of one machine")
-    if not readings and (row := stray_row(lines)):
-        raise row.error("has no header above it: paste the whole table")
+    if row := stray_row(lines, grids):
+        problem = row.error("has no header on a line above it")
+        if not readings:
+            raise problem
+        readings[0].notes.append(f"{problem}, so it is left out")
     return readings[0] if readings else None

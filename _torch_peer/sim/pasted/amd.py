@@ -14,11 +14,13 @@ from .text import Line
 _TITLES = re.compile(r"(?i)\b([a-z][a-z -]{1,30}?)(?: between two GPUs| TABLE:)|= (Bandwidth) =")
 #: For each table that is read: the end of its title, its cells, and its diagonal.
 _TABLES = {
-    "link": ("link type", r"SELF|XGMI|PCIE|N/A|XXXX|0", r"SELF|0"),
-    "access": ("access(ibility)?", r"ENABLED|DISABLED|True|False", None),
+    "link": ("link type", r"SELF|XGMI|PCIE|UNKNOWN|N/A|XXXX|0", r"SELF|0"),
+    "access": ("access(ibility)?", r"ENABLED|DISABLED|True|False|N/A|0", None),
+    "dma": ("dma", r"SELF|T|F|N/A", None),
+    "atomics": ("atomics", r"SELF|64,32|64|32|N/A", None),
     "weight": ("weight", r"\d{1,9}|N/A", None),
     "hops": ("hops", r"\d{1,9}|N/A", None),
-    "bandwidth": ("bw|bandwidth", r"\d{1,9}-\d{1,9}|N/A", None),
+    "bandwidth": ("bw|bandwidth", r"\d{1,9}-\d{1,9}|N/A|0", None),
 }
 _SAME_WORDS = {"ENABLED": "True", "DISABLED": "False"}
 
@@ -49,8 +51,18 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
     if "access" in tables:
         for pair, cell in tables["access"].items():
             reading.links[pair]["access"] = cell == "True"
+        if not {"True", "False"}.issuperset(tables["access"].values()):
+            reading.notes.append(
+                "where the tool could not read access, there is assumed to be none"
+            )
     else:
         reading.assume_access("XGMI")
+    for pair, link in reading.links.items():
+        # The table of access says only that the kernel lists a link.
+        if tables.get("dma", {}).get(pair) == "F":
+            link |= {"access": False, "refusal": "no_dma"}
+        if "atomics" in tables:
+            link["atomics"] = link["access"] and tables["atomics"][pair] == "64,32"
     _add_nodes(reading, lines)
     return reading
 
@@ -58,7 +70,7 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
 def _kind_of(grid: Grid) -> str | None:
     if grid.has(r"\b(?:XGMI|PCIE)\b"):
         return "link"
-    if grid.has(r"^(?:ENABLED|DISABLED|True|False)\b"):
+    if grid.has(r"^(?:ENABLED|DISABLED)\b"):
         return "access"
     # Its title is on the line above. One further up is another table's.
     titles = _TITLES.findall("\n".join(grid.above.split("\n")[-2:]))
@@ -70,7 +82,7 @@ def _cells(kind: str, grids: Sequence[Grid]) -> dict[Pair, str]:
     _, cell, diagonal = _TABLES[kind]
     tables = []
     for grid in grids:
-        pairs = grid.read(cell, diagonal, both_ways=kind == "link").pairs
+        pairs = grid.read(cell, diagonal, both_ways=kind in ("link", "weight")).pairs
         tables.append((grid, {pair: _SAME_WORDS.get(word, word) for pair, word in pairs.items()}))
     the_same(tables)
     return tables[0][1]
@@ -84,6 +96,8 @@ def _link(facts: dict[str, str]) -> dict[str, Any]:
     if weight.isdecimal() and int(weight) > kfd.ONE_HOP:
         return {"kind": "xgmi"}
     one, _, bonded = facts.get("bandwidth", "").partition("-")
+    if bonded == "0":  # as the tools print it for a route through other GPUs
+        return {"kind": "xgmi"}
     if not bonded or not 0 < int(one) <= int(bonded):
         return {"kind": "xgmi", "count": 1}
     return {"kind": "xgmi", "count": int(bonded) // int(one), "bandwidth": int(bonded) / 1000}
@@ -91,6 +105,6 @@ def _link(facts: dict[str, str]) -> dict[str, Any]:
 
 def _add_nodes(reading: Reading, lines: Sequence[Line]) -> None:
     for line in lines:
-        found = re.search(r"GPU\[(\d{1,3})\] ?: \(Topology\) Numa Node: (\d{1,3})$", line.text)
+        found = re.search(r"GPU[\[ ](\d{1,3})\]? ?: \(Topology\) Numa Node: (\d{1,3})$", line.text)
         if found and int(found[1]) < len(reading.devices) and not line.is_unfinished:
             reading.devices[int(found[1])]["numa_node"] = int(found[2])

@@ -11,9 +11,11 @@ from ...machine_file import MAX_DEVICES
 from .text import Line
 
 _LABEL = re.compile(r"GPU ?\d{1,3}/\d|GPU\d{1,3}|[0-9a-fA-F]{4}(?::[0-9a-fA-F]{2}){2}\.[0-7]")
-_LINK_WORDS = r"NV\d|PIX|PXB|PHB|NODE|SYS|SOC|XL[\d*]|MDF|XGMI|PCIE|ENABLED"
+_LINK_WORDS = r"NV\d|PIX|PXB|PHB|NODE|SYS|SOC|XL|MDF|XGMI|PCIE|ENABLED"
+_SELF = re.compile(r"\b(?:X|S|SELF|XGMI|PCIE)\b")
 _FIRST_CELL = re.compile(
-    rf" ?(?:{_LINK_WORDS}|X|OK|[CGT]?NS|SELF|DISABLED|True|False|N/A|\d|(?:S|U|DR)\b)"
+    rf" ?(?:{_LINK_WORDS}|X|OK|[CGT]?NS|SELF|DISABLED|UNKNOWN|Unknown"
+    r"|True|False|N/A|\d|(?:[SUTF]|DR)\b)"
 )
 # A terminal wraps a long line into a few.
 _MOST_LINES_BETWEEN = 3
@@ -101,26 +103,38 @@ def find_grids(lines: Sequence[Line]) -> list[Grid]:
         rows, end = _rows_from(lines, at + 1, labels)
         rest = line.text[run[-1].end() :].strip()
         above = [*(each.text for each in lines[max(0, at - 3) : at]), line.text[: run[0].start()]]
+        is_lone_header = re.match(r"(?:\S*\d\S* )*CPU Affinity", rest)
         # A sentence may name one GPU. Only the table of a lone GPU has no more.
-        if len(labels) > 1 or "Affinity" in rest or [row.label for row in rows] == labels:
+        if len(labels) > 1 or is_lone_header or [row.label for row in rows] == labels:
             grids.append(Grid(line, "\n".join(above), labels, rest, rows, end))
     return grids
 
 
-def stray_row(lines: Sequence[Line]) -> Row | None:
-    rows = filter(None, map(_as_row, lines))
-    return next(
-        (row for row in rows if re.match(f"(?:[XS0] |SELF )?(?:{_LINK_WORDS})", row.rest)), None
-    )
+def stray_row(lines: Sequence[Line], grids: Sequence[Grid]) -> Row | None:
+    """The first that is in no table."""
+    placed = {row for grid in grids for row in grid.rows}
+    rows = (row for row in map(_as_row, lines) if row and row not in placed)
+    return next(filter(_looks_like_a_row, rows), None)
+
+
+def _looks_like_a_row(row: Row) -> bool:
+    return bool(_SELF.search(row.rest) and re.search(f"{_LINK_WORDS}|OK|NS", row.rest))
 
 
 def the_same(readings: Sequence[tuple[Grid, Mapping[Pair, str]]]) -> None:
     """A report may show one table twice, or be about two machines."""
     first, pairs = readings[0]
     for grid, other in readings[1:]:
-        if other != pairs:
+        rows = zip(first.rows, grid.rows, strict=False)
+        tails_differ = first.more_columns and not all(_one_starts_other(a, b) for a, b in rows)
+        if other != pairs or tails_differ:
             lines = f"lines {first.header.number} and {grid.header.number}"
             raise MachineFileError(f"the tables at {lines} differ: keep those of one machine")
+
+
+def _one_starts_other(row: Row, other: Row) -> bool:
+    shorter, longer = sorted((each.rest.replace(" ", "") for each in (row, other)), key=len)
+    return longer.startswith(shorter)
 
 
 def _last_run_of_labels(text: str) -> list[re.Match[str]]:
@@ -147,7 +161,8 @@ def _rows_from(lines: Sequence[Line], start: int, labels: list[str]) -> tuple[li
         row = _as_row(lines[at])
         # After other text, it may be a sentence that starts with a GPU.
         is_due = row and labels[len(rows) : len(rows) + 1] == [row.label]
-        if row and (at == end or is_due or re.search(_LINK_WORDS, row.rest)):
+        is_within = len(rows) < len(labels) and at == end
+        if row and (is_due or is_within or _looks_like_a_row(row)):
             rows.append(row)
             end = at + 1
         elif _LABEL.search(lines[at].text):

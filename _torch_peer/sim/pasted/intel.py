@@ -16,7 +16,7 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
     ]
     if not ours:
         return None
-    tables = [grid.read(rf"XL\*|XL\d\d?|MDF|{PATH}|S", "S") for grid in ours]
+    tables = [grid.read(rf"XL\*|XL\d{{0,2}}|Unknown|MDF|{PATH}|S", "S") for grid in ours]
     the_same([(grid, cells.pairs) for grid, cells in zip(ours, tables, strict=True)])
     grid, cells = ours[0], tables[0]
     cards = [label.partition("/")[0] for label in grid.labels]
@@ -33,6 +33,8 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
             reading.links[a, b] = {"kind": "xelink", "count": count, "pcie_path": path}
         elif cell == "MDF":
             reading.links[a, b] = {"kind": "same_card"}
+        elif cell == "Unknown":
+            reading.links[a, b] = {"kind": "unknown"}
         else:
             reading.links[a, b] = {"kind": "pcie", "pcie_path": cell}
     reading.assume_access("Xe Link and within a card")

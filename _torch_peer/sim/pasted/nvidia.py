@@ -35,22 +35,33 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
         or (grid.has(rf"^X\b|NV\d|{PATH}") and grid not in statuses)
     ]
     # One that has lost its rows is known only by its command.
-    statuses += [grid for grid in ours if _capability(grid) and not grid.rows and grid not in links]
-    reads = [grid for grid in statuses if _capability(grid) in ("r", None)]
+    statuses += [g for g in ours if _letters(g) and not g.rows and g not in links]
+    reads = _tables_of_reads(sorted(statuses, key=lambda grid: grid.header.number))
+    if statuses and not (links or reads):
+        raise MachineFileError("of the tables of -p2p, only that of '-p2p r' gives peer access")
     if not links and not reads:
         return None
-    reading = _read_links(links, lines) if links else _without_links(reads[0])
+    reading = _read_links(links, lines) if links else _without_links(reads[0][0])
     if reads:
-        _add_access(reading, reads)
+        _add_access(reading, (links or [reads[0][0]])[0], reads)
     else:
         reading.assume_access("NVLink", ". Add the output of 'nvidia-smi topo -p2p r' to give it")
     return reading
 
 
-def _capability(grid: Grid) -> str | None:
-    """The tables of -p2p look alike, so only the command above one tells what it shows."""
-    letters = re.findall(r"p2p(?:status)?[ =]([rwnap])\b", grid.above)
-    return letters[-1] if letters else None
+def _letters(grid: Grid) -> list[str]:
+    return list("".join(re.findall(r"p2p(?:status)?[ =]([rwnap]{1,5})\b", grid.above)))
+
+
+def _tables_of_reads(grids: Sequence[Grid]) -> list[tuple[Grid, bool]]:
+    """Each with whether that is sure. They look alike, so only the commands above them tell."""
+    found = []
+    letters: list[str] = []
+    for grid in grids:
+        letter, *letters = _letters(grid) or letters or [""]
+        if letter in ("r", ""):
+            found.append((grid, bool(letter)))
+    return found
 
 
 def _read_links(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading:
@@ -97,17 +108,16 @@ def _without_links(grid: Grid) -> Reading:
     )
 
 
-def _add_access(reading: Reading, grids: Sequence[Grid]) -> None:
-    named = [grid for grid in grids if _capability(grid)]
-    if not named:
+def _add_access(reading: Reading, links: Grid, reads: Sequence[tuple[Grid, bool]]) -> None:
+    if not any(is_sure for _, is_sure in reads):
         reading.notes.append("the table of -p2p does not show its command, and is assumed to be r")
-    tables = [(g, g.read(f"X|{_STATUS}", "X", both_ways=False).pairs) for g in named or grids]
+    tables = [(g, g.read(f"X|{_STATUS}", "X", both_ways=False).pairs) for g, _ in reads]
     the_same(tables)
     grid, statuses = tables[0]
-    if len(grid.labels) != len(reading.devices):
+    if grid.labels != links.labels:
         raise MachineFileError(
-            f"line {grid.header.number}: the table of -p2p has {len(grid.labels)} GPUs, and that "
-            f"of links has {len(reading.devices)}"
+            f"line {grid.header.number}: the table of -p2p has {len(grid.labels)} GPUs, from "
+            f"{grid.labels[0]}, and that of links has {len(links.labels)}, from {links.labels[0]}"
         )
     for pair, status in statuses.items():
         reading.links[pair] |= {"access": status == "OK", "refusal": _REFUSALS[status]}

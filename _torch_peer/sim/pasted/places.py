@@ -1,5 +1,6 @@
 """The columns that nvidia-smi and xpu-smi print after the GPUs: NICs, CPUs and NUMA nodes."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from .text import Line
 #: SOC is the old word for SYS.
 PATH = "PIX|PXB|PHB|NODE|SYS|SOC"
 _PATHS = re.compile(f"(?: ?(?:{PATH}))*")
+_NIC = re.compile(r"NIC\d+|[a-z][\w.:-]{0,62}", re.ASCII)
 _AFFINITIES = re.compile("CPU Affinity|(?<!GPU )NUMA Affinity|GPU NUMA ID")
 
 
@@ -23,7 +25,9 @@ def path_named(word: str) -> str:
 def add_places(reading: Reading, grid: Grid, tails: Sequence[str], lines: Sequence[Line]) -> None:
     columns = _AFFINITIES.findall(grid.more_columns)
     spaced = re.sub(r"NIC ?(\d)|(mlx\d_)", r" \g<0>", _AFFINITIES.split(grid.more_columns)[0])
-    nics = re.findall(r"[A-Za-z][\w.:-]*\d", spaced.replace("NIC ", "NIC"), re.ASCII)
+    words = spaced.replace("NIC ", "NIC").split()
+    # A header that is cut may end in a part of "CPU Affinity" or of "NIC".
+    nics = list(itertools.takewhile(lambda word: _NIC.fullmatch(word), words))
     unread = []
     for device, row, tail in zip(reading.devices, grid.rows, tails, strict=True):
         paths, rest = _leading_paths(tail)
@@ -43,6 +47,9 @@ def add_places(reading: Reading, grid: Grid, tails: Sequence[str], lines: Sequen
     _check_nic_rows(reading, grid, nics, below)
     _name_nics(reading, below)
     _number_nodes(reading)
+    numbers = [int(label[3:]) for label in grid.labels if label[3:].isdecimal()]
+    if numbers != list(range(len(numbers))):
+        reading.notes.append(f"{' '.join(grid.labels)} are numbered from 0, in that order")
 
 
 def infer_path(reading: Reading, a: int, b: int) -> str | None:
@@ -64,13 +71,15 @@ def _leading_paths(text: str) -> tuple[list[str], str]:
 def _add_affinity(device: dict[str, Any], columns: list[str], words: list[str], row: Row) -> bool:
     """Whether the columns could be read. Some drivers leave a cell empty."""
     wanted = [column for column in columns if column != "GPU NUMA ID"]
-    if row.line.is_unfinished and len(words) <= len(wanted):
-        words = words[:-1]
-    elif len(words) < len(columns):
-        # The last word may be cut, and so may be any column but the first.
-        words = words[:-1][:1] if len(columns) - len(words) > 1 else words[:1]
+    if len(words) < len(columns) and words[-1:] == ["N/A"]:
+        words = []  # a cell is empty or fused, and nothing tells which
+    elif len(words) < len(columns) or (row.line.is_unfinished and len(words) <= len(wanted)):
+        words = words[:-1]  # the last may be cut
     values = dict(zip(wanted, words, strict=False))
     if re.fullmatch(ranges.PATTERN, cpus := values.get("CPU Affinity", "")):
+        ends = [int(number) for number in re.split("[,-]", cpus)]
+        if ends != sorted(ends):  # it is cut
+            return False
         device["cpus"] = cpus
     # With GPU memory as nodes of its own, the host's comes first.
     if node := re.match(r"\d{1,3}\b", values.get("NUMA Affinity", "")):
@@ -80,7 +89,7 @@ def _add_affinity(device: dict[str, Any], columns: list[str], words: list[str], 
 
 def _check_nic_rows(reading: Reading, grid: Grid, nics: list[str], below: Sequence[Line]) -> None:
     for line in below:
-        found = re.search(rf"(NIC\d+|[\w.:-]+) ((?:{PATH}).*)", line.text)
+        found = re.search(rf"(?<!\S)(\S{{1,63}}) ((?:{PATH}).*)", line.text)
         if not found or found[1] not in nics:
             continue
         paths, _ = _leading_paths(found[2])

@@ -10,7 +10,9 @@ _ESCAPE = re.compile(
     r"|(?:\^\[|\\(?:e|033|x1[bB]|u001[bB])|[\ufffd\u241b\u2190])?\[[0-9;]{0,20}m"
 )
 _INVISIBLE = re.compile(r"[\u200b-\u200d\u2060\ufeff]|\\(?=[*_\[\]])")
-_SEPARATORS = re.compile(r"[|`\u2502]|&nbsp;|<br ?/?>|</?(?:pre|code)>|\*\*(?!\*)")
+_SEPARATORS = re.compile(r"[|`\u2502]|&nbsp;|\\t|</?(?:pre|code)>|\*\*(?!\*)")
+# In HTML, or in a string of a log.
+_SPELT_NEWLINE = re.compile(r"<br ?/?>|(?:\\r)?\\n")
 _RULE = re.compile(r"[-+:>~\s]*")
 
 
@@ -26,9 +28,11 @@ def clean_lines(data: bytes) -> list[Line]:
     # The rest of a report may be in any encoding. A table is ASCII.
     raw = re.split(r"\r*\n|\r", data.decode(json.detect_encoding(data), "replace"))
     lines = []
-    for number, text in enumerate(raw, 1):
-        text = _SEPARATORS.sub(" ", _INVISIBLE.sub("", _ESCAPE.sub("", text)))
-        if not _RULE.fullmatch(text):
-            is_unfinished = number == len(raw) and not text[-1].isspace()
-            lines.append(Line(number, " ".join(text.split()), is_unfinished))
+    for number, whole in enumerate(raw, 1):
+        parts = _SPELT_NEWLINE.split(whole)
+        for part in parts:
+            text = _SEPARATORS.sub(" ", _INVISIBLE.sub("", _ESCAPE.sub("", part)))
+            if not _RULE.fullmatch(text):
+                is_unfinished = number == len(raw) and part is parts[-1] and not text[-1].isspace()
+                lines.append(Line(number, " ".join(text.split()), is_unfinished))
     return lines
