@@ -32,8 +32,7 @@ def forms_team(backend: Backend, indices: Sequence[int], deadline: Deadline) -> 
         return False
     team, evidence = frozenset(keys), Background(lambda: evidence_for(backend)).result(deadline)
     evidence.load(deadline)
-    vetoed = [pair for pair in evidence.vetoed.copy() if team.issuperset(pair)]
-    if any(f.is_fault for f in evidence.standing(vetoed, rules.Request.within(deadline)).values()):
+    if evidence.faults_among(team, deadline):
         return False
     finding = _findings.get(team)
     if not finding or finding.found_at < time.time() - max(finding.rule.lasts, rules.TEN_MINUTES):

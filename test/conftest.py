@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-# Here, it is imported once for all the processes of the peer_machine marker.
-import torch._dynamo  # noqa: F401
+# Here, they are imported once for all the processes of the peer_machine marker.
+for module in ("expecttest", "pynvml", "torch._dynamo", "support", "ranks"):
+    importlib.import_module(module)
 
 TIME_LIMIT = 240
 

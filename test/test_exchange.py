@@ -31,7 +31,9 @@ def thirds(current, rank):
     return [reports.distinct[pick] for pick in reports.picks], len(reports.distinct), reports.least
 
 
-@pytest.mark.parametrize("size", [FAN_IN, FAN_IN + 1, FAN_IN**2 + 1])
+@pytest.mark.parametrize(
+    "size", [FAN_IN, FAN_IN + 1, pytest.param(FAN_IN**2 + 1, marks=pytest.mark.slow)]
+)
 def test_every_rank_gets_every_report_and_nothing_is_left(size):
     store = dist.HashStore()
     sums = [sum(n * n for n in range(rank % 3, size, 3)) for rank in range(size)]

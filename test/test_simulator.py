@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import time
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
@@ -103,6 +104,7 @@ def test_torchs_own_kernels_are_refused_and_not_faked(cuda_torch):
 
 
 def test_events_need_a_simulation():
+    del os.environ["TORCH_PEER_SIMULATION"]
     with pytest.raises(torch_peer.PeerError, match="not a simulation"):
         torch_peer.sim.events()
 
@@ -160,9 +162,12 @@ def test_a_fabric_handle_is_imported_only_within_its_imex_domain(domain, code):
         properties = (c_int * 8)(1, 8, 1, 0)
         assert cu.cuMemCreate(byref(handle), c_size_t(2 << 20), properties, c_uint64()) == 0
         assert cu.cuMemExportToShareableHandle(shared, handle, 8, c_uint64()) == 0
-        return shared.raw
+        os.write(writer, shared.raw)
+        signal.pause()  # the memory lasts as long as its exporter
 
-    shared = forked(export)
+    reader, writer = os.pipe()
+    Fork(export)
+    shared = os.read(reader, 64)
     simulate(shipped("gb200", imex_domain=domain))
     assert driver().cuMemImportFromShareableHandle(byref(c_uint64()), shared, 8) == code
 

@@ -125,9 +125,8 @@ class _Call:
         if evidence := self._evidence():
             # The tester may not know of a fault that this rank could not write to the cache.
             keys = {member.key for member in self._near.values()}
-            vetoed = [pair for pair in evidence.vetoed.copy() if keys.issuperset(pair)]
-            known = evidence.standing(vetoed, rules.Request.within(self._deadline))
-        faults = [(*pair, finding) for pair, finding in known.items() if finding.is_fault]
+            known = evidence.faults_among(keys, self._deadline)
+        faults = [(*pair, finding) for pair, finding in known.items()]
         self._round.post(f"claims {self._me.host}", [self._row, faults])
         if self._me.fabric:
             seen = local.gpus_seen(self._me, self._row)

@@ -185,20 +185,24 @@ def stop(helpers: Sequence[Helper], deadline: Deadline) -> None:
             threading.Thread(target=helper.reap, args=(Deadline(1e9),), daemon=True).start()
 
 
+def ask(helper: Helper, call: Call, deadline: Deadline) -> Any:
+    """The result of one call. It raises the call's error, or a DeadlineError."""
+    helper.send([call])
+    while deadline.left():
+        for result in helper.receive() if readable([helper], deadline.left()) else ():
+            if isinstance(result, PeerError):
+                raise result
+            return result
+    raise DeadlineError(
+        f"the GPU driver did not answer a helper process within {deadline.timeout:g} s"
+        + helper.last_words()
+    )
+
+
 def call_once(call: Call, changes: Mapping[str, str | None], deadline: Deadline) -> Any:
     """Runs one call in a helper of its own."""
     helper = Helper(changes)
-    last_wait = deadline.with_reserve(0.5)
     try:
-        helper.send([call])
-        while last_wait.left():
-            for result in helper.receive() if readable([helper], last_wait.left()) else ():
-                if isinstance(result, PeerError):
-                    raise result
-                return result
-        raise DeadlineError(
-            f"the GPU driver did not answer a helper process within {deadline.timeout:g} s"
-            + helper.last_words()
-        )
+        return ask(helper, call, deadline.with_reserve(0.5))
     finally:
         stop([helper], deadline.at_most(1.0))

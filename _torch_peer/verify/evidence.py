@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from ..deadline import Background, Deadline
 from ..native import NativeBackend
@@ -58,6 +58,11 @@ class Evidence:
             if finding and (finding.rule.vetoes or finding.settings == settings):
                 found[pair] = finding
         return found
+
+    def faults_among(self, keys: Set[str], deadline: Deadline) -> dict[KeyPair, Finding]:
+        vetoed = [pair for pair in self.vetoed.copy() if keys >= set(pair)]
+        found = self.standing(vetoed, Request.within(deadline))
+        return {pair: finding for pair, finding in found.items() if finding.is_fault}
 
     def settle(self, found: Mapping[KeyPair, Finding]) -> dict[KeyPair, Finding]:
         """A call's last word: a test that could not run does not hide a known fault."""

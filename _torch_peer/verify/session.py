@@ -25,7 +25,6 @@ class Session:
         """The step's result. It raises StepError."""
         try:
             self._helper = self._helper or process.Helper(self._environment)
-            self._helper.send([step.call])
             return self._result(self._helper, step)
         except PeerError as error:
             raise StepError(step, error) from None
@@ -36,11 +35,9 @@ class Session:
     def _result(self, helper: process.Helper, step: Step) -> Any:
         seconds = patience(step.pace, self._deadline.timeout)
         limit = self._last_wait.at_most(seconds)
-        while limit.left():
-            for result in helper.receive() if process.readable([helper], limit.left()) else ():
-                if isinstance(result, PeerError):
-                    raise result
-                return result
-        if limit.at < self._last_wait.at:
-            raise StalledError(f"no answer in {seconds:.2g} s{helper.last_words()}")
-        raise DeadlineError(f"the time ran out, so a GPU is busy or slow{helper.last_words()}")
+        try:
+            return process.ask(helper, step.call, limit)
+        except DeadlineError:
+            if limit.at < self._last_wait.at:
+                raise StalledError(f"no answer in {seconds:.2g} s{helper.last_words()}") from None
+            raise

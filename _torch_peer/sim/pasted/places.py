@@ -102,9 +102,8 @@ def _check_nic_rows(reading: Reading, grid: Grid, nics: list[str], below: Sequen
 
 def _name_nics(reading: Reading, below: Sequence[Line]) -> None:
     whole = (line.text for line in below if not line.is_unfinished)
-    legend = dict(
-        found.groups() for text in whole if (found := re.search(r"(NIC\d+): ([\w.:-]+)$", text))
-    )
+    entries = (re.search(r"(NIC\d+): ([\w.:-]+)$", text) for text in whole)
+    legend = {entry[1]: entry[2] for entry in entries if entry}
     for device in reading.devices:
         if "nics" in device and len(set(legend.values())) == len(legend):
             device["nics"] = {legend.get(nic, nic): path for nic, path in device["nics"].items()}
