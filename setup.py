@@ -16,6 +16,8 @@ if sys.platform != "linux":
     sys.exit(f"torch_peer supports only Linux, and this is {sys.platform}.")
 
 warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # the build does not use it
+# An installed torch_peer's entry point may be listed in a build's environment, yet not importable.
+os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 try:
     import torch
 except ImportError:

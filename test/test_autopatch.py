@@ -26,6 +26,7 @@ def output(code, value, *flags, **environment):
 @pytest.mark.parametrize(
     ("first", "value", "answer"), [("torch", "verify", "False"), ("torch_peer", "1", "True")]
 )
+@pytest.mark.slow
 def test_either_import_order_patches_torch(first, value, answer):
     simulate(case("one-bad-pair"))
     code = f"""
@@ -52,12 +53,14 @@ def test_when_it_is_off_the_entry_points_load_nothing():
     assert python(code) == "['_torch_peer', '_torch_peer.autopatch']"
 
 
+@pytest.mark.slow
 def test_a_wrong_value_warns_once_even_where_warnings_are_errors():
     code = f"import sys, torch; print('torch_peer' in {OURS}); import torch_peer"
     printed, errors = output(code, "yes", "-Werror:torch_peer")
     assert printed == "False" and errors.count("must be 0, 1 or verify, not 'yes'") == 1
 
 
+@pytest.mark.slow
 def test_a_broken_install_warns_and_torch_still_imports():
     folder = scratch()
     shutil.copytree(ROOT / "torch_peer", folder / "torch_peer")

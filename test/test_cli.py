@@ -400,6 +400,7 @@ def test_bad_usage(arguments, message):
 
 
 @simulated
+@pytest.mark.slow
 def test_output_that_cannot_be_written_is_no_verdict():
     simulate(healthy(2))
     for redirection, status in [(">/dev/full", 4), (">&-", 2)]:

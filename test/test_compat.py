@@ -159,6 +159,7 @@ def test_vllms_can_p2p_gives_our_answers(vllm, cuda_torch, name, world):
         assert ours._can_p2p(rank, world) == theirs(rank, world) == (name != "rtx4090")
 
 
+@pytest.mark.slow
 def test_vllms_own_transfer_test_gives_our_answers(vllm):
     # All pairs alike: vLLM's two processes share one result queue, so mixed results can cross.
     simulate("dgx1-v100", VLLM_SKIP_P2P_CHECK="0", CUDA_VISIBLE_DEVICES="0,1,3")

@@ -58,6 +58,7 @@ def test_a_healthy_fabric_is_verified():
 
 @simulated
 @pytest.mark.parametrize("fault", ["corrupt", "dropped_kernel_stores", "hang", "crash"])
+@pytest.mark.slow
 def test_bytes_cross_and_a_fault_is_laid_on_its_gpu(fault):
     result = halves(*(link(3, owner, fault=fault) for owner in (0, 1)), timeout=20)
     assert [row[3] for row in result["same_fabric"]] == [False] * 4
@@ -74,6 +75,7 @@ def test_a_rank_that_cannot_be_tested_keeps_the_drivers_word_and_all_are_warned(
 
 
 @simulated
+@pytest.mark.slow
 def test_an_import_that_hangs_is_evidence():
     hang = {"function": "cuMemImportFromShareableHandle", "delay_ms": 600_000, "skip": 1}
     result = halves(calls=[hang], timeout=16)

@@ -257,6 +257,7 @@ def test_random_machines_are_read_back(make):
 
 
 @pytest.mark.parametrize("make", [nvidia_machine, intel_machine])
+@pytest.mark.slow
 def test_a_table_that_is_cut_anywhere_is_refused_or_read_right(make):
     outcomes = set()
     for seed in range(12):

@@ -70,6 +70,7 @@ def test_we_equal_torch(cuda_torch):
 
 
 @simulated
+@pytest.mark.slow
 def test_permuting_the_mask_permutes_the_answers():
     @quick
     @given(random_machines(), ORDERS, st.data())
@@ -85,6 +86,7 @@ def test_permuting_the_mask_permutes_the_answers():
 
 
 @simulated
+@pytest.mark.slow
 def test_json_round_trips():
     @quick
     @given(st.sampled_from(["cuda", "xpu"]).flatmap(random_machines))

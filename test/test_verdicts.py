@@ -336,6 +336,7 @@ def test_a_lesser_fault_does_not_shorten_the_life_of_corruption():
 
 
 @pytest.mark.parametrize("where", ["here", "in another process"])
+@pytest.mark.slow
 def test_every_caller_follows_the_newest_evidence(where):
     simulate(healthy(2))
     refresh = "import torch_peer; torch_peer.verify_peer_access(refresh=True)"

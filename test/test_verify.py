@@ -223,6 +223,7 @@ def test_a_driver_that_hangs_in_the_caller_is_an_error_by_the_deadline():
         verify(["xpu:0", "xpu:1"], timeout=1)
 
 
+@pytest.mark.slow
 def test_a_gpu_too_busy_for_its_own_copy_is_not_a_hung_link():
     slow = {"function": "cuMemcpyHtoD_v2", "delay_ms": 600_000, "device": 1}
     simulate(healthy(2, calls=[slow]))

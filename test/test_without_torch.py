@@ -76,6 +76,7 @@ def announcing(entry):
 
 
 @pytest.mark.parametrize("need", ["none", "forced", "plug-in", "no driver"])
+@pytest.mark.slow
 def test_torch_is_loaded_only_where_it_is_needed(need):
     simulate(machine(0) if need == "no driver" else healthy(2))
     variables = {
@@ -101,6 +102,7 @@ def test_the_build_of_torch_is_read_without_loading_it(build, selector, is_loade
     assert ("torch was loaded" in done.stderr) == is_loaded != ("XL*" in done.stdout)
 
 
+@pytest.mark.slow
 def test_the_dump_of_a_registered_back_end_replays():
     class Named(Ring):
         def get_device_properties(self, index):
