@@ -1,4 +1,5 @@
 import os
+import select
 import pickle
 import sys
 import time
@@ -211,4 +212,8 @@ def test_the_command_shows_measured_beside_nominal_with_progress_on_a_terminal()
     assert "NV2 2 50 47.9 96% 12 2" in report and "Measuring" not in report
     terminal, end = os.openpty()
     sys.stderr = open(end, "w")  # noqa: SIM115
-    assert main(["--measure"]) == 0 and b"Measuring pairs: 2 of 2" in os.read(terminal, 1 << 16)
+    assert main(["--measure"]) == 0
+    shown = b""
+    while b"Measuring pairs: 2 of 2" not in shown:  # a terminal passes text on a little later
+        assert select.select([terminal], [], [], 30)[0], shown
+        shown += os.read(terminal, 1 << 16)
