@@ -1,6 +1,6 @@
 import os
-import select
 import pickle
+import select
 import sys
 import time
 
