@@ -37,7 +37,8 @@ from torch_peer.distributed import group_topology
 
 pytestmark = simulated
 
-TIMEOUT = 2.5
+# On a loaded machine a run may end before it comes to its stall, and is repeated with more time.
+TIMEOUTS = (2.5, 5, 10, 20)
 # A stall lasts ten minutes, so this much room for a loaded machine still tells it from a return.
 GRACE = 3.0
 AT_ONCE = 6
@@ -48,33 +49,33 @@ XPU = healthy(2, between((0, 1), kind="xelink", count=1), device_type="xpu")
 CROSSING = {"zeDeviceCanAccessPeer", "zeDeviceGetP2PProperties"}
 
 
-def verify(*devices):
-    result = torch_peer.verify_peer_access(devices or None, timeout=TIMEOUT)
+def verify(timeout, *devices):
+    result = torch_peer.verify_peer_access(devices or None, timeout=timeout)
     statuses = {result[pair].status for pair in result}
     assert statuses <= {"verified", "inconclusive", "timeout"}
     return "timeout" not in statuses
 
 
-def patched():
+def patched(_):
     torch_peer.patch_torch(verify=True)
     return torch.cuda.can_device_access_peer(0, 1)
 
 
-def command():
-    report = cli("--verify", "--timeout", str(TIMEOUT), status=(0, 1, 3, 4))
+def command(timeout):
+    report = cli("--verify", "--timeout", str(timeout), status=(0, 1, 3, 4))
     return "HANG" not in report and "FAIL" not in report
 
 
-def group():
+def group(timeout):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return group_topology(verify=True, timeout=TIMEOUT).all_peers
+    return group_topology(verify=True, timeout=timeout).all_peers
 
 
 CALLS = {
     "verify": (BRIDGE, verify),
-    "xpu verify": (XPU, lambda: verify("xpu:0", "xpu:1")),
-    "amd verify": (as_amd(healthy(2)), lambda: (as_cpu_build(), verify())[1]),
-    "compat": (BRIDGE, lambda: vllm._can_p2p(0, 2)),
+    "xpu verify": (XPU, lambda timeout: verify(timeout, "xpu:0", "xpu:1")),
+    "amd verify": (as_amd(healthy(2)), lambda timeout: (as_cpu_build(), verify(timeout))[1]),
+    "compat": (BRIDGE, lambda _: vllm._can_p2p(0, 2)),
     "patch": (BRIDGE, patched),
     "command": (shipped("gb200") | {"links": [between((0, 1), access=True)]}, command),
     "xpu command": (XPU, command),
@@ -84,20 +85,21 @@ CALLS = {
 
 def reached(machine, call):
     simulate(changed(machine, trace=True))
-    assert call()
+    assert call(60)
     return list(vendor_calls())
 
 
-def stalled(machine, call, function):
+def stalled(machine, call, function, timeout):
+    """Whether the call came to the stall."""
     stall = {"function": function, "delay_ms": 600_000}
-    simulate(changed(machine, calls=[stall]), TORCH_PEER_TIMEOUT=str(TIMEOUT))
+    simulate(changed(machine, calls=[stall]), TORCH_PEER_TIMEOUT=str(timeout))
     warnings.simplefilter("ignore", torch_peer.PeerWarning)
     began = time.monotonic()
     try:
-        assert call() or function in CROSSING, "a slow call on a healthy machine was a veto"
+        assert call(timeout) or function in CROSSING, "a slow call on a healthy machine was a veto"
     except PeerError as error:
         assert "within" in str(error) or "time ran out" in str(error)
-    assert time.monotonic() - began < TIMEOUT + GRACE
+    assert time.monotonic() - began < timeout + GRACE
     eventually(lambda: not any(map(is_running, processes())), seconds=5)
     return bool(events("fault"))
 
@@ -106,14 +108,18 @@ def stalled(machine, call, function):
 @pytest.mark.parametrize("name", CALLS)
 def test_each_vendor_call_stalls_in_turn(name):
     machine, call = CALLS[name]
-    functions = forked(reached, machine, call)
-    met = []
-    for start in range(0, len(functions), AT_ONCE):
-        runs = {f: Fork(stalled, machine, call, f) for f in functions[start : start + AT_ONCE]}
-        for function, run in runs.items():
-            print(function, flush=True)
-            met.append(run.result(30))
-    assert sum(met) > len(functions) / 2 > 5
+    left = forked(reached, machine, call)
+    assert len(left) > 10
+    for timeout in TIMEOUTS:
+        functions, left = left, []
+        for start in range(0, len(functions), AT_ONCE):
+            batch = functions[start : start + AT_ONCE]
+            runs = {f: Fork(stalled, machine, call, f, timeout) for f in batch}
+            for function, run in runs.items():
+                print(function, timeout, flush=True)
+                if not run.result():
+                    left.append(function)
+    assert not left
 
 
 def test_a_call_that_the_test_can_do_without_does_not_hold_it_up():
