@@ -54,6 +54,10 @@ class DriverError(PeerError):
         return self.kind in (ErrorKind.ABSENT, ErrorKind.UNSUPPORTED)
 
 
+def kind_of(error: PeerError) -> ErrorKind:
+    return error.kind if isinstance(error, DriverError) else ErrorKind.OTHER
+
+
 class DeadlineError(PeerError):
     """The caller's time ran out."""
 

@@ -1,10 +1,12 @@
-"""Turns a hang after fork into an error."""
+"""Keeps a child process from hanging after a fork, or outliving its parent."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .errors import PeerError
+
+_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
 
 _entered: list[tuple[str, int]] = []
 
@@ -27,3 +29,9 @@ def unforkable(what: str) -> Iterator[None]:
         yield
     finally:
         _entered.remove(entry)
+
+
+def die_with_parent() -> None:
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))

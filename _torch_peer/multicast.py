@@ -7,12 +7,12 @@ from contextlib import closing
 from . import _C, log
 from .backend import Backend
 from .deadline import Background, Deadline
-from .errors import DriverError, ErrorKind
+from .errors import ErrorKind, kind_of
 from .native import NativeBackend
 from .vendor import Vendor
 from .verify import rules, worker
 from .verify.evidence import evidence_for
-from .verify.probe import Step, StepError
+from .verify.probe import Step, StepError, preparation
 from .verify.rules import Cause, Finding, Pace
 from .verify.session import Session
 from .verify.transfers import CHECK_BYTES, finding_of
@@ -55,19 +55,12 @@ def _try(vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> Finding:
     start = Step("starting the driver", (worker.find, (vendor.name, keys)), Pace.START)
     call = worker.form_multicast_team, (vendor.name, keys)
     form = Step("binding memory to a multicast object", call, Pace.OPTIONAL, crosses_link=True)
-    contexts = [
-        Step(
-            f"preparing GPU {key}",
-            (worker.prepare, (slot, vendor.name, key, [CHECK_BYTES], False)),
-            Pace.START,
-        )
-        for slot, key in enumerate(keys)
-    ]
+    contexts = [preparation(slot, vendor, key, [CHECK_BYTES]) for slot, key in enumerate(keys)]
     with closing(Session(vendor, keys, deadline)) as session:
         failure = _first_failure(session, [start, form])
-        if failure and failure.step is form and _kind(failure) == ErrorKind.BUSY:
+        if failure and failure.step is form and kind_of(failure.error) == ErrorKind.BUSY:
             failure = _first_failure(session, [*contexts, form])
-    if failure and failure.step is form and _kind(failure) == ErrorKind.FULL:
+    if failure and failure.step is form and kind_of(failure.error) == ErrorKind.FULL:
         return Finding(Cause.LINK_ERROR, _NO_ROOM)
     return finding_of(failure) if failure else Finding(Cause.PASSED)
 
@@ -79,7 +72,3 @@ def _first_failure(session: Session, steps: Sequence[Step]) -> StepError | None:
     except StepError as failure:
         return failure
     return None
-
-
-def _kind(failure: StepError) -> ErrorKind | None:
-    return failure.error.kind if isinstance(failure.error, DriverError) else None

@@ -15,6 +15,7 @@ import tempfile
 import textwrap
 import time
 import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -23,7 +24,7 @@ import pytest
 import torch
 
 from _torch_peer.sim import machines, stand_ins
-from torch_peer import sim
+from torch_peer import PeerWarning, sim
 
 ROOT = Path(__file__).parents[1]
 CUDA_BUILD = bool(torch.version.cuda)
@@ -177,6 +178,14 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+
+
+def with_warnings(function):
+    """Its result, and the text of each PeerWarning that it gave."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function()
+    return result, [str(w.message) for w in caught if w.category is PeerWarning]
 
 
 def later(minutes):

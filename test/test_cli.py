@@ -32,12 +32,10 @@ from _torch_peer import machine_file
 from _torch_peer.cli import main
 from _torch_peer.sim import machines
 
-simulated = simulated
 MODULE = sys.executable, "-m", "torch_peer"
 HOSTILE = '<b>&amp; "x" \\N \x1b[31m\n{"a": 1} é'
 
 
-@simulated
 @pytest.mark.peer_machine("dgx1-v100")
 def test_dgx1():
     assert_expected_inline(
@@ -92,7 +90,6 @@ No access
     )
 
 
-@simulated
 @pytest.mark.peer_machine("intel-max")
 def test_intel_max():
     assert_expected_inline(
@@ -132,7 +129,6 @@ Groups whose members all reach each other
     )
 
 
-@simulated
 @pytest.mark.peer_machine("gb200")
 def test_gb200():
     assert_expected_inline(
@@ -375,7 +371,6 @@ def test_selfcheck_reports_a_difference(cuda_torch):
     assert "can_device_access_peer 2->0: ours True, torch's False" in cli("selfcheck", status=1)
 
 
-@simulated
 @pytest.mark.peer_machine("intel-max")
 def test_selfcheck_does_not_pass_with_nothing_to_compare():
     assert "NOT COMPARED" in cli("selfcheck", status=3)

@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import types
-import warnings
 
 import pytest
 import torch
@@ -26,6 +25,7 @@ from support import (
     shipped,
     simulate,
     simulated,
+    with_warnings,
 )
 
 import torch_peer
@@ -254,18 +254,11 @@ def test_it_needs_a_group():
         torch_peer.distributed.group_topology()
 
 
-def warnings_of(function):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        function()
-    return [str(w.message) for w in caught if w.category is torch_peer.PeerWarning]
-
-
 def test_ranks_that_never_set_their_device_are_warned():
     simulate(case("two-good-pairs"))
-    (warning,) = agreed(3, lambda rank: warnings_of(lambda: group_topology(verify=True)))
+    (warning,) = agreed(3, lambda rank: with_warnings(lambda: group_topology(verify=True))[1])
     assert "ranks 0, 1, 2 have the same" in warning and "torch.cuda.set_device" in warning
-    assert agreed(2, lambda rank: warnings_of(lambda: group_topology(device=0))) == []
+    assert agreed(2, lambda rank: with_warnings(lambda: group_topology(device=0))[1]) == []
 
 
 @pytest.mark.parametrize("uuids", [["1", "11"], ["same", "same"]])

@@ -17,7 +17,6 @@ from _torch_peer.sim import machines, stand_ins
 from _torch_peer.verify.cache import Cache
 from _torch_peer.verify.rules import Cause, Finding
 
-simulated = simulated
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 thorough = settings(quick, max_examples=400)
 

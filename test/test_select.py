@@ -25,8 +25,6 @@ import torch_peer
 from _torch_peer.selection.search import best_clique
 from torch_peer import InvalidDeviceError, PeerError, PeerWarning, select_devices
 
-simulated = simulated
-
 
 def brute_force(weights, nodes, size):
     ranked = []
@@ -55,7 +53,6 @@ def test_the_search_equals_brute_force(seed):
         assert best_clique(weights, nodes, size) == brute_force(weights, nodes, size)
 
 
-@simulated
 @pytest.mark.peer_machine("dgx1-v100")
 def test_the_known_answers_for_a_dgx_1():
     left, taken = list(range(8)), []

@@ -218,7 +218,7 @@ def test_a_device_that_is_no_fabric_vertex_does_not_fail_the_others():
 @pytest.mark.peer_machine("gb200")
 def test_the_old_pynvml_package_is_named():
     del pynvml.nvmlDeviceGetGpuFabricInfoV
-    with pytest.warns(match="pip uninstall pynvml"):
+    with pytest.warns(torch_peer.PeerWarning, match="pip uninstall pynvml"):
         assert topology().link(0, 1).kind == "unknown"
 
 

@@ -7,7 +7,6 @@ import socket
 import sys
 import threading
 import time
-import warnings
 
 import pytest
 import torch
@@ -32,6 +31,7 @@ from support import (
     shipped,
     simulate,
     simulated,
+    with_warnings,
 )
 
 import torch_peer
@@ -66,13 +66,6 @@ ASKS = {
 
 def answers():
     return {ask() for ask in ASKS.values()}
-
-
-def with_warnings(function):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = function()
-    return result, [str(w.message) for w in caught if w.category is PeerWarning]
 
 
 # Only evidence vetoes.

@@ -12,11 +12,10 @@ from ._device import (
     DeviceLike,
     DeviceType,
     as_tuple,
-    check_distinct,
     parse_type,
     resolve,
     resolve_set,
-    resolve_within,
+    resolve_set_within,
 )
 from ._model import publish
 
@@ -98,9 +97,7 @@ def _multicast(devices: Sequence[object] | None, device_type: object) -> bool:
         from _torch_peer.multicast import forms_team
         from _torch_peer.verify.rules import Request
     deadline = Request.by_variable().deadline
-    backend, indices = resolve_within(deadline, devices, device_type)
-    check_distinct(backend, indices, devices)
-    return forms_team(backend, indices, deadline)
+    return forms_team(*resolve_set_within(deadline, devices, device_type), deadline)
 
 
 def supports_fabric(device: DeviceLike = None) -> bool:

@@ -91,11 +91,11 @@ def resolve_set(
     backend, indices = resolve(devices or (), device_type)
     if devices is None:
         return backend, list(range(backend.device_count()))
-    check_distinct(backend, indices, devices)
+    _check_distinct(backend, indices, devices)
     return backend, indices
 
 
-def check_distinct(backend: "Backend", indices: list[int], given: Sequence[object] | None) -> None:
+def _check_distinct(backend: "Backend", indices: list[int], given: Sequence[object] | None) -> None:
     for position, index in enumerate(indices):
         if index in indices[:position]:
             raise InvalidDeviceError(
@@ -115,3 +115,12 @@ def resolve_within(
     # The current device is the calling thread's. The driver has just shown that it answers.
     is_current = current_device_type(devices or (), backend.device_type)
     return on_this_thread() if is_current else (backend, indices)
+
+
+def resolve_set_within(
+    deadline: Deadline, devices: Sequence[object] | None, device_type: object = None
+) -> tuple["Backend", list[int]]:
+    """As `resolve_set`, by a deadline."""
+    backend, indices = resolve_within(deadline, devices, device_type)
+    _check_distinct(backend, indices, devices)
+    return backend, indices

@@ -11,7 +11,7 @@ from _torch_peer.errors import PeerError
 from _torch_peer.fork import unforkable
 
 from ._compile import untraced
-from ._device import DeviceLike, as_tuple, check_distinct, resolve_set, resolve_within
+from ._device import DeviceLike, as_tuple, resolve_set, resolve_set_within
 from ._model import publish
 
 
@@ -43,10 +43,8 @@ def measure_links(
     listed = as_tuple(devices)
     if listed == ():
         return Measurements(None, (), {})
-    backend, indices = resolve_within(deadline, listed)
-    check_distinct(backend, indices, listed)
-    remedies = rules.Remedies(rules.BY_ARGUMENT.more_time, rules.BY_VARIABLE.after_a_fix)
-    return measure(backend, indices, request, remedies)[0]
+    backend, indices = resolve_set_within(deadline, listed)
+    return measure(backend, indices, request, rules.BY_TIMEOUT_ARGUMENT)[0]
 
 
 @untraced
@@ -85,8 +83,7 @@ def select_devices(
     if not verify:
         return best_set(describe(*resolve_set(listed)), size)
     request = rules.Request.by_variable()
-    backend, indices = resolve_within(request.deadline, listed)
-    check_distinct(backend, indices, listed)
+    backend, indices = resolve_set_within(request.deadline, listed)
     machine = Background(lambda: describe(backend, indices)).result(request.deadline)
     findings = run.judge(backend, list(itertools.permutations(indices, 2)), request)
     machine = with_losses(backend, machine, findings.values())

@@ -10,7 +10,7 @@ from _torch_peer.fork import unforkable
 
 from ._access import driver_claim
 from ._compile import untraced
-from ._device import DeviceLike, as_tuple, check_distinct, resolve_within
+from ._device import DeviceLike, as_tuple, resolve_set_within, resolve_within
 from ._model import publish
 
 
@@ -46,8 +46,7 @@ def verify_peer_access(
     listed = as_tuple(devices)
     if listed == ():
         return Verification(None, (), {})
-    backend, indices = resolve_within(deadline, listed)
-    check_distinct(backend, indices, listed)
+    backend, indices = resolve_set_within(deadline, listed)
     return run.verification(backend, indices, request, rules.BY_ARGUMENT)
 
 

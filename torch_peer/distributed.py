@@ -21,8 +21,6 @@ __all__ = ["GroupTopology", "group_topology"]
 GroupTopology.__module__ = __name__
 publish("Link")
 
-_REMEDIES = rules.BY_VARIABLE._replace(more_time=rules.BY_ARGUMENT.more_time)
-
 
 @untraced
 def group_topology(
@@ -51,7 +49,9 @@ def group_topology(
         >>> peers.all_peers, peers.islands
         (False, ((0, 1, 2, 3), (4, 5, 6, 7)))
     """
-    return _agree(group, device, verify, Deadline(check_timeout(timeout)), _REMEDIES)
+    return _agree(
+        group, device, verify, Deadline(check_timeout(timeout)), rules.BY_TIMEOUT_ARGUMENT
+    )
 
 
 def _agree(

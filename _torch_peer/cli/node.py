@@ -12,12 +12,7 @@ from ..health.nccl import ignored_settings
 from ..model import ECHO, Topology
 from . import dot, measured, text
 from .labels import Outcome
-from .layout import (
-    listed,
-    page,
-    show_progress,
-    wrap,
-)
+from .layout import listed, page, show_progress, wrap
 
 _STATUSES = {True: "healthy", False: "faulty", None: "inconclusive"}
 

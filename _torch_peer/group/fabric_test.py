@@ -10,8 +10,8 @@ from ..arguments import Pair
 from ..deadline import Deadline
 from ..errors import DriverError, HelperDiedError, HelperKilledError, WrongBytesError
 from ..verify import worker
-from ..verify.probe import Step, StepError
-from ..verify.rules import Cause, Finding, Pace
+from ..verify.probe import Step, StepError, engine_trial, preparation
+from ..verify.rules import Cause, Finding, Pace, passed
 from ..verify.session import Session
 from ..verify.transfers import CHECK_BYTES, CHECKS, Check, finding_of
 from .domains import IMPORT_CHECK, Domains, Standing
@@ -93,13 +93,12 @@ class FabricTest:
     def _start_helper(self) -> None:
         if len(self._sessions) > 1:
             self._sessions.pop().close()
-        vendor, gpu = vendors.BY_NAME[self._me.vendor or ""], f"GPU {self._me.key}"
-        self._sessions.append(Session(vendor, [self._me.key], self._deadline))
-        arguments = _SLOT, vendor.name, self._me.key, [_BUFFER_BYTES], False
-        self._run(Step(f"preparing {gpu}", (worker.prepare, arguments), Pace.START))
-        self._run(Step(f"trying a copy within {gpu}", (worker.try_engine, (_SLOT, "copy"))))
+        vendor, key = vendors.BY_NAME[self._me.vendor or ""], self._me.key
+        self._sessions.append(Session(vendor, [key], self._deadline))
+        self._run(preparation(_SLOT, vendor, key, [_BUFFER_BYTES]))
+        self._run(engine_trial(_SLOT, key, "copy"))
         try:
-            self._run(Step(f"trying a kernel within {gpu}", (worker.try_engine, (_SLOT, "kernel"))))
+            self._run(engine_trial(_SLOT, key, "kernel"))
         except StepError as failure:
             if not isinstance(failure.error, DriverError):
                 raise
@@ -152,10 +151,7 @@ class FabricTest:
             has_ended = isinstance(failure.error, (HelperDiedError, HelperKilledError))
             self._is_offer_gone |= has_ended and len(self._sessions) == 1
             return finding_of(failure, begun)
-        if missing := "; ".join(self._broken_engines.values()):
-            reason = f"the checks that could run passed, but not all could: {missing}"
-            return Finding(Cause.PARTLY_PASSED, reason, begun)
-        return Finding(Cause.PASSED, None, begun)
+        return passed(begun, self._broken_engines)
 
     def _write(self, check: Check, offset: int, pattern: worker.Pattern) -> None:
         """Reads have passed by now, so one can judge the write, and the owner need not."""

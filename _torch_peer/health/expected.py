@@ -69,12 +69,7 @@ def _gpus(actual: Topology, expected: Topology, partners: dict[int, int]) -> Ite
         where = f"; missing: {', '.join(filter(None, gone))}" if partners and any(gone) else ""
         evidence = f"there are {ours} devices, and {theirs} devices are expected{where}"
         extra = tuple(d.index for d in actual.devices if partners and d.index not in partners)
-        yield NodeFinding(
-            "unexpected_gpus",
-            evidence,
-            f"look for a mask; {_REMEDY}",
-            extra,
-        )
+        yield NodeFinding("unexpected_gpus", evidence, f"look for a mask; {_REMEDY}", extra)
     for index, partner in partners.items():
         name, wanted = actual.devices[index].name, expected.devices[partner].name
         if name and wanted and name != wanted:

@@ -14,7 +14,6 @@ import resource
 import sys
 from typing import Any
 
-PR_SET_PDEATHSIG, SIGKILL = 1, 9
 M_TOP_PAD = -2
 
 
@@ -36,11 +35,7 @@ def _function(module: str, name: str) -> Any:
 
 
 def _stand_alone(parent: int, dependencies: list[str]) -> None:
-    # A helper stuck in the driver would never notice that its socket has closed.
     libc = ctypes.CDLL(None)
-    libc.prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(SIGKILL))
-    if os.getppid() != parent:
-        os._exit(1)
     if hasattr(libc, "mallopt"):  # or each test's buffers are mapped and faulted in afresh
         libc.mallopt(M_TOP_PAD, 4 << 20)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is a result, and a dump is slow
@@ -51,6 +46,12 @@ def _stand_alone(parent: int, dependencies: list[str]) -> None:
     sys.path[:] = [os.path.dirname(os.path.dirname(here))]
     __import__("_torch_peer")
     sys.path[:] = path + dependencies
+
+    from _torch_peer.fork import die_with_parent
+
+    die_with_parent()  # one that is stuck in the driver would never see its socket close
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def _serve(is_verbose: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Generator
 from typing import Any, NamedTuple
 
 from ..arguments import Pair
-from ..errors import DriverError, ErrorKind, PeerError, WrongBytesError
+from ..errors import ErrorKind, PeerError, WrongBytesError, kind_of
 from ..vendor import TransferSetUp
 from ..verdicts import LARGE_CHECK
 from ..verify.probe import Batch, Gpu, Step, StepError
@@ -104,7 +104,7 @@ def _finding_of(failure: StepError) -> Finding:
     finding, error = finding_of(failure, (LARGE_CHECK,)), failure.error
     if finding.cause is Cause.WRONG_BYTES:
         return finding._replace(cause=Cause.WRONG_LARGE_BYTES)
-    if isinstance(error, DriverError) and error.kind == ErrorKind.FULL:
+    if kind_of(error) == ErrorKind.FULL:
         # Unlike in the transfer test, the driver may need memory of its own here.
         return Finding(Cause.OBSTRUCTED, f"{failure}: the GPU's memory is full")
     return finding

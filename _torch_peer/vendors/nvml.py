@@ -4,7 +4,6 @@ import ctypes
 import functools
 import itertools
 import operator
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -98,7 +97,7 @@ def session() -> Iterator[None]:
             f"{pynvml.__file__} is too old, so links are unknown: run 'pip uninstall pynvml', "
             "then 'pip install --force-reinstall nvidia-ml-py'"
         )
-        warnings.warn(problem, stacklevel=1)
+        log.warn(problem)
         raise DriverError(problem)
     with unforkable("NVML"):
         required(pynvml.nvmlInit)

@@ -13,6 +13,7 @@ from ..errors import (
     NoHelperError,
     PeerError,
     StalledError,
+    kind_of,
 )
 from ..helper import process
 from ..vendor import Changes, Vendor
@@ -30,6 +31,18 @@ class Step(NamedTuple):
     call: process.Call
     pace: Pace = Pace.SLOW
     crosses_link: bool = False
+
+
+def preparation(
+    slot: int, vendor: Vendor, key: str, sizes: Sequence[int], may_take_exclusive: bool = False
+) -> Step:
+    """Gives a GPU its context, and a buffer of the first size that fits."""
+    call = worker.prepare, (slot, vendor.name, key, sizes, may_take_exclusive)
+    return Step(f"preparing GPU {key}", call, Pace.START)
+
+
+def engine_trial(slot: int, key: str, engine: str, pace: Pace = Pace.SLOW) -> Step:
+    return Step(f"trying a {engine} within GPU {key}", (worker.try_engine, (slot, engine)), pace)
 
 
 @dataclass
@@ -113,8 +126,7 @@ class Probe(Generic[Result]):
         self._deadline = request.deadline
         self._gpus = []
         for slot, key in enumerate(keys):
-            arguments = slot, vendor.name, key, needs.buffer_sizes, request.may_take_exclusive
-            step = Step(f"preparing GPU {key}", (worker.prepare, arguments), Pace.START)
+            step = preparation(slot, vendor, key, needs.buffer_sizes, request.may_take_exclusive)
             self._gpus.append(Gpu(slot, key, step, environments[slot]))
         self._pending: dict[Pair, None] = {}
         self._suspect: set[Pair] = set()
@@ -212,15 +224,13 @@ class Probe(Generic[Result]):
         """Whether an engine works within the GPU. It raises if the GPU is of no use at all."""
         # The copy checks must keep enough time if the kernel's compiler sticks.
         pace = Pace.OPTIONAL if engine == "kernel" else Pace.SLOW
-        call = worker.try_engine, (gpu.slot, engine)
-        step = Step(f"trying a {engine} within GPU {gpu.key}", call, pace)
         try:
-            (seconds,) = yield Batch(gpu, [step])
+            (seconds,) = yield Batch(gpu, [engine_trial(gpu.slot, gpu.key, engine, pace)])
         except StepError as failure:
             error = failure.error
             gpu.broken_engines[engine] = str(failure)
             # A loss under our own kernel may be that kernel's doing. If not, it will show again.
-            is_lost = engine != "kernel" and getattr(error, "kind", None) == ErrorKind.LOST
+            is_lost = engine != "kernel" and kind_of(error) == ErrorKind.LOST
             none_left = len(gpu.broken_engines) == len(self._needs.engines)
             if is_lost or none_left or isinstance(error, DeadlineError):
                 raise

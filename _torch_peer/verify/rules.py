@@ -17,13 +17,13 @@ from typing import NamedTuple, TypeVar
 from ..deadline import Deadline, check_timeout
 from ..errors import (
     DeadlineError,
-    DriverError,
     ErrorKind,
     HelperKilledError,
     NoHelperError,
     PeerError,
     StalledError,
     WrongBytesError,
+    kind_of,
 )
 from ..log import warn
 from ..verdicts import LARGE_CHECK, Status, Verdict
@@ -152,6 +152,8 @@ class Remedies(NamedTuple):
 BY_ARGUMENT = Remedies("raise the timeout", "pass refresh=True")
 BY_VARIABLE = Remedies(f"raise {TIMEOUT_VARIABLE}", "run 'torch-peer --verify'")
 BY_FLAG = Remedies("raise --timeout", None)
+#: For a function that takes a timeout, and has no `refresh`.
+BY_TIMEOUT_ARGUMENT = BY_VARIABLE._replace(more_time=BY_ARGUMENT.more_time)
 
 
 class Request(NamedTuple):
@@ -211,7 +213,7 @@ def patience(pace: Pace, timeout: float, own_transfer: float = 0.0) -> float:
 
 def cause_of(error: PeerError, crosses_link: bool) -> Cause:
     """What the failure of a step shows."""
-    kind = error.kind if isinstance(error, DriverError) else ErrorKind.OTHER
+    kind = kind_of(error)
     if isinstance(error, DeadlineError):
         return Cause.OUT_OF_TIME
     if isinstance(error, NoHelperError):
@@ -227,6 +229,15 @@ def cause_of(error: PeerError, crosses_link: bool) -> Cause:
     if is_elsewhere or not crosses_link:
         return Cause.OBSTRUCTED
     return Cause.HUNG if isinstance(error, StalledError) else Cause.LINK_ERROR
+
+
+def passed(checks: tuple[str, ...], broken_engines: Mapping[str, str]) -> Finding:
+    """Of a pair whose checks all passed. `broken_engines` says why others could not run."""
+    if not broken_engines:
+        return Finding(Cause.PASSED, None, checks)
+    missing = "; ".join(broken_engines.values())
+    reason = f"the checks that could run passed, but not all could: {missing}"
+    return Finding(Cause.PARTLY_PASSED, reason, checks)
 
 
 def after_test(findings: Mapping[AnyPair, Finding], began: float) -> dict[AnyPair, Finding]:

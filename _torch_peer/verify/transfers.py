@@ -9,7 +9,7 @@ from ..errors import DriverError, ErrorKind, StalledError, WrongBytesError
 from ..vendor import TransferSetUp
 from . import worker
 from .probe import Batch, Gpu, Step, StepError
-from .rules import Cause, Finding, Pace, cause_of
+from .rules import Cause, Finding, Pace, cause_of, passed
 
 CHECK_BYTES = 64 * 1024
 
@@ -81,10 +81,8 @@ class TransferTest:
             if not isinstance(failure.error, WrongBytesError):
                 return _is_refusal(failure, begun)
         else:
-            missing = "; ".join(accessor.broken_engines.values())
-            reason = f"the checks that could run passed, but not all could: {missing}"
-            passed = Finding(Cause.PASSED, None, plan[-1].checks)
-            yield passed._replace(cause=Cause.PARTLY_PASSED, reason=reason) if missing else passed
+            yield passed(plan[-1].checks, accessor.broken_engines)
+
         # The finding stands, whatever becomes of our own clean-up.
         release = Step(
             "releasing the owner's memory", (worker.unmap_peer, (accessor.slot,)), Pace.QUICK

@@ -1,5 +1,4 @@
 // libcuda: memory that is created and mapped apart, and its handles for the fabric.
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -96,7 +95,8 @@ SIM_API int cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
     }
     check_room(device, size);
     PhysicalMemory memory{device, properties->requestedHandleTypes, size};
-    if (memory.handle_types & CU_MEM_HANDLE_TYPE_FABRIC) memory.file = new_memory_file(size);
+    if (memory.handle_types & CU_MEM_HANDLE_TYPE_FABRIC)
+      memory.file = new_memory_file(size, CUDA_ERROR_OUT_OF_MEMORY);
     *handle = add_physical(memory);
   });
 }
@@ -138,7 +138,7 @@ SIM_API int cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle,
       const int owner = owner_of(shared);
       require(owner < 0 || machine().link(index, owner).fault != "ipc_refused",
               CUDA_ERROR_MAP_FAILED);
-      const int file = open_memory_file(shared.exporter, shared.file);
+      const int file = open_memory_file(shared.exporter, shared.file, CUDA_ERROR_INVALID_HANDLE);
       if (shared.exporter != getpid()) log_event("fabric_imported", index, owner);
       return void(*handle = add_physical({owner < 0 ? index : owner, type, shared.size, file}));
     }

@@ -1,6 +1,5 @@
 // libcuda: plain and pooled device memory, and sharing it between processes.
 // Device memory is host memory; a device pointer is its address.
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -32,7 +31,7 @@ CUdeviceptr add_block(Block block) {
 
 CUdeviceptr allocate(Block::Kind kind, int device, std::size_t size) {
   check_room(device, size);
-  return add_block({kind, size, device, device, new_memory_file(size)});
+  return add_block({kind, size, device, device, new_memory_file(size, CUDA_ERROR_OUT_OF_MEMORY)});
 }
 
 int release(const char* function, CUdeviceptr address, std::initializer_list<Block::Kind> kinds) {
@@ -48,19 +47,6 @@ ino_t inode_of(int file) {
 }
 
 }  // namespace
-
-int new_memory_file(std::size_t size) {
-  const int file = memfd_create("simulated-gpu-memory", MFD_CLOEXEC);
-  require(file >= 0 && ftruncate(file, static_cast<off_t>(size)) == 0, CUDA_ERROR_OUT_OF_MEMORY);
-  return file;
-}
-
-int open_memory_file(pid_t exporter, int number) {
-  const std::string path = "/proc/" + std::to_string(exporter) + "/fd/" + std::to_string(number);
-  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  require(file >= 0, CUDA_ERROR_INVALID_HANDLE);
-  return file;
-}
 
 void check_room(int device, std::size_t size) {
   require(size > 0, CUDA_ERROR_INVALID_VALUE);
@@ -152,7 +138,7 @@ SIM_API int cuIpcOpenMemHandle_v2(CUdeviceptr* address, CUipcMemHandle in, unsig
       require(link.fault != "ipc_refused", CUDA_ERROR_MAP_FAILED);
       check_room_for_peer(context, *owner);
     }
-    const int file = open_memory_file(handle.exporter, handle.file);
+    const int file = open_memory_file(handle.exporter, handle.file, CUDA_ERROR_INVALID_HANDLE);
     // A context that opens a handle again gets the same address, and must close it as often.
     for (auto& [start, block] : state().blocks) {
       if (block.holder != context.device || inode_of(block.file) != inode_of(file)) continue;

@@ -79,9 +79,6 @@ void check_room(int device, std::size_t size);
 Block& block_at(CUdeviceptr address, std::initializer_list<Block::Kind> kinds);
 void set_readers(std::set<int>& readers, int owner, const CUmemAccessDesc* grants,
                  std::size_t count);
-// An anonymous file, which another process can open and which dies with its users.
-int new_memory_file(std::size_t size);
-int open_memory_file(pid_t exporter, int number);
 PhysicalMemory& physical_at(CUmemGenericAllocationHandle handle);
 CUmemGenericAllocationHandle add_physical(PhysicalMemory memory);
 

@@ -158,9 +158,7 @@ SIM_API int hipDeviceGetName(char* name, int size, int ordinal) {
 
 SIM_API int hipDeviceGetPCIBusId(char* text, int size, int ordinal) {
   return on_ordinal(__func__, ordinal, [&] {
-    const long pci = machine().devices[hip_device_at(ordinal)].pci;
-    std::snprintf(text, size, "%04lx:%02lx:%02lx.%lx", pci >> 16, pci >> 8 & 0xff, pci >> 3 & 0x1f,
-                  pci & 7);
+    std::snprintf(text, size, "%s", pci_text(hip_device_at(ordinal)).c_str());
   });
 }
 

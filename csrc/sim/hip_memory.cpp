@@ -1,5 +1,4 @@
 // HIP: device memory, IPC, copies, streams and events, and a model of hiprtc and of one kernel.
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -82,8 +81,7 @@ SIM_API int hipMalloc(void** address, std::size_t size) {
     *address = nullptr;
     if (size == 0) return;
     if (used.insert(device).second) pay_for_context(device);
-    const int file = memfd_create("simulated-gpu-memory", MFD_CLOEXEC);
-    require(file >= 0 && ftruncate(file, static_cast<off_t>(size)) == 0, hipErrorOutOfMemory);
+    const int file = new_memory_file(size, hipErrorOutOfMemory);
     const auto& enabled = hip_state().enabled;
     const bool has_peer = std::any_of(enabled.begin(), enabled.end(),
                                       [&](auto pair) { return pair.second == device; });
@@ -119,10 +117,7 @@ SIM_API int hipIpcOpenMemHandle(void** address, hipIpcMemHandle_t in, unsigned f
       require(!is_mapped || machine().link(other, handle.owner).access,
               hipErrorInvalidDevicePointer);
     }
-    const std::string path =
-        "/proc/" + std::to_string(handle.exporter) + "/fd/" + std::to_string(handle.file);
-    const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
-    require(file >= 0, hipErrorInvalidDevicePointer);
+    const int file = open_memory_file(handle.exporter, handle.file, hipErrorInvalidDevicePointer);
     *address = add_block({handle.size, handle.owner, file, device, false});
     log_event("ipc_opened", device, handle.owner);
   });

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -69,6 +70,19 @@ std::set<int> peers_of_other_processes(int device) {
     if (peer != device && (is_held(device, peer) || is_held(peer, device))) peers.insert(peer);
   }
   return peers;
+}
+
+int new_memory_file(std::size_t size, int error) {
+  const int file = memfd_create("simulated-gpu-memory", MFD_CLOEXEC);
+  require(file >= 0 && ftruncate(file, static_cast<off_t>(size)) == 0, error);
+  return file;
+}
+
+int open_memory_file(pid_t exporter, int number, int error) {
+  const std::string path = "/proc/" + std::to_string(exporter) + "/fd/" + std::to_string(number);
+  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  require(file >= 0, error);
+  return file;
 }
 
 void note_fatal_fault(int device) {

@@ -1,6 +1,8 @@
 // What the kernel driver keeps for all processes of the simulated host.
 #pragma once
 
+#include <sys/types.h>
+
 #include <set>
 
 namespace torch_peer::sim {
@@ -17,6 +19,11 @@ void release_exclusive(int device);
 // The peers that this process has connected a GPU to, and its connections either way in others.
 void publish_peers(int device, const std::set<int>& peers);
 std::set<int> peers_of_other_processes(int device);
+
+// Device memory is an anonymous file, which another process can open and which dies with its
+// users. Each fails with `error`.
+int new_memory_file(std::size_t size, int error);
+int open_memory_file(pid_t exporter, int number, int error);
 
 // Under MPS, one client's fatal fault spoils every context that the GPU has at that time.
 void note_fatal_fault(int device);

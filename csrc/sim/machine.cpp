@@ -163,6 +163,14 @@ std::string uuid_text(const Uuid& uuid) {
   return text;
 }
 
+std::string pci_text(int device) {
+  const long pci = machine().devices[device].pci;
+  char text[32];
+  std::snprintf(text, sizeof text, "%04lx:%02lx:%02lx.%lx", pci >> 16, pci >> 8 & 0xff,
+                pci >> 3 & 0x1f, pci & 7);
+  return text;
+}
+
 std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> parts;
   std::istringstream in(text);

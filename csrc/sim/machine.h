@@ -73,6 +73,8 @@ bool always_fails(const char* function, int device, int error);
 void sleep_ms(int milliseconds);
 
 std::string uuid_text(const Uuid& uuid);
+// As sysfs spells it.
+std::string pci_text(int device);
 std::vector<std::string> split(const std::string& text, char separator);
 
 enum class Engine { kCopy, kKernel };

@@ -1,6 +1,5 @@
 // libnvidia-ml: what frameworks read about the driver and one GPU, apart from its links.
 #include <climits>
-#include <cstdio>
 #include <fstream>
 
 #include "cuda_api.h"
@@ -11,10 +10,7 @@ namespace {
 
 // From the simulation's sysfs, so that the two agree.
 std::string card_file(Gpu gpu, const char* name) {
-  const long pci = machine().devices[physical(gpu)].pci;
-  char address[32];
-  std::snprintf(address, sizeof address, "%04lx:%02lx:%02lx.%lx", pci >> 16, pci >> 8 & 0xff,
-                pci >> 3 & 0x1f, pci & 7);
+  const std::string address = pci_text(physical(gpu));
   std::string text;
   std::getline(std::ifstream(machine().folder + "/sys/bus/pci/devices/" + address + "/" + name),
                text);

@@ -1,11 +1,9 @@
 """The plug-in of the second pytest."""
 
-import ctypes
 import gc
 import importlib
 import os
 import pickle
-import signal
 import sys
 import traceback
 import warnings
@@ -15,10 +13,10 @@ from typing import Any, NoReturn
 
 import pytest
 
+from ...fork import die_with_parent
 from .. import stand_ins
 from . import Job
 
-_PR_SET_PDEATHSIG = 1
 # The first pytest selects, distributes, debugs and reports.
 _OPTIONS: dict[str, Any] = {
     "deselect": None,
@@ -47,16 +45,12 @@ def mark_of(item: pytest.Item) -> str | None:
     return repr(mark) if hasattr(item, "callspec") and mark in item.callspec.marks else None
 
 
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-
-
 class Server:
     NAME = "peer_machine_server"
 
     def __init__(self, socket_number: int) -> None:
         self.__name__ = self.NAME  # pytest registers it by this
-        _die_with_parent()
+        die_with_parent()
         os.set_inheritable(socket_number, False)
         self._client = Connection(socket_number)
         self._job: Job | None = None
@@ -89,7 +83,7 @@ class Server:
         gc.freeze()  # or a collection visits, and so copies, all of torch
         if (child := os.fork()) == 0:
             os.setsid()
-            _die_with_parent()
+            die_with_parent()
             return self._become_child(job)
         self._client.send((child, True))
         self._client.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
