@@ -2,38 +2,39 @@
 
 import itertools
 import os
-import warnings
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import agreed, on_ranks, outcome
-from support import events, link, shipped, simulate, simulated
+from support import change_machine, events, link, shipped, simulate, simulated, with_warnings
 
 from _torch_peer.group.domains import IMPORT_CHECK, MAX_STARS, Domains
 from _torch_peer.verify.rules import Cause, Finding
-from torch_peer import PeerWarning
 
 PASSED = Finding(Cause.PASSED, None, (IMPORT_CHECK, "copy_read"))
 REFUSED = Finding(Cause.LINK_ERROR, "refused", (IMPORT_CHECK,))
 CORRUPT = Finding(Cause.WRONG_BYTES, "wrong", (IMPORT_CHECK, "copy_read"))
 
 
+def half(number, *links, trait=None, **simulation):
+    """A rack's four GPUs, of which this host or pod sees two. GPU 3 may have a trait."""
+    hidden = dict.fromkeys([0, 1] if number else [2, 3], "hidden")
+    return shipped("gb200", *links, traits=({3: trait} if trait else {}) | hidden, **simulation)
+
+
 def halves(*links, same_host=False, domains=(0, 0), trait=None, calls=(), **options):
-    """Four ranks of one rack, two to a host or pod. Each sees only its own half of the GPUs."""
+    """The outcome for four ranks, two in each half."""
 
     def rank_main(rank):
-        hidden = dict.fromkeys([2, 3] if rank < 2 else [0, 1], "hidden")
-        traits = ({3: trait} if trait else {}) | hidden
         simulate(
-            shipped("gb200", *links, traits=traits, imex_domain=domains[rank // 2], calls=calls),
+            half(rank // 2, *links, trait=trait, imex_domain=domains[rank // 2], calls=calls),
             TORCH_PEER_HOST_ID="one" if same_host else str(rank // 2),
         )
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", PeerWarning)
-            result = outcome(device=rank % 2, **{"verify": True, **options})
+        arguments = {"device": rank % 2, "verify": True, **options}
+        result, warned = with_warnings(lambda: outcome(**arguments))
         assert events("context_created", os.getpid()) == []
-        return result | {"warnings": [str(w.message) for w in caught]}
+        return result | {"warnings": warned}
 
     return agreed(4, rank_main)
 
@@ -91,10 +92,39 @@ def test_imports_grow_with_the_ranks():
     assert on_ranks(5, rank_main) == [(True, 2)] * 5
 
 
+@simulated
+@pytest.mark.slow
+def test_a_fault_stands_in_later_jobs_until_its_check_passes():
+    hosts = []
+    for host in (0, 1):
+        simulate(half(host), TORCH_PEER_HOST_ID=str(host))
+        hosts.append(dict(os.environ))
+
+    def job(*links, **changes):
+        for host, environment in enumerate(hosts):
+            os.environ.update(environment)
+            change_machine(half(host, *links, **changes))
+
+        def rank_main(rank):
+            os.environ.update(hosts[rank // 2])
+            return with_warnings(lambda: outcome(device=rank % 2, verify=True))[0]
+
+        return agreed(4, rank_main)
+
+    assert not job(*(link(3, owner, fault="dropped_kernel_stores") for owner in (0, 1)))[
+        "all_peers"
+    ]
+    for untested in {"trait": "busy"}, {"calls": [{"function": "cuModuleLoadData", "error": 221}]}:
+        result = job(**untested)
+        assert result["islands"] == [[0, 1, 2], [3]]
+        assert "rank 3 failed an earlier fabric test" in result["reason"][0][3]
+    assert job()["all_peers"] and job(trait="busy")["all_peers"]
+
+
 def settle(domain_of_pod, pod_size, bad=None):
     """Each rank's standing and the number of visits, where a visit's result follows from these."""
     pods = [range(n * pod_size, (n + 1) * pod_size) for n in range(len(domain_of_pod))]
-    domains, visits = Domains(pods, {}), 0
+    domains, visits = Domains(pods, {}, {}), 0
 
     def result(a, b):
         if domain_of_pod[a // pod_size] != domain_of_pod[b // pod_size]:
@@ -107,8 +137,16 @@ def settle(domain_of_pod, pod_size, bad=None):
     return [domains.standing(rank) for pod in pods for rank in pod], visits
 
 
+def test_an_earlier_fault_ends_with_its_own_check_though_others_cannot_run():
+    domains = Domains([[0], [1]], {}, {0: CORRUPT})
+    assert domains.standing(0).fault is CORRUPT
+    for pairs in domains.turns():
+        domains.record(dict.fromkeys(pairs, PASSED._replace(cause=Cause.PARTLY_PASSED)))
+    assert domains.standing(0).domain == [0, 1]
+
+
 def test_two_bad_accessors_are_not_excused_by_their_common_owner():
-    domains = Domains([[0], [1], [2], [3]], {})
+    domains = Domains([[0], [1], [2], [3]], {}, {})
     for pairs in domains.turns():
         domains.record({(a, b): CORRUPT if a in (0, 2) else PASSED for a, b in pairs})
     assert domains.standing(0).problem and domains.standing(2).problem

@@ -75,6 +75,7 @@ class _Call:
         self._near: dict[int, Member] = {}
         self._on_fabric: list[int] = []
         self._row: Row = {}
+        self._evidence: Evidence | None = None
         self._standing: Standing | None = None
 
     def steps(self) -> tuple[list[Summary], list[Summary]]:
@@ -122,10 +123,11 @@ class _Call:
         """Returns whether there is a fabric to think about."""
         self._look_around()
         known: dict[KeyPair, Finding] = {}
-        if evidence := self._evidence():
+        if isinstance(backend := self._backend, NativeBackend):
+            self._evidence = Background(lambda: evidence_for(backend)).result(self._round.last_wait)
             # The tester may not know of a fault that this rank could not write to the cache.
             keys = {member.key for member in self._near.values()}
-            known = evidence.faults_among(keys, self._deadline)
+            known = self._evidence.faults_among(keys, self._deadline)
         faults = [(*pair, finding) for pair, finding in known.items()]
         self._round.post(f"claims {self._me.host}", [self._row, faults])
         if self._me.fabric:
@@ -137,7 +139,8 @@ class _Call:
     def _test_fabric(self) -> None:
         # The test within each host keeps the other half, and whatever this one leaves.
         deadline = Deadline(self._deadline.left() / 2)
-        with closing(FabricTest(self._round, self._rank, self._me, deadline)) as test:
+        test = FabricTest(self._round, self._rank, self._me, self._evidence, deadline)
+        with closing(test):
             is_going = any(self._round.all_gather(test.offer).distinct)
             while is_going:
                 is_going = any(self._round.all_gather(test.take_turn).distinct)
@@ -205,14 +208,8 @@ class _Call:
             reason = reason and reason.replace(f"GPU {member.key}", f"local rank {position}'s GPU")
         return finding._replace(reason=reason)
 
-    def _evidence(self) -> Evidence | None:
-        backend = self._backend
-        if not isinstance(backend, NativeBackend):
-            return None
-        return Background(lambda: evidence_for(backend)).result(self._round.last_wait)
-
     def _learn(self, entries: Sequence[Any]) -> dict[KeyPair, Finding]:
         findings = [((a, b), Finding.from_json(fields)) for a, b, fields in entries]
-        if evidence := self._evidence():
-            evidence.merge(findings)
+        if self._evidence:
+            self._evidence.merge(findings)
         return dict(findings)

@@ -27,14 +27,21 @@ class Standing(NamedTuple):
     doubt: Finding | None = None
     #: A refusal, if the fabric has several domains.
     split: str | None = None
+    #: What it is at fault for.
+    fault: Finding | None = None
 
 
 class Domains:
     """Every rank of the fabric keeps one, and gives it the same results."""
 
-    def __init__(self, pods: Sequence[Sequence[int]], obstacles: Mapping[int, Finding]) -> None:
+    def __init__(
+        self,
+        pods: Sequence[Sequence[int]],
+        obstacles: Mapping[int, Finding],
+        earlier_faults: Mapping[int, Finding],
+    ) -> None:
         """`obstacles` are the ranks that have no memory to offer."""
-        self._obstacles = obstacles
+        self._obstacles, self._earlier_faults = obstacles, earlier_faults
         self._pod_of = {rank: number for number, pod in enumerate(pods) for rank in pod}
         ready = ([rank for rank in pod if rank not in obstacles] for pod in pods)
         self._ready = {number: ranks for number, ranks in enumerate(ready) if ranks}
@@ -74,8 +81,9 @@ class Domains:
     def standing(self, rank: int) -> Standing:
         refusals = self._refusals()
         at_fault = self._at_fault(refusals)
-        if rank in at_fault:
-            return Standing((), f"failed the fabric test: {at_fault[rank].reason}")
+        if fault := at_fault.get(rank):
+            test = "an earlier" if fault is self._earlier_faults.get(rank) else "the"
+            return Standing((), f"failed {test} fabric test: {fault.reason}", fault=fault)
         pieces = {other: self._piece(pod) for other, pod in self._pod_of.items()}
         # Once some imports are refused, only those that worked join two pods.
         domain = [other for other in pieces if not refusals or pieces[other] == pieces[rank]]
@@ -116,7 +124,17 @@ class Domains:
         for pair, finding in faults.items():
             for rank in [end[1] for end in enumerate(pair) if end not in passed] or pair:
                 at_fault.setdefault(rank, finding)
-        return at_fault
+        earlier = {r: f for r, f in self._earlier_faults.items() if not self._has_mended(r, f)}
+        return earlier | at_fault
+
+    def _has_mended(self, rank: int, fault: Finding) -> bool:
+        """Whether it has passed the check that failed, both as accessor and as owner."""
+        passes = (
+            pair
+            for pair, finding in self._results.items()
+            if finding.cause in _PASSES and set(finding.checks).issuperset(fault.checks[-1:])
+        )
+        return len({pair.index(rank) for pair in passes if rank in pair}) == 2
 
     def _doubt(self, rank: int, is_joined: bool) -> Finding | None:
         """None if it has wholly passed both as accessor and as owner."""

@@ -10,6 +10,7 @@ from ..arguments import Pair
 from ..deadline import Deadline
 from ..errors import DriverError, HelperDiedError, HelperKilledError, WrongBytesError
 from ..verify import worker
+from ..verify.evidence import Evidence
 from ..verify.probe import Step, StepError, engine_trial, preparation
 from ..verify.rules import Cause, Finding, Pace, passed
 from ..verify.session import Session
@@ -28,8 +29,14 @@ _OWNER_GONE = Finding(Cause.OBSTRUCTED, "the helper process of its partner had e
 class FabricTest:
     """`offer` and `take_turn` are actions of steps. They return whether a step must follow."""
 
-    def __init__(self, current: Round, rank: int, me: Member, deadline: Deadline) -> None:
+    def __init__(
+        self, current: Round, rank: int, me: Member, evidence: Evidence | None, deadline: Deadline
+    ) -> None:
         self._round, self._rank, self._me, self._deadline = current, rank, me, deadline
+        self._evidence = evidence
+        # Its partners differ from group to group, so evidence is of the GPU with its whole fabric.
+        self._with_fabric = me.key, f"fabric {me.fabric}"
+        self._earlier_fault: Finding | None = None
         #: The first holds the memory that it offers. The last visits, until something spoils it.
         self._sessions: list[Session] = []
         self._is_spoilt = self._is_offer_gone = False
@@ -49,14 +56,17 @@ class FabricTest:
         if len(pods) < 2:
             return False
         self._pods = list(pods.values())
+        self._earlier_fault = self._recall()
+        offer: dict[str, Any] = {"fault": self._earlier_fault} if self._earlier_fault else {}
         try:
             self._start_helper()
             pattern = _new_pattern(CHECK_BYTES)
             export = worker.offer_to_fabric, (_SLOT, pattern)
             handle = self._run(Step(f"exporting memory of GPU {self._me.key}", export))
-            self._post("offers", {"handle": handle.hex(), "pattern": pattern})
+            offer |= {"handle": handle.hex(), "pattern": pattern}
         except StepError as failure:
-            self._post("offers", {"obstacle": finding_of(failure)})
+            offer["obstacle"] = finding_of(failure)
+        self._post("offers", offer)
         return True
 
     def take_turn(self) -> bool:
@@ -69,6 +79,7 @@ class FabricTest:
         pairs = next(self._turns, None)
         if pairs is None:
             self.standing = self._domains.standing(self._rank)
+            self._remember(self.standing.fault)
             return False
         self._turn += 1
         owners = [owner for accessor, owner in pairs if accessor == self._rank]
@@ -80,6 +91,18 @@ class FabricTest:
     def close(self) -> None:
         for session in self._sessions:
             session.close()
+
+    def _recall(self) -> Finding | None:
+        if not self._evidence:
+            return None
+        self._evidence.load(self._deadline)
+        faults = self._evidence.faults_among(set(self._with_fabric), self._deadline)
+        return faults.get(self._with_fabric)
+
+    def _remember(self, fault: Finding | None) -> None:
+        if self._evidence and fault != self._earlier_fault:
+            self._evidence.record({self._with_fabric: fault or Finding(Cause.PASSED)})
+            self._evidence.save(self._round.last_wait)
 
     def _post(self, board: str, value: Any) -> None:
         self._round.post(f"{board} {self._me.fabric}", value)
@@ -107,12 +130,15 @@ class FabricTest:
 
     def _read_offers(self) -> None:
         self._offers = self._read("offers")
-        obstacles = {
-            rank: Finding.from_json(offer["obstacle"])
-            for rank, offer in self._offers.items()
-            if "obstacle" in offer
-        }
-        self._domains = Domains(self._pods, obstacles)
+        obstacles, faults = (
+            {
+                r: Finding.from_json(offer[name])
+                for r, offer in self._offers.items()
+                if name in offer
+            }
+            for name in ("obstacle", "fault")
+        )
+        self._domains = Domains(self._pods, obstacles, faults)
         self._turns = self._domains.turns()
 
     def _read_results(self) -> None:
