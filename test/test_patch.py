@@ -1,3 +1,5 @@
+import copy
+import pickle
 import sys
 
 import pytest
@@ -29,6 +31,14 @@ def test_patching_routes_each_module_and_is_undone():
         with pytest.raises(torch_peer.PeerError, match="no xpu device"):
             torch.xpu.can_device_access_peer(0, 1)
     assert state() == before and not hasattr(torch.accelerator, NAME)
+
+
+def test_the_patched_functions_are_pickled_by_name():
+    own = torch.cuda.can_device_access_peer
+    with patch_torch():
+        assert pickle.loads(pickle.dumps(state())) == copy.deepcopy(state()) == state()
+        sent = pickle.dumps(torch.cuda.can_device_access_peer)
+    assert pickle.loads(sent) is own
 
 
 def test_the_xpu_function_keeps_its_keyword():

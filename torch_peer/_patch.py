@@ -1,6 +1,7 @@
 """Routes torch's own peer queries through torch_peer."""
 
 import functools
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -122,7 +123,11 @@ def _routed_for(device_type: str | None) -> "functools.partial[bool]":
 
     # Dynamo looks torch.cuda's function up by name, possibly after the patch, and refuses to
     # trace whichever function it finds. It looks inside a partial first.
-    return functools.partial(with_warm_path(can_device_access_peer, device_type))
+    routed = functools.partial(with_warm_path(can_device_access_peer, device_type))
+    # Pickled by its name, as torch's own is. Ray and multiprocessing send it to their workers.
+    by_name = pkgutil.resolve_name, (f"torch.{device_type or 'accelerator'}:{NAME}",)
+    vars(routed)["__reduce_ex__"] = lambda protocol: by_name
+    return routed
 
 
 def _claimed_and_permitted(devices: Sequence[object], device_type: object) -> bool:
