@@ -19,6 +19,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def torchrun_command(port, *options):
+    """Its ranks all import torch at once, which must not starve the tests that have deadlines."""
+    launcher = "nice", "-n", "5", sys.executable, "-m", "torch.distributed.run"
+    return *launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *options
+
+
 def on_ranks(size, function, backend="gloo"):
     """Forked ranks, which start in a fraction of the time that torchrun's take."""
     from support import Fork, scratch

@@ -8,7 +8,7 @@ import textwrap
 
 import frameworks as worker
 import pytest
-from ranks import free_port
+from ranks import free_port, torchrun_command
 from support import ROOT, case, cli, events, python, run, scratch, simulate, simulated
 
 pytestmark = simulated
@@ -82,8 +82,7 @@ def under_torchrun(frameworks, framework, machine, value):
     """Whether each of four ranks keeps its custom all-reduce, in the world and in its half."""
     folder = scratch()
     simulate(machine, PYTHONPATH=str(frameworks), HOME=str(scratch()), TORCH_PEER_PATCH=value)
-    launch = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"
-    launch += "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    launch = torchrun_command(free_port(), "--nproc-per-node=4")
     done = run(
         *launch, worker.__file__, framework, folder, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     )

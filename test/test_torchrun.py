@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 import ranks
@@ -17,10 +16,8 @@ def torchrun(hosts, per_host, plan):
     folder, port, nodes = scratch(), ranks.free_port(), []
     for number, (machine, environment) in enumerate(hosts):
         simulate(machine, TORCH_PEER_HOST_ID=f"host-{number}", **environment)
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(hosts)}"]
-        command += [f"--node-rank={number}", f"--nproc-per-node={per_host}"]
-        command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        command += [ranks.__file__, json.dumps(plan), folder]
+        shape = f"--nnodes={len(hosts)}", f"--node-rank={number}", f"--nproc-per-node={per_host}"
+        command = *ranks.torchrun_command(port, *shape), ranks.__file__, json.dumps(plan), folder
         nodes.append(subprocess.Popen(command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}))
     assert [node.wait() for node in nodes] == [0] * len(hosts)
     by_rank = [json.loads(path.read_text()) for path in sorted(folder.iterdir())]
