@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import torch_peer
 from benchmarks.harness import call_on, nvswitch_machine, report
@@ -37,9 +38,9 @@ def ours() -> dict[str, float]:
         assert torch_peer.verify_peer_access().ok
         print(time.perf_counter() - start)
     """
-    cached = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)]
+    cached = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)]
     extra = len(helpers() - started) - len(cached)
-    return {"cold": cold, "contexts": created, "cached": sorted(cached)[1], "started": extra}
+    return {"cold": cold, "contexts": created, "cached": median(cached), "started": extra}
 
 
 def peak_memory() -> int:

@@ -65,11 +65,12 @@ class Cache:
     def read(self) -> list[Entry]:
         try:
             with open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                stored = json.loads(file.read(_MAX_BYTES)) if _is_private(file.fileno()) else {}
-            if stored["digest"] != _digest([self._scope, stored["pairs"]]):
+                text = file.read(_MAX_BYTES).decode() if _is_private(file.fileno()) else ""
+            pairs = text.partition('"pairs": ')[2][:-1]
+            if text != self._sealed(pairs):
                 return []
-            return [((a, b), Finding.from_json(finding)) for a, b, finding in stored["pairs"]]
-        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+            return [((a, b), Finding.from_json(finding)) for a, b, finding in json.loads(pairs)]
+        except (OSError, ValueError, TypeError, RecursionError):
             return []
 
     def write(self, entries: Iterable[Entry]) -> bool:
@@ -145,9 +146,12 @@ class Cache:
         return True
 
     def _text(self, entries: Iterable[Entry]) -> str:
-        pairs = [[*pair, finding] for pair, finding in entries]
-        # The digest ties them to this scope, and catches damage that leaves valid JSON.
-        return json.dumps({"digest": _digest([self._scope, pairs]), "pairs": pairs})
+        return self._sealed(json.dumps([[*pair, finding] for pair, finding in entries]))
+
+    def _sealed(self, pairs: str) -> str:
+        """The digest ties them to this scope, and catches damage that leaves valid JSON."""
+        digest = hashlib.sha256(f'["{self._scope}", {pairs}]'.encode()).hexdigest()
+        return f'{{"digest": "{digest}", "pairs": {pairs}}}'
 
     def _remove_old_files(self) -> None:
         """Each boot leaves some behind."""

@@ -84,7 +84,8 @@ RULES = {
     Cause.OBSTRUCTED: Rule("inconclusive"),
     Cause.NO_TESTER: Rule("inconclusive", is_shared=False),
 }
-_FAULTS = {cause for cause, rule in RULES.items() if rule.vetoes and rule.lasts}
+_VETOES = {cause for cause, rule in RULES.items() if rule.vetoes}
+_FAULTS = {cause for cause in _VETOES if RULES[cause].lasts}
 
 
 class Finding(NamedTuple):
@@ -275,6 +276,8 @@ def _newest(history: History) -> Finding:
 
 def may_veto(history: History, now: float) -> bool:
     """Whether some request could now be answered no."""
+    if _VETOES.isdisjoint(history):
+        return False
     return _newest(history).cause is Cause.CROWDED_OUT or live_fault(history, now) is not None
 
 
@@ -282,6 +285,8 @@ def standing(history: History, request: Request, now: float, others_hang: bool) 
     """What answers the request without a further test, if anything does."""
     if not history:
         return None
+    if len(history) == 1 and Cause.PASSED in history and not request.refresh:  # the usual case
+        return history[Cause.PASSED]
     fault = live_fault(history, now)
     newest = _newest(history)
     is_news = request.began <= newest.found_at <= now + 1 and not newest.rule.needs_more_time
