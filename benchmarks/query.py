@@ -28,6 +28,15 @@ for entry in entries:
     entry.load()()
 print(time.perf_counter() - start)
 """
+PYTEST_PLUG_IN = """
+import time
+start = time.perf_counter()
+import pytest
+loaded = time.perf_counter()
+import _torch_peer.pytest_plugin
+print((time.perf_counter() - loaded) / (loaded - start))
+"""
+
 IMPORT = """
 import os, time, torch
 def resident():
@@ -97,6 +106,9 @@ def main() -> bool:
     seconds = statistics.median(run_on(machine, SWITCHED_OFF) for _ in range(15))
     figure = f"{seconds * 1e3:.2f} ms"
     met.append(report("entry points, without TORCH_PEER_PATCH", figure, "1 ms", seconds < 1e-3))
+
+    share = statistics.median(run_on(machine, PYTEST_PLUG_IN) for _ in range(15))
+    met.append(report("the pytest plug-in", f"{share:.2%} of 'import pytest'", "1%", share < 0.01))
 
     with tempfile.TemporaryDirectory() as name:
         for number in range(400):
