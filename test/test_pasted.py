@@ -281,6 +281,26 @@ def test_a_table_that_is_cut_anywhere_is_refused_or_read_right(make):
     assert outcomes == {"read", "refused"}
 
 
+@pytest.mark.parametrize("make", [nvidia_machine, amd_machine, intel_machine])
+def test_a_table_that_a_narrow_terminal_has_cut_is_refused_or_has_all_its_links(make):
+    outcomes = set()
+    for seed in range(4):
+        tables, links, devices = make(random.Random(seed), 4)
+        rows = [row for title, table in tables for row in [[title], *table]]
+        for width in range(26, 90):
+            lines = ("".join(cell.strip().ljust(13) for cell in row) for row in rows)
+            titles = (len(row) == 1 for row in rows)
+            text = "".join(f"{n if t else n[:width]}\n" for n, t in zip(lines, titles, strict=True))
+            try:
+                reading = pasted.read(text.encode())
+            except PeerError:
+                reading = None
+            outcomes.add(reading is None)
+            if reading:
+                assert_same(read(text), links, [{}] * len(devices))
+    assert outcomes == {True, False}
+
+
 @pytest.mark.parametrize(
     "extra",
     [

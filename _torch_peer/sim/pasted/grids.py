@@ -161,7 +161,8 @@ def _rows_from(lines: Sequence[Line], start: int, labels: list[str]) -> tuple[li
         row = _as_row(lines[at])
         # After other text, it may be a sentence that starts with a GPU.
         is_due = row and labels[len(rows) : len(rows) + 1] == [row.label]
-        is_within = len(rows) < len(labels) and at == end
+        # A GPU that the header lacks shows that the table is cut on the right.
+        is_within = row and at == end and (len(rows) < len(labels) or row.label not in labels)
         if row and (is_due or is_within or _looks_like_a_row(row)):
             rows.append(row)
             end = at + 1
