@@ -19,8 +19,11 @@ def wrong(where: str, expected: str, value: Any) -> MachineFileError:
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(word[:80], choices, 1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+    spellings = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word[:80].lower(), spellings, 1)
+    return (
+        f"did you mean {spellings[close[0]]!r}?" if close else f"choose from {', '.join(choices)}"
+    )
 
 
 def anything(value: Any, where: str) -> Any:

@@ -287,7 +287,9 @@ def _decode(data: bytes) -> Any:
             f'format must be "{FORMAT}", as in the output of torch-peer --format json'
         )
     # Before the other fields, which a newer version may have changed.
-    version = integer(1, 10**9)(document.get("version"), "version")
+    if "version" not in document:
+        raise MachineFileError(f"version is missing: a new file has {VERSION}")
+    version = integer(1, 10**9)(document["version"], "version")
     if version > VERSION:
         raise MachineFileError(
             f"version is {version}, and this release reads up to {VERSION}: upgrade torch_peer"

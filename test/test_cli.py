@@ -380,6 +380,7 @@ def test_selfcheck_does_not_pass_with_nothing_to_compare():
     ("arguments", "message"),
     [
         ("simulate dgx1", "did you mean 'dgx1-v100'"),
+        ("simulate /dev/null", "/dev/null: it is empty"),
         ("simulate /", "cannot read '/'"),
         ("simulate gb200 --verify", "after '--'"),
         ("simulate gb200 -- no-such-program", "cannot run 'no-such-program'"),
@@ -418,6 +419,7 @@ def test_simulate_returns_the_commands_status_and_cleans_up(tmp_path):
     cli("simulate", "gb200", "--", "sh", "-c", "kill -9 $$", status=137)
 
 
+@pytest.mark.slow
 def test_simulate_passes_on_a_termination():
     command = *MODULE, "simulate", "gb200", "--", "sh", "-c", "echo ready; exec sleep 600"
     with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:

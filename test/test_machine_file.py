@@ -62,6 +62,7 @@ def with_device(**fields):
         (b'{"format": 1, "format": 2}', "'format' appears twice"),
         ([], 'format must be "torch_peer.machine"'),
         ({**healthy(2), "version": 3, "new": 1}, "version is 3.*reads up to 2: upgrade"),
+        ({"format": "torch_peer.machine"}, "version is missing: a new file has 2"),
         ({**healthy(2), "version": "1"}, 'version must be a whole number.*not "1"'),
         ({**healthy(2), "device_type": "npu:0"}, "device_type must be the name of a device type"),
         ({**healthy(2), "vendor": "intel"}, "device_type must be xpu for intel"),

@@ -33,8 +33,7 @@ def resource():
     pytest.param(8, marks=on(machine="hgx-h100")),
     pytest.param(3, marks=on("three.json")),
     pytest.param(2, marks=on("table.txt")),
-    pytest.param(1, marks=on({"format": "torch_peer.machine", "version": 2, "vendor": "nvidia",
-                              "devices": [{"name": "A"}]})),
+    pytest.param(1, marks=on({"vendor": "nvidia", "devices": [{"name": "A"}]})),
 ])
 def test_machines(count, tmp_path, resource):
     assert gpus() == count and resource == os.getpid() and not list(tmp_path.iterdir())
@@ -57,7 +56,8 @@ class TestOutcomes:
     def test_expected(self):
         raise KeyError
 
-@on("gb2000")
+@pytest.mark.xfail
+@on("GB2000")
 def test_unknown(): pass
 
 @pytest.mark.skip
@@ -99,9 +99,10 @@ def test_a_suite_with_no_conftest(tmp_path, options):
         "test_skipped_first": "skipped",
         "test_expected": "skipped",
     }
+    assert "Warning: UserWarning" not in output
     assert len(found) == 15 and len(list(tmp_path.glob("ended-*"))) == 6
-    expected = "assert 4 == 40", "said before failing", "Aborted", "1 xfailed", "of the test's"
-    assert [text for text in (*expected, "'gb2000' is neither") if text not in output] == []
+    expected = "assert 4 == 40", "said before failing", "Aborted", "1 xfailed", "UserWarning: a"
+    assert [text for text in (*expected, "did you mean 'gb200'") if text not in output] == []
 
 
 def test_a_conftest_that_starts_the_driver_gets_each_machine_all_the_same(tmp_path):

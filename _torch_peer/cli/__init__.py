@@ -270,7 +270,11 @@ def _check(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -
 
     known_good = None
     if options.expect is not None:  # not a pasted table, which has no identities to compare
-        known_good = machines.load_file(options.expect, machines.parse).topology
+        try:
+            known_good = machines.load_file(options.expect, machines.parse).topology
+        except MachineFileError as error:
+            hint = "--expect takes a good node's 'torch-peer --format json'"
+            raise MachineFileError(f"{error}\n{hint}") from None
     timeout = options.timeout or 60.0 * (1 + options.measure)
     output, outcome = node.check(open_backend, timeout, options.measure, known_good, options.format)
     _print(output)

@@ -16,6 +16,9 @@ from . import stand_ins
 
 SHIPPED = Path(__file__).with_name("shipped")
 
+# What a dict may leave out. Such a dict keeps its meaning when the format gets a new version.
+_HEAD = {"format": machine_file.FORMAT, "version": 2}
+
 MachineLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -27,7 +30,7 @@ def load(machine: MachineLike) -> Machine:
     """A file may hold a pasted table. What is assumed about one goes to standard error."""
     if isinstance(machine, Mapping):
         try:
-            return parse(json.dumps(dict(machine)).encode())
+            return parse(json.dumps({**_HEAD, **machine}).encode())
         except (TypeError, ValueError) as error:
             raise MachineFileError(f"the machine is not made of JSON values: {error}") from None
     if not isinstance(machine, (str, os.PathLike)):
@@ -60,6 +63,8 @@ def _errors_named(name: str) -> Iterator[None]:
 
 
 def _parse_file_or_table(data: bytes) -> Machine:
+    if not data.strip():
+        raise MachineFileError("it is empty")
     try:
         return parse(data)
     except MachineFileError as error:

@@ -1,5 +1,6 @@
 """In the pytest that the user started: hands a test over, and reports what came back."""
 
+import builtins
 import io
 import os
 import pickle
@@ -83,6 +84,7 @@ class Client:
             results.touch()
             test = str(item.path), names_of(item), mark_of(item)
             job = Job(*test, environment, problem, str(results), "torch" in sys.modules)
+            earlier_output = self._log.stat().st_size if self._server else 0
             status = self._await(job)
             for kind, value in _unpickled(results.read_bytes()):
                 self._take(item, kind, value, reports)
@@ -91,11 +93,11 @@ class Client:
         if not reports or reports[-1].when != "teardown":
             self._stop_server()  # its capture files may hold this test's output
             ending = (
-                f"was killed by {signal.strsignal(-status)}"
+                f"was killed by signal {-status} ({signal.strsignal(-status)})"
                 if status < 0
                 else f"exited with {status}"
             )
-            output = self._log.read_text(errors="replace")[-20_000:]
+            output = self._log.read_bytes()[earlier_output:][-20_000:].decode(errors="replace")
             pytest.fail(f"the test's process {ending}\n{output}", pytrace=False)
 
     def _take(
@@ -106,8 +108,10 @@ class Client:
             reports.append(hook.pytest_report_from_serializable(config=self._config, data=value))
         elif kind == "warning":
             text, category_name, filename, line = value
-            # Its own class may not be importable here.
-            message = warnings.WarningMessage(f"{category_name}: {text}", Warning, filename, line)
+            # Any other class may not be importable here, or where xdist reports it.
+            category = getattr(builtins, category_name, Warning)
+            text = text if category.__name__ == category_name else f"{category_name}: {text}"
+            message = warnings.WarningMessage(text, category, filename, line)
             fields = {"warning_message": message, "when": "runtest", "location": None}
             hook.pytest_warning_recorded.call_historic(kwargs={**fields, "nodeid": item.nodeid})
         elif kind == "exit":

@@ -54,6 +54,7 @@ class Server:
         os.set_inheritable(socket_number, False)
         self._client = Connection(socket_number)
         self._job: Job | None = None
+        self._has_no_machine = False
         self._config: pytest.Config
         self._items: list[pytest.Item] = []
         self._failed_collection: pytest.CollectReport | None = None
@@ -128,9 +129,12 @@ class Server:
 
     def pytest_runtest_setup(self) -> None:
         if self._job and self._job.problem:
+            self._has_no_machine = True
             pytest.fail(self._job.problem, pytrace=False)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._has_no_machine and vars(report).pop("wasxfail", None) is not None:
+            report.outcome = "failed"  # a mistake in the marker is not the expected failure
         config = self._config
         self._send(
             "report", config.hook.pytest_report_to_serializable(config=config, report=report)
