@@ -309,6 +309,7 @@ def wheel_like(with_hip):
     return folder
 
 
+@pytest.mark.slow
 def test_a_rocm_build_binds_torchs_own_copy_and_so_do_its_helpers():
     simulate(as_amd(healthy(2, link(0, 1, fault="hang"))))
     folder = wheel_like(with_hip=True)

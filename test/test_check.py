@@ -204,6 +204,7 @@ def test_a_card_that_has_left_its_hive():
         ({"fault": "corrupt_large"}, {"transfer_corrupt": [0, 1]}),
     ],
 )
+@pytest.mark.slow
 def test_what_only_a_measurement_finds(vendor, fields, findings):
     on(vendor, healthy(2, between((0, 1), kind=FAST[vendor], count=1), link(0, 1, **fields)))
     assert found(status=0) == {} and found("--measure", status=1) == findings

@@ -36,7 +36,9 @@ def operations(counter):
     }
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 def test_the_query_folds_to_a_constant(backend):
     simulate(one_way())
     ask, counter = compiled(lambda: query(0, 1) and not query(1, peer=0), backend)

@@ -37,6 +37,7 @@ def test_the_current_device_stays():
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)
+@pytest.mark.slow
 def test_kernels_reach_torch_tensors_under_each_allocator(cuda_torch, allocator):
     simulate(healthy(3))
     code = """

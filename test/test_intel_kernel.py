@@ -70,6 +70,7 @@ def test_the_module_is_valid_and_is_its_source_assembled(spirv_tools, tmp_path):
     run(spirv_tools / "spirv-val", "--target-env", "opencl1.2", tmp_path / "shipped.spv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_mutant", [False, True])
 def test_intels_cpu_runtime_executes_it(spirv_tools, opencl_cpu, tmp_path, is_mutant):
     module = tmp_path / "kernel.spv"

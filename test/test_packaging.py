@@ -142,6 +142,7 @@ def test_with_no_torch_the_build_asks_for_one(tmp_path):
     assert done.stdout == "['torch>=2.10']\n"
 
 
+@pytest.mark.slow
 def test_no_compiler_gets_one_sentence(checkout):
     variables = {**os.environ, "CXX": "no-such-compiler"}
     done = run(sys.executable, "setup.py", "-q", "build_ext", cwd=checkout, env=variables, status=1)
@@ -166,6 +167,7 @@ def test_what_is_unsupported_gets_one_sentence(action, situation, sentence):
     )
 
 
+@pytest.mark.slow
 def test_an_unbuilt_checkout_says_how_to_build(checkout):
     done = subprocess.run([sys.executable, "-m", "torch_peer"], cwd=checkout, capture_output=True)
     assert b"is not built" in done.stderr and b"pip install ." in done.stderr

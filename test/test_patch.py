@@ -73,6 +73,7 @@ def test_the_fallback_never_recurses(cuda_torch):
 
 
 @pytest.mark.parametrize("dynamo", ["before", "after"])
+@pytest.mark.slow
 def test_unmodified_code_compiles(dynamo):
     simulate(one_way())
     code = f"""

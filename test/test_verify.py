@@ -256,6 +256,7 @@ def test_no_helper_outlives_the_caller(number):
     caller.kill()
 
 
+@pytest.mark.slow
 def test_helpers_import_neither_torch_nor_an_unguarded_script():
     simulate(healthy(2, link(0, 1, fault="hang")))
     folder = scratch()

@@ -46,7 +46,9 @@ def without_torch(*arguments, status=0, packages=()):
 
 
 @pytest.mark.parametrize(("name", "status"), [("gb200", 0), ("intel-max", 0), ("iommu-corrupt", 1)])
-@pytest.mark.parametrize("form", ["text", "json", "dot"])
+@pytest.mark.parametrize(
+    "form", ["text", *(pytest.param(form, marks=pytest.mark.slow) for form in ("json", "dot"))]
+)
 def test_the_output_is_the_same(name, status, form):
     arguments = "--verify", "--format", form
     done = without_torch("simulate", name, "--", "torch-peer", *arguments, status=status)

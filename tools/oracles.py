@@ -102,7 +102,16 @@ FETCHERS = {
     "hip": _conda("hip-runtime-amd=6.3.3", "rocr-runtime=6.3.3", "rocm-comgr=6.3.3"),
 }
 #: What `--quick` leaves out.
-FOR_SLOW_TESTS = {"frameworks", "nccl", "cuda-core"}
+FOR_SLOW_TESTS = {
+    "cuda-core",
+    "dpctl",
+    "frameworks",
+    "hip",
+    "level-zero",
+    "nccl",
+    "oldest-nvml",
+    "opencl-cpu",
+}
 
 
 def find(name: str) -> Path | None:
