@@ -223,6 +223,15 @@ def test_a_fault_ends_when_the_check_that_found_it_passes_though_others_cannot_r
     assert (result[0, 1].status, result[1, 0].status) == ("inconclusive", "corrupt")
 
 
+def test_a_fault_in_one_check_does_not_displace_that_in_another():
+    simulate(healthy(2))
+    for fault in "dropped_kernel_stores", "zeros":
+        change_machine(healthy(2, link(0, 1, fault=fault)))
+        forked(lambda: verify(refresh=True))
+    change_machine(healthy(2, calls=[{"function": "cuModuleLoadData", "error": 221}]))
+    assert "kernel stores" in verify(refresh=True)[0, 1].reason
+
+
 def test_a_fault_is_reported_though_another_gpu_cannot_be_described():
     broken = {"function": "cuDeviceGetPCIBusId", "error": 999, "device": 2}
     simulate(healthy(3, link(0, 1, fault="zeros"), calls=[broken]))

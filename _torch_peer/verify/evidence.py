@@ -38,7 +38,7 @@ class Evidence:
         self._variables = vendor.transfer_variables
         self.scope = scope
         self.vetoed: set[KeyPair] = set()
-        self._histories: dict[KeyPair, dict[Cause, Finding]] = {}
+        self._histories: dict[KeyPair, dict[rules.Slot, Finding]] = {}
         self._untested: dict[KeyPair, Finding] = {}
         self._loaded: object = None
         self._slow_disk_call: Background[None] | None = None
@@ -96,9 +96,10 @@ class Evidence:
         for pair, finding in entries:
             if finding.rule.is_shared:
                 history = self._histories.setdefault(pair, {})
-                if finding.found_at > history.get(finding.cause, rules.OUT_OF_TIME).found_at:
-                    history[finding.cause] = finding
-                    changed.append(pair)
+                for slot in rules.slots_of(finding):
+                    if finding.found_at > history.get(slot, rules.OUT_OF_TIME).found_at:
+                        history[slot] = finding
+                        changed.append(pair)
         self._note_vetoes(changed)
 
     def load(self, deadline: Deadline) -> bool:
@@ -145,7 +146,9 @@ class Evidence:
         with cache.writing(Deadline(1.0)):
             self._load(cache)
             histories = {pair: self._history(pair) for pair in self._histories.copy()}
-            entries = [(pair, f) for pair, history in histories.items() for f in history.values()]
+            entries = [
+                (pair, f) for pair, history in histories.items() for f in {*history.values()}
+            ]
             if cache.write(entries):
                 self._loaded = cache.version()
             elif self.vetoed:

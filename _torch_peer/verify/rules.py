@@ -132,8 +132,10 @@ class Finding(NamedTuple):
         return Finding(Cause(cause), text, tuple(checks), *later)
 
 
-#: The newest finding of each cause, for one pair.
-History = Mapping[Cause, Finding]
+#: A fault is also kept by its check, as only that check can mend it.
+Slot = Cause | tuple[Cause, tuple[str, ...]]
+#: The newest finding in each slot, for one pair.
+History = Mapping[Slot, Finding]
 
 NO_ACCESS = Finding(Cause.NO_ACCESS, "the driver gives no access, so there is nothing to test")
 OUT_OF_TIME = Finding(Cause.OUT_OF_TIME, "the time ran out before this pair was tested")
@@ -247,6 +249,11 @@ def after_test(findings: Mapping[AnyPair, Finding], began: float) -> dict[AnyPai
         return {}
     crowded = Finding(Cause.CROWDED_OUT, "other pairs hung, which left no time to test this one")
     return {pair: crowded for pair, f in findings.items() if f.rule.needs_more_time}
+
+
+def slots_of(finding: Finding) -> tuple[Slot, ...]:
+    cause = finding.cause
+    return (cause, (cause, finding.checks[-1:])) if finding.is_fault else (cause,)
 
 
 def live_fault(history: History, now: float) -> Finding | None:
