@@ -80,6 +80,7 @@ def test_old_labels_and_a_lone_gpu():
         (TABLE.replace("GPU1\tNV12\t", "GPU1\t"), "row of GPU1 has X under GPU0"),
         (TABLE.replace("GPU0\t X \tNV12", "GPU0\t X \tC2C"), "row of GPU0 has 'C2C' under GPU1"),
         (TABLE.replace("\tGPU2\tNIC0", "\tNIC0"), "row of GPU2 is not in the header"),
+        ("\n".join(line[:7] for line in TABLE.split("\n")), "row of GPU1 is not in the header"),
         (TABLE.replace("NIC0\tPIX", "NIC0\tPHB"), "row of NIC0 has PHB under GPU0"),
         (TABLE.split("\n", 1)[1], "row of GPU0 has no header"),
         (TABLE + TABLE.replace("NV12", "NV4"), "tables at lines 1 and 12 differ"),
@@ -305,6 +306,8 @@ def test_a_table_that_a_narrow_terminal_has_cut_is_refused_or_has_all_its_links(
     "extra",
     [
         "GPU0 0% busy",
+        "GPU3 NV4 link is missing",
+        "0000:3b:00.0 3D controller: NVIDIA Corporation GA100",
         "\nGPU1 PHB is the path",
         "I set the CPU Affinity on GPU0 and its NUMA Affinity",
         "GPU0 GPU1\nGPU0 True False\nGPU1 False True",

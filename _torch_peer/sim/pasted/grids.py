@@ -17,6 +17,8 @@ _FIRST_CELL = re.compile(
     rf" ?(?:{_LINK_WORDS}|X|OK|[CGT]?NS|SELF|DISABLED|UNKNOWN|Unknown"
     r"|True|False|N/A|\d|(?:[SUTF]|DR)\b)"
 )
+# The last may be cut.
+_ONLY_CELLS = re.compile(r"(?:[^a-z]|True|False|Unknown)*(?:[TFU][a-z]{1,5})?")
 # A terminal wraps a long line into a few.
 _MOST_LINES_BETWEEN = 3
 
@@ -161,15 +163,26 @@ def _rows_from(lines: Sequence[Line], start: int, labels: list[str]) -> tuple[li
         row = _as_row(lines[at])
         # After other text, it may be a sentence that starts with a GPU.
         is_due = row and labels[len(rows) : len(rows) + 1] == [row.label]
-        # A GPU that the header lacks shows that the table is cut on the right.
-        is_within = row and at == end and (len(rows) < len(labels) or row.label not in labels)
+        is_within = len(rows) < len(labels) and at == end
         if row and (is_due or is_within or _looks_like_a_row(row)):
             rows.append(row)
             end = at + 1
         elif _LABEL.search(lines[at].text):
+            if rows and at == end:
+                _refuse_cut_column(lines[at], rows[-1], labels)
             break
         at += 1
     return rows, end
+
+
+def _refuse_cut_column(line: Line, last: Row, labels: list[str]) -> None:
+    """A table that is cut on the right goes on with rows whose own column is gone."""
+    label, *more = _last_run_of_labels(line.text)
+    is_aligned = label.start() == _last_run_of_labels(last.line.text)[0].start()
+    row = Row(_spelling(label[0]), line.text[label.end() :], line)
+    is_new = row.label not in labels and (":" in row.label) == (":" in last.label)
+    if is_aligned and is_new and not more and _ONLY_CELLS.fullmatch(row.rest):
+        raise row.error("is not in the header: is the table cut on the right?")
 
 
 def _spelling(label: str) -> str:
