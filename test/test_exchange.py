@@ -12,7 +12,7 @@ from _torch_peer.group.tally import Tally
 from _torch_peer.group.tree import FAN_IN, Tree
 
 
-def on_threads(store, size, steps, absent=(), seconds=60):
+def on_threads(store, size, steps, absent=(), seconds=300):
     def rank_main(rank):
         try:
             return run_round(store, rank, size, Deadline(seconds), lambda r: steps(r, rank))

@@ -58,7 +58,7 @@ def test_a_healthy_fabric_is_verified():
 
 
 @simulated
-@pytest.mark.parametrize("fault", ["corrupt", "dropped_kernel_stores", "hang", "crash"])
+@pytest.mark.parametrize("fault", ["corrupt", "dropped_kernel_stores", "hang", "crash", "staged"])
 @pytest.mark.slow
 def test_bytes_cross_and_a_fault_is_laid_on_its_gpu(fault):
     result = halves(*(link(3, owner, fault=fault) for owner in (0, 1)), timeout=20)
@@ -92,33 +92,44 @@ def test_imports_grow_with_the_ranks():
     assert on_ranks(5, rank_main) == [(True, 2)] * 5
 
 
-@simulated
-@pytest.mark.slow
-def test_a_fault_stands_in_later_jobs_until_its_check_passes():
-    hosts = []
-    for host in (0, 1):
-        simulate(half(host), TORCH_PEER_HOST_ID=str(host))
-        hosts.append(dict(os.environ))
+class TwoHosts:
+    """They keep their caches from job to job."""
 
-    def job(*links, **changes):
-        for host, environment in enumerate(hosts):
+    def __init__(self):
+        self.environments = []
+        for host in (0, 1):
+            simulate(half(host), TORCH_PEER_HOST_ID=str(host))
+            self.environments.append(dict(os.environ))
+
+    def job(self, *links, **changes):
+        for host, environment in enumerate(self.environments):
             os.environ.update(environment)
             change_machine(half(host, *links, **changes))
 
         def rank_main(rank):
-            os.environ.update(hosts[rank // 2])
+            os.environ.update(self.environments[rank // 2])
             return with_warnings(lambda: outcome(device=rank % 2, verify=True))[0]
 
         return agreed(4, rank_main)
 
-    assert not job(*(link(3, owner, fault="dropped_kernel_stores") for owner in (0, 1)))[
-        "all_peers"
-    ]
-    for untested in {"trait": "busy"}, {"calls": [{"function": "cuModuleLoadData", "error": 221}]}:
+
+@simulated
+@pytest.mark.slow
+def test_a_fault_stands_in_later_jobs_until_its_own_check_passes():
+    job, no_jit = TwoHosts().job, [{"function": "cuModuleLoadData", "error": 221}]
+    for fault in "dropped_kernel_stores", "corrupt":
+        assert not job(*(link(3, owner, fault=fault) for owner in (0, 1)))["all_peers"]
+    for untested in {"trait": "busy"}, {"calls": no_jit}:
         result = job(**untested)
         assert result["islands"] == [[0, 1, 2], [3]]
-        assert "rank 3 failed an earlier fabric test" in result["reason"][0][3]
+        assert "rank 3 has failed an earlier fabric test" in result["reason"][0][3]
     assert job()["all_peers"] and job(trait="busy")["all_peers"]
+
+
+def test_a_pair_that_failed_before_is_tried_though_the_ring_passes_it_by():
+    pods = [[0, 1, 2], [3, 4, 5]]
+    assert (4, 0) not in next(Domains(pods, {}, {}).turns())
+    assert (4, 0) in next(Domains(pods, {}, {(4, 0): CORRUPT}).turns())
 
 
 def settle(domain_of_pod, pod_size, bad=None):
@@ -135,14 +146,6 @@ def settle(domain_of_pod, pod_size, bad=None):
         visits += len(pairs)
         domains.record({pair: result(*pair) for pair in pairs})
     return [domains.standing(rank) for pod in pods for rank in pod], visits
-
-
-def test_an_earlier_fault_ends_with_its_own_check_though_others_cannot_run():
-    domains = Domains([[0], [1]], {}, {0: CORRUPT})
-    assert domains.standing(0).fault is CORRUPT
-    for pairs in domains.turns():
-        domains.record(dict.fromkeys(pairs, PASSED._replace(cause=Cause.PARTLY_PASSED)))
-    assert domains.standing(0).domain == [0, 1]
 
 
 def test_two_bad_accessors_are_not_excused_by_their_common_owner():

@@ -27,8 +27,6 @@ class Standing(NamedTuple):
     doubt: Finding | None = None
     #: A refusal, if the fabric has several domains.
     split: str | None = None
-    #: What it is at fault for.
-    fault: Finding | None = None
 
 
 class Domains:
@@ -38,15 +36,18 @@ class Domains:
         self,
         pods: Sequence[Sequence[int]],
         obstacles: Mapping[int, Finding],
-        earlier_faults: Mapping[int, Finding],
+        earlier_faults: Mapping[Pair, Finding],
     ) -> None:
         """`obstacles` are the ranks that have no memory to offer."""
-        self._obstacles, self._earlier_faults = obstacles, earlier_faults
+        self._obstacles = obstacles
         self._pod_of = {rank: number for number, pod in enumerate(pods) for rank in pod}
         ready = ([rank for rank in pod if rank not in obstacles] for pod in pods)
         self._ready = {number: ranks for number, ranks in enumerate(ready) if ranks}
         self._parents = list(range(len(pods)))
-        self._results: dict[Pair, Finding] = {}
+        apart = [(a, b) for a, b in earlier_faults if self._pod_of[a] != self._pod_of[b]]
+        # Only its own pass ends a pair's fault, so each is tried again, or else stands.
+        self._retries = [pair for pair in apart if obstacles.keys().isdisjoint(pair)]
+        self._results = {p: earlier_faults[p] for p in apart if p not in self._retries}
 
     def turns(self) -> Iterator[list[Pair]]:
         """Each turn's (accessor, owner)s. Call `record` before taking the next."""
@@ -55,7 +56,7 @@ class Domains:
             return
         # The shift gives each rank two partners even in a ring of two, so a fault has a culprit.
         ends = [*ring[1:], ring[0][1:] + ring[0][:1]]
-        yield _both_ways(list(zip(ring, ends, strict=True)))
+        yield list(dict.fromkeys(_both_ways(list(zip(ring, ends, strict=True))) + self._retries))
         hubs: list[int] = []
         stars = 0
         while stars < MAX_STARS:
@@ -82,8 +83,9 @@ class Domains:
         refusals = self._refusals()
         at_fault = self._at_fault(refusals)
         if fault := at_fault.get(rank):
-            test = "an earlier" if fault is self._earlier_faults.get(rank) else "the"
-            return Standing((), f"failed {test} fabric test: {fault.reason}", fault=fault)
+            test = "an earlier fabric test, and not passed it since"
+            test = f"has failed {test}" if fault.found_at else "failed the fabric test"
+            return Standing((), f"{test}: {fault.reason}")
         pieces = {other: self._piece(pod) for other, pod in self._pod_of.items()}
         # Once some imports are refused, only those that worked join two pods.
         domain = [other for other in pieces if not refusals or pieces[other] == pieces[rank]]
@@ -124,17 +126,7 @@ class Domains:
         for pair, finding in faults.items():
             for rank in [end[1] for end in enumerate(pair) if end not in passed] or pair:
                 at_fault.setdefault(rank, finding)
-        earlier = {r: f for r, f in self._earlier_faults.items() if not self._has_mended(r, f)}
-        return earlier | at_fault
-
-    def _has_mended(self, rank: int, fault: Finding) -> bool:
-        """Whether it has passed the check that failed, both as accessor and as owner."""
-        passes = (
-            pair
-            for pair, finding in self._results.items()
-            if finding.cause in _PASSES and set(finding.checks).issuperset(fault.checks[-1:])
-        )
-        return len({pair.index(rank) for pair in passes if rank in pair}) == 2
+        return at_fault
 
     def _doubt(self, rank: int, is_joined: bool) -> Finding | None:
         """None if it has wholly passed both as accessor and as owner."""

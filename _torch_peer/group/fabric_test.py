@@ -17,6 +17,7 @@ from ..verify.session import Session
 from ..verify.transfers import CHECK_BYTES, CHECKS, Check, finding_of
 from .domains import IMPORT_CHECK, Domains, Standing
 from .exchange import Round
+from .fabric_evidence import FabricEvidence
 from .local import Member
 
 # It starts with the owner's pattern. The rest is divided among those who write to it.
@@ -34,9 +35,8 @@ class FabricTest:
     ) -> None:
         self._round, self._rank, self._me, self._deadline = current, rank, me, deadline
         self._evidence = evidence
-        # Its partners differ from group to group, so evidence is of the GPU with its whole fabric.
-        self._with_fabric = me.key, f"fabric {me.fabric}"
-        self._earlier_fault: Finding | None = None
+        self._known: FabricEvidence
+        self._earlier_faults: dict[Pair, Finding] = {}
         #: The first holds the memory that it offers. The last visits, until something spoils it.
         self._sessions: list[Session] = []
         self._is_spoilt = self._is_offer_gone = False
@@ -56,8 +56,9 @@ class FabricTest:
         if len(pods) < 2:
             return False
         self._pods = list(pods.values())
-        self._earlier_fault = self._recall()
-        offer: dict[str, Any] = {"fault": self._earlier_fault} if self._earlier_fault else {}
+        assert self._evidence  # only our own back ends have a fabric
+        self._known = FabricEvidence(self._evidence, self._me, self._round.last_wait)
+        offer: dict[str, Any] = {"name": self._known.name, "faults": self._known.faults}
         try:
             self._start_helper()
             pattern = _new_pattern(CHECK_BYTES)
@@ -79,11 +80,11 @@ class FabricTest:
         pairs = next(self._turns, None)
         if pairs is None:
             self.standing = self._domains.standing(self._rank)
-            self._remember(self.standing.fault)
             return False
         self._turn += 1
         owners = [owner for accessor, owner in pairs if accessor == self._rank]
-        results = [(b, self._visit(b, [a for a, owner in pairs if owner == b])) for b in owners]
+        visits = ((b, self._visit(b, [a for a, owner in pairs if owner == b])) for b in owners)
+        results = [(b, self._known.settle(self._offers[b]["name"], found)) for b, found in visits]
         if results:
             self._post(f"turn {self._turn}", [self._is_offer_gone, results])
         return True
@@ -91,18 +92,6 @@ class FabricTest:
     def close(self) -> None:
         for session in self._sessions:
             session.close()
-
-    def _recall(self) -> Finding | None:
-        if not self._evidence:
-            return None
-        self._evidence.load(self._deadline)
-        faults = self._evidence.faults_among(set(self._with_fabric), self._deadline)
-        return faults.get(self._with_fabric)
-
-    def _remember(self, fault: Finding | None) -> None:
-        if self._evidence and fault != self._earlier_fault:
-            self._evidence.record({self._with_fabric: fault or Finding(Cause.PASSED)})
-            self._evidence.save(self._round.last_wait)
 
     def _post(self, board: str, value: Any) -> None:
         self._round.post(f"{board} {self._me.fabric}", value)
@@ -129,16 +118,20 @@ class FabricTest:
         self._is_spoilt = False
 
     def _read_offers(self) -> None:
-        self._offers = self._read("offers")
-        obstacles, faults = (
-            {
-                r: Finding.from_json(offer[name])
-                for r, offer in self._offers.items()
-                if name in offer
-            }
-            for name in ("obstacle", "fault")
-        )
-        self._domains = Domains(self._pods, obstacles, faults)
+        offers = self._offers = self._read("offers")
+        obstacles = {
+            rank: Finding.from_json(offer["obstacle"])
+            for rank, offer in offers.items()
+            if "obstacle" in offer
+        }
+        ranks = {offer["name"]: rank for rank, offer in offers.items()}
+        self._earlier_faults = {
+            (accessor, ranks[owner]): Finding.from_json(fields)
+            for accessor, offer in offers.items()
+            for owner, fields in offer["faults"].items()
+            if owner in ranks
+        }
+        self._domains = Domains(self._pods, obstacles, self._earlier_faults)
         self._turns = self._domains.turns()
 
     def _read_results(self) -> None:
@@ -149,8 +142,11 @@ class FabricTest:
                 finding = Finding.from_json(fields)
                 # Memory whose process has ended cannot be reached over the best of links.
                 is_excused = finding.cause is Cause.LINK_ERROR and posts[owner][0]
-                results[accessor, owner] = _OWNER_GONE if is_excused else finding
+                instead = self._earlier_faults.get((accessor, owner), _OWNER_GONE)
+                results[accessor, owner] = instead if is_excused else finding
         self._domains.record(results)
+        own = {self._offers[b]["name"]: f for (a, b), f in results.items() if a == self._rank}
+        self._known.keep({owner: f for owner, f in own.items() if f.is_fault and not f.found_at})
 
     def _visit(self, owner: int, writers: list[int]) -> Finding:
         if self._is_spoilt:  # its next partner shows which end was at fault

@@ -23,9 +23,9 @@ const Block* block_holding(CUdeviceptr address, std::size_t size) {
 
 // A context-level enable covers only plain memory. Pools and mappings have their own grants.
 bool reaches(const Context& context, const Block& block) {
+  if (machine().link(context.device, block.owner).fault == "staged") return false;
   if (block.kind == Block::kMapped) return block.readers.count(context.device);
   if (block.owner == context.device) return true;
-  if (machine().link(context.device, block.owner).fault == "staged") return false;
   if (block.kind == Block::kImported) return block.holder == context.device;
   if (block.kind == Block::kPlain) return context.enabled_peers.count(block.owner);
   return state().contexts[block.owner].pool_readers.count(context.device);
@@ -56,7 +56,8 @@ void copy(Context& context, CUdeviceptr target, CUdeviceptr source, std::size_t 
       return move_over_link(context.device, block->owner, block == to, engine, pointer(target),
                             pointer(source), size);
     }
-    require(stages_any_memory || block->kind == Block::kPlain || block->kind == Block::kImported,
+    const bool is_plain = block->kind == Block::kPlain || block->kind == Block::kImported;
+    require(stages_any_memory || is_plain || block->readers.count(context.device),
             CUDA_ERROR_INVALID_VALUE);
   }
   std::memmove(pointer(target), pointer(source), size);
