@@ -9,6 +9,7 @@ import torch
 from support import (
     SHIPPED_CUDA,
     forked,
+    healthy,
     libraries,
     link,
     mig,
@@ -19,6 +20,7 @@ from support import (
     shipped,
     simulate,
     simulated,
+    with_fields,
 )
 
 import torch_peer
@@ -60,6 +62,16 @@ def test_torchs_fork_check_stays_true(cuda_torch):
     simulate(one_way())
     torch_peer.can_device_access_peer(0, 1)
     assert torch.cuda.is_initialized() and forked(torch.cuda._is_in_bad_fork)
+
+
+def test_torch_is_told_how_much_memory_is_free(cuda_torch):
+    simulate(with_fields(healthy(3), {1: {"free_mib": 50}, 2: {"traits": ["full"]}}))
+    held = torch.empty(30 << 20, dtype=torch.uint8, device=1)
+    assert [torch.cuda.mem_get_info(index) for index in range(3)] == [
+        (16 << 30, 16 << 30),
+        ((50 << 20) - held.nbytes, 16 << 30),
+        (0, 16 << 30),
+    ]
 
 
 @pytest.mark.parametrize("loader", ["system", "new"])

@@ -40,6 +40,8 @@ int release(const char* function, CUdeviceptr address, std::initializer_list<Blo
   });
 }
 
+std::size_t free_on(int device) { return std::min(room_on(device, state().blocks), kMemoryBytes); }
+
 ino_t inode_of(int file) {
   struct stat status = {};
   fstat(file, &status);
@@ -50,7 +52,7 @@ ino_t inode_of(int file) {
 
 void check_room(int device, std::size_t size) {
   require(size > 0, CUDA_ERROR_INVALID_VALUE);
-  require(size <= kMemoryBytes && has_room(device, size, state().blocks), CUDA_ERROR_OUT_OF_MEMORY);
+  require(size <= free_on(device), CUDA_ERROR_OUT_OF_MEMORY);
 }
 
 Block& block_at(CUdeviceptr address, std::initializer_list<Block::Kind> kinds) {
@@ -97,6 +99,13 @@ SIM_API int cuMemAllocAsync(CUdeviceptr* address, std::size_t size, CUstream) {
 
 SIM_API int cuMemFree_v2(CUdeviceptr address) {
   return release(__func__, address, {Block::kPlain, Block::kPooled});
+}
+
+SIM_API int cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
+  return in_context(__func__, [&](Context& context) {
+    *free = free_on(context.device);
+    *total = kMemoryBytes;
+  });
 }
 
 SIM_API int cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice ordinal) {

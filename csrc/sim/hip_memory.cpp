@@ -76,7 +76,7 @@ SIM_API int hipMalloc(void** address, std::size_t size) {
     static std::set<int> used;
     const Device& facts = machine().devices[device];
     require(!facts.is("lost"), hipErrorUnknown);
-    const bool fits = !facts.is("busy") && has_room(device, size, hip_state().blocks);
+    const bool fits = !facts.is("busy") && size <= room_on(device, hip_state().blocks);
     require(fits && hip_state().process == getpid(), hipErrorOutOfMemory);
     *address = nullptr;
     if (size == 0) return;

@@ -104,11 +104,13 @@ int status_of(Body body) {
   }
 }
 
-// Whether a device has so many bytes free, beside those of this process's blocks that it owns.
+// The bytes that a device has free, beside those of this process's blocks that it owns.
 template <class Blocks>
-bool has_room(int device, std::size_t size, const Blocks& blocks) {
-  for (const auto& [address, block] : blocks) size += block.owner == device ? block.size : 0;
-  return !machine().devices[device].is("full") && size <= machine().devices[device].free_bytes;
+std::size_t room_on(int device, const Blocks& blocks) {
+  const Device& facts = machine().devices[device];
+  std::size_t used = 0;
+  for (const auto& [address, block] : blocks) used += block.owner == device ? block.size : 0;
+  return facts.is("full") || used > facts.free_bytes ? 0 : facts.free_bytes - used;
 }
 
 inline void check_injected(const char* function, int device = -1) {

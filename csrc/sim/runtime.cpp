@@ -233,8 +233,7 @@ SIM_API int cudaFreeHost(void* address) {
 }
 
 SIM_API int cudaMemGetInfo(std::size_t* free, std::size_t* total) {
-  *free = *total = kMemoryBytes;
-  return note(ensure_context());
+  return IN_CONTEXT(cuMemGetInfo_v2, free, total);
 }
 
 SIM_API int cudaDeviceGetDefaultMemPool(CUmemoryPool* pool, int device) {

@@ -70,7 +70,7 @@ SIM_API int zeMemAllocDevice(ze_context_handle_t context,
     require(description->flags <= 7, ZE_RESULT_ERROR_INVALID_ENUMERATION);
     require(size > 0 && size <= kLargestAllocation, ZE_RESULT_ERROR_UNSUPPORTED_SIZE);
     require((alignment & (alignment - 1)) == 0, ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT);
-    require(has_room(device, size, ze_state().blocks), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
+    require(size <= room_on(device, ze_state().blocks), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
     ZeBlock block{std::vector<unsigned char>(size), size, device, {device}};
     unsigned char* address = block.bytes.data();
     ze_state().blocks.emplace(address, std::move(block));
