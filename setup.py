@@ -74,6 +74,10 @@ class Build(BuildExtension):
         # `python -m torch_peer` in a checkout imports the checkout, even after `pip install .`.
         with contextlib.suppress(OSError):
             self.copy_extensions_to_source()
+        if self.editable_mode:
+            # A copy, as torch cannot be imported if its entry point goes with a deleted checkout.
+            installed = self.get_finalized_command("install").install_lib
+            shutil.copy("_torch_peer_autopatch.py", installed)
 
     @functools.cached_property
     def objects(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ from .errors import PeerWarning
 if TYPE_CHECKING:
     import logging
 
-_PACKAGES = ("torch_peer", "_torch_peer")
+_PACKAGES = ("torch_peer", "_torch_peer", "_torch_peer_autopatch")
 
 
 def logger() -> "logging.Logger":

@@ -50,7 +50,7 @@ def test_when_it_is_off_the_entry_points_load_nothing():
                 entry.load()()
         print(sorted(set(sys.modules) - before))
     """
-    assert python(code) == "['_torch_peer', '_torch_peer.autopatch']"
+    assert python(code) == "['_torch_peer_autopatch']"
 
 
 @pytest.mark.slow
@@ -68,6 +68,21 @@ def test_a_broken_install_warns_and_torch_still_imports():
     code = "import torch; print(torch.cuda.can_device_access_peer.__module__)"
     printed, errors = output(code, "verify", PYTHONPATH=str(folder))
     assert printed == "torch.cuda" and "PeerWarning" in errors and "_ops.abi3.so" in errors
+
+
+@pytest.mark.parametrize(("value", "warnings"), [("", 0), ("verify", 1)])
+@pytest.mark.slow
+def test_torch_still_imports_once_an_editable_checkout_is_gone(value, warnings):
+    code = """
+        import importlib.metadata, pathlib, sys
+        sys.modules["_torch_peer"] = sys.modules["torch_peer"] = None
+        import torch
+        installed = [file.locate().resolve() for file in importlib.metadata.files("torch_peer")]
+        (entry,) = importlib.metadata.entry_points(group="torch.backends", name="torch_peer")
+        print(pathlib.Path(sys.modules[entry.module].__file__).resolve() in installed)
+    """
+    printed, errors = output(code, value, "-I")
+    assert printed == "True" and errors.count("torch is left as it is") == warnings
 
 
 def test_selfcheck_compares_with_torchs_own_function(cuda_torch):

@@ -12,7 +12,7 @@ from support import ROOT, python, run
 CORE_LAYERS = [
     "__init__ _C errors host",
     "log fork deadline arguments fields ranges",
-    "autopatch model verdicts sysfs plugins",
+    "model verdicts sysfs plugins",
     "vendor pci",
     "vendors",
     "backend",

@@ -9,8 +9,8 @@ import typing as _typing
 from . import _extension  # noqa: F401  (first: it explains an unsupported torch or a missing build)
 
 # isort: split
+import _torch_peer_autopatch
 from _torch_peer import __version__ as __version__
-from _torch_peer import autopatch as _autopatch
 from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
 from _torch_peer.fork import unforkable as _unforkable
 
@@ -81,4 +81,4 @@ else:  # hidden from type checkers, which would take it to allow any name
 
 
 # Torch's own call of this comes too early if it was this package that imported torch.
-_autopatch.patch_torch()
+_torch_peer_autopatch.patch_torch()

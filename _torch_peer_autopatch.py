@@ -1,4 +1,7 @@
-"""The entry points of TORCH_PEER_PATCH. Every import of torch runs this, so it loads nothing."""
+"""The entry points of TORCH_PEER_PATCH. Every import of torch runs this, so it loads nothing.
+
+It stands outside the packages, so that torch can still be imported when they cannot.
+"""
 
 import os
 import sys
@@ -53,8 +56,8 @@ def _warn(message: str) -> None:
         return
     _warned.add(message)
     try:
-        from .log import warn
+        from _torch_peer.log import warn
 
         warn(message)
-    except Exception:  # as when warnings are errors
+    except Exception:  # warnings are errors, or the package is gone
         print(f"torch_peer: {message}", file=sys.stderr)
