@@ -1,7 +1,6 @@
 """Routes torch's own peer queries through torch_peer."""
 
 import functools
-import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -110,6 +109,8 @@ def _apply() -> None:
 @functools.cache
 def _routed_for(device_type: str | None) -> "functools.partial[bool]":
     """The same object for every patch, since compiled code guards on which it is."""
+    with unforkable("an import"):  # older torch has not loaded it, and only a patch needs it
+        import pkgutil
 
     def can_device_access_peer(
         device: Any, peer_device: Any = _NOT_GIVEN, *, peer: Any = _NOT_GIVEN
