@@ -302,6 +302,23 @@ def test_a_table_that_a_narrow_terminal_has_cut_is_refused_or_has_all_its_links(
     assert outcomes == {True, False}
 
 
+@pytest.mark.parametrize("columns", [1, 2, 3])
+@pytest.mark.parametrize(
+    "dress",
+    [
+        lambda number, line: f"{line} [truncated]",
+        lambda number, line: f"{line}\nINFO worker alive",
+        lambda number, line: f"{10**number}: {line}",
+    ],
+    ids=["marked", "interleaved", "numbered"],
+)
+def test_a_cut_on_the_right_is_refused_whatever_surrounds_the_rows(columns, dress):
+    table = grid([f"GPU{n}" for n in range(4)], symmetric(4, lambda a, b: "NV18"), "X")
+    lines = (dress(n, " ".join(row[: 1 + columns])) for n, row in enumerate(table))
+    with pytest.raises(PeerError, match=f"row of GPU{columns} is not in the header"):
+        read("\n".join(lines) + "\n")
+
+
 @pytest.mark.parametrize(
     "extra",
     [
@@ -309,6 +326,12 @@ def test_a_table_that_a_narrow_terminal_has_cut_is_refused_or_has_all_its_links(
         "GPU3 NV4 link is missing",
         "0000:3b:00.0 3D controller: NVIDIA Corporation GA100",
         "\nGPU1 PHB is the path",
+        "GPU2 PCIE link is x8, could that be it?",
+        "GPU0 XGMI link is down",
+        "We saw that GPU3 CPU Affinity is on the other socket.",
+        "Bandwidth between two GPUs is low.\nIt happens on GPU0 GPU1 only.",
+        "nvidia-smi topo -p2p r says OK everywhere,\nbut GPU0 GPU1 hang.",
+        "The NIC0 SYS path to GPU2 is slow.",
         "I set the CPU Affinity on GPU0 and its NUMA Affinity",
         "GPU0 GPU1\nGPU0 True False\nGPU1 False True",
         "f" * 1_000_000,
@@ -328,6 +351,16 @@ def test_rows_on_one_line_of_html_or_of_a_log():
 def test_cpus_that_are_lost_fused_or_cut_are_left_out(cells):
     reading = pasted.read(TABLE.replace("8-15\t1\t\tN/A", cells).encode())
     assert reading.devices[2].keys() == {"nics"} and "for GPU2" in reading.notes[0]
+
+
+def test_a_last_list_of_cpus_that_only_starts_another_is_left_out():
+    reading = pasted.read(b"GPU0 GPU1 CPU Affinity\nGPU0 X PIX 20-39\nGPU1 PIX X 2\n")
+    assert reading.devices == [{"cpus": "20-39"}, {}] and "for GPU1" in reading.notes[0]
+
+
+def test_a_table_of_access_is_not_left_out_in_silence():
+    reading = pasted.read(f"{TABLE}I ran -p2p n and -p2p r. The latter:\n{STATUS}".encode())
+    assert "table at line 13 is left out" in reading.notes[-1]
 
 
 def test_commands_on_one_line_name_their_tables_in_order():

@@ -2,7 +2,7 @@
 
 from ...errors import MachineFileError
 from . import amd, intel, nvidia
-from .grids import find_grids, stray_row
+from .grids import find_grids, refuse_lost_gpus, stray_row
 from .reading import Reading
 from .text import clean_lines
 
@@ -17,6 +17,7 @@ def read(data: bytes) -> Reading | None:
     if len(readings) > 1:
         vendors = " and ".join(reading.vendor for reading in readings)
         raise MachineFileError(f"it has tables of {vendors} GPUs: keep those of one machine")
+    refuse_lost_gpus(lines, grids)
     if row := stray_row(lines, grids):
         problem = row.error("has no header on a line above it")
         if not readings:

@@ -19,8 +19,11 @@ _FIRST_CELL = re.compile(
 )
 # The last may be cut.
 _ONLY_CELLS = re.compile(r"(?:[^a-z]|True|False|Unknown)*(?:[TFU][a-z]{1,5})?")
+_TWO_CELLS = re.compile(rf"(?: ?(?:(?:{_LINK_WORDS})[\d*]*|X|S|SELF|OK|[CGT]?NS)){{2}}")
+_PLAIN_WORD = re.compile(r"(?<!\S)[a-z]+[.,:;?!]*(?!\S)")
 # A terminal wraps a long line into a few.
 _MOST_LINES_BETWEEN = 3
+_CUT_ON_THE_RIGHT = "is not in the header: is the table cut on the right, or wrapped?"
 
 
 class Row(NamedTuple):
@@ -106,21 +109,43 @@ def find_grids(lines: Sequence[Line]) -> list[Grid]:
         rest = line.text[run[-1].end() :].strip()
         above = [*(each.text for each in lines[max(0, at - 3) : at]), line.text[: run[0].start()]]
         is_lone_header = re.match(r"(?:\S*\d\S* )*CPU Affinity", rest)
+        if not rows and is_prose(rest):
+            continue
         # A sentence may name one GPU. Only the table of a lone GPU has no more.
         if len(labels) > 1 or is_lone_header or [row.label for row in rows] == labels:
             grids.append(Grid(line, "\n".join(above), labels, rest, rows, end))
     return grids
 
 
+def is_prose(text: str) -> bool:
+    """Whether what follows a label is the rest of a sentence, and not cells or columns."""
+    return bool(_PLAIN_WORD.search(text) and not _TWO_CELLS.match(text))
+
+
 def stray_row(lines: Sequence[Line], grids: Sequence[Grid]) -> Row | None:
     """The first that is in no table."""
+    return next(filter(_looks_like_a_row, _unplaced_rows(lines, grids)), None)
+
+
+def refuse_lost_gpus(lines: Sequence[Line], grids: Sequence[Grid]) -> None:
+    """A row of links for a GPU that no table has shows a cut, whatever surrounds it."""
+    labels = {label for grid in grids if grid.rows for label in grid.labels}
+    forms = set(map(_form_of, labels))
+    for row in _unplaced_rows(lines, grids):
+        has_links = re.match(_LINK_WORDS, row.rest) or _TWO_CELLS.match(row.rest)
+        is_new = row.label not in labels and _form_of(row.label) in forms
+        if has_links and is_new and not is_prose(row.rest):
+            raise row.error(_CUT_ON_THE_RIGHT)
+
+
+def _unplaced_rows(lines: Sequence[Line], grids: Sequence[Grid]) -> list[Row]:
     placed = {row for grid in grids for row in grid.rows}
-    rows = (row for row in map(_as_row, lines) if row and row not in placed)
-    return next(filter(_looks_like_a_row, rows), None)
+    return [row for row in map(_as_row, lines) if row and row not in placed]
 
 
 def _looks_like_a_row(row: Row) -> bool:
-    return bool(_SELF.search(row.rest) and re.search(f"{_LINK_WORDS}|OK|NS", row.rest))
+    has_cells = _SELF.search(row.rest) and re.search(f"{_LINK_WORDS}|OK|NS", row.rest)
+    return bool(has_cells) and not is_prose(row.rest)
 
 
 def the_same(readings: Sequence[tuple[Grid, Mapping[Pair, str]]]) -> None:
@@ -180,9 +205,14 @@ def _refuse_cut_column(line: Line, last: Row, labels: list[str]) -> None:
     label, *more = _last_run_of_labels(line.text)
     is_aligned = label.start() == _last_run_of_labels(last.line.text)[0].start()
     row = Row(_spelling(label[0]), line.text[label.end() :], line)
-    is_new = row.label not in labels and (":" in row.label) == (":" in last.label)
+    is_new = row.label not in labels and _form_of(row.label) == _form_of(last.label)
     if is_aligned and is_new and not more and _ONLY_CELLS.fullmatch(row.rest):
-        raise row.error("is not in the header: is the table cut on the right?")
+        raise row.error(_CUT_ON_THE_RIGHT)
+
+
+def _form_of(label: str) -> str:
+    """The same for all the labels that one tool prints."""
+    return re.sub(r"\w", "", label)
 
 
 def _spelling(label: str) -> str:

@@ -46,6 +46,11 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
         _add_access(reading, (links or [reads[0][0]])[0], reads)
     else:
         reading.assume_access("NVLink", ". Add the output of 'nvidia-smi topo -p2p r' to give it")
+        reading.notes += [
+            f"the table at line {grid.header.number} is left out, as a command above it has "
+            "another letter of -p2p than r"
+            for grid in statuses
+        ]
     return reading
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ... import ranges
 from ...model import PCIE_PATHS
-from .grids import Grid, Row
+from .grids import Grid, Row, is_prose
 from .reading import Reading
 from .text import Line
 
@@ -36,7 +36,7 @@ def add_places(reading: Reading, grid: Grid, tails: Sequence[str], lines: Sequen
         # A row that is cut keeps its first cells. One that goes on has lost some, anywhere.
         if nics and (len(paths) >= len(nics) or not re.match(r"\d|N/A", rest)):
             device["nics"] = dict(zip(nics, paths, strict=False))
-        has_affinity = _add_affinity(device, columns, rest.split(), row)
+        has_affinity = _add_affinity(device, columns, rest.split(), row, reading.devices)
         if len(paths) < len(nics) or not has_affinity:
             unread.append(row.label)
     if unread:
@@ -68,7 +68,13 @@ def _leading_paths(text: str) -> tuple[list[str], str]:
     return [path_named(word) for word in re.findall(PATH, cells[0])], text[cells.end() :].strip()
 
 
-def _add_affinity(device: dict[str, Any], columns: list[str], words: list[str], row: Row) -> bool:
+def _add_affinity(
+    device: dict[str, Any],
+    columns: list[str],
+    words: list[str],
+    row: Row,
+    others: Sequence[dict[str, Any]],
+) -> bool:
     """Whether the columns could be read. Some drivers leave a cell empty."""
     wanted = [column for column in columns if column != "GPU NUMA ID"]
     if len(words) < len(columns) and words[-1:] == ["N/A"]:
@@ -78,7 +84,9 @@ def _add_affinity(device: dict[str, Any], columns: list[str], words: list[str], 
     values = dict(zip(wanted, words, strict=False))
     if re.fullmatch(ranges.PATTERN, cpus := values.get("CPU Affinity", "")):
         ends = [int(number) for number in re.split("[,-]", cpus)]
-        if ends != sorted(ends):  # it is cut
+        lists = {other.get("cpus", "") for other in others} - {cpus}
+        starts_another = len(words) == 1 and any(text.startswith(cpus) for text in lists)
+        if ends != sorted(ends) or starts_another:  # it is cut
             return False
         device["cpus"] = cpus
     # With GPU memory as nodes of its own, the host's comes first.
@@ -90,7 +98,7 @@ def _add_affinity(device: dict[str, Any], columns: list[str], words: list[str], 
 def _check_nic_rows(reading: Reading, grid: Grid, nics: list[str], below: Sequence[Line]) -> None:
     for line in below:
         found = re.search(rf"(?<!\S)(\S{{1,63}}) ((?:{PATH}).*)", line.text)
-        if not found or found[1] not in nics:
+        if not found or found[1] not in nics or is_prose(found[2]):
             continue
         paths, _ = _leading_paths(found[2])
         for label, device, path in zip(grid.labels, reading.devices, paths, strict=False):
