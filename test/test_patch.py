@@ -1,6 +1,7 @@
 import copy
 import pickle
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -39,6 +40,13 @@ def test_the_patched_functions_are_pickled_by_name():
         assert pickle.loads(pickle.dumps(state())) == copy.deepcopy(state()) == state()
         sent = pickle.dumps(torch.cuda.can_device_access_peer)
     assert pickle.loads(sent) is own
+
+
+def test_multiprocessing_can_send_the_patched_function():
+    simulate(one_way())
+    with patch_torch():
+        received = pickle.loads(ForkingPickler.dumps(torch.cuda.can_device_access_peer))
+        assert received(0, 1) and not received(1, 0)
 
 
 def test_the_xpu_function_keeps_its_keyword():

@@ -122,11 +122,12 @@ def _routed_for(device_type: str | None) -> "functools.partial[bool]":
                 return original(*devices)
         return fold(_claimed_and_permitted if vetoes else driver_claim, devices, device_type)
 
+    # Pickled by its name, as torch's own is. Ray sends the partial to its workers, and
+    # multiprocessing sends what is inside.
+    by_name = pkgutil.resolve_name, (f"torch.{device_type or 'accelerator'}:{NAME}",)
     # Dynamo looks torch.cuda's function up by name, possibly after the patch, and refuses to
     # trace whichever function it finds. It looks inside a partial first.
-    routed = functools.partial(with_warm_path(can_device_access_peer, device_type))
-    # Pickled by its name, as torch's own is. Ray and multiprocessing send it to their workers.
-    by_name = pkgutil.resolve_name, (f"torch.{device_type or 'accelerator'}:{NAME}",)
+    routed = functools.partial(with_warm_path(can_device_access_peer, device_type, by_name))
     vars(routed)["__reduce_ex__"] = lambda protocol: by_name
     return routed
 

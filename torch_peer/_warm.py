@@ -8,7 +8,9 @@ from _torch_peer import _C
 Query = TypeVar("Query", bound=Callable[..., bool])
 
 
-def with_warm_path(function: Query, device_type: str | None = None) -> Query:
+def with_warm_path(
+    function: Query, device_type: str | None = None, pickled_as: tuple[Any, ...] | None = None
+) -> Query:
     """A callable that gives a remembered answer from C, and otherwise calls `function`.
 
     With a device type, bare ints mean that type.
@@ -31,8 +33,8 @@ def with_warm_path(function: Query, device_type: str | None = None) -> Query:
         def __get__(self, *owner: object) -> object:  # so that help() takes it for a function
             return self
 
-        def __reduce__(self) -> str:
-            return function.__name__
+        def __reduce__(self) -> str | tuple[Any, ...]:
+            return pickled_as or function.__name__
 
         def __repr__(self) -> str:
             return f"<function torch_peer.{function.__name__}>"
