@@ -39,7 +39,12 @@ def _patch(target: str) -> None:
     try:
         package = sys.modules.get("torch_peer") or import_module("torch_peer")
         # If it is still importing torch, on any thread, it calls again when it is whole.
-        if "patch_torch" not in vars(package) or target in _attempted:
+        is_importing = getattr(package.__spec__, "_initializing", False)
+        is_whole = "patch_torch" in vars(package)
+        if not (is_whole or is_importing):
+            place = package.__file__ or next(iter(package.__path__))
+            raise ImportError(f"'import torch_peer' finds {place}, which is not the library")
+        if not is_whole or target in _attempted:
             return
         _attempted.add(target)
         if target == "torch":

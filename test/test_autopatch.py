@@ -70,6 +70,14 @@ def test_a_broken_install_warns_and_torch_still_imports():
     assert printed == "torch.cuda" and "PeerWarning" in errors and "_ops.abi3.so" in errors
 
 
+@pytest.mark.slow
+def test_something_else_of_our_name_is_not_taken_for_an_unfinished_import():
+    folder = scratch()
+    (folder / "torch_peer.py").touch()
+    _, errors = output("import torch", "verify", PYTHONPATH=str(folder))
+    assert "torch_peer.py, which is not the library" in errors
+
+
 @pytest.mark.parametrize(("value", "warnings"), [("", 0), ("verify", 1)])
 @pytest.mark.slow
 def test_torch_still_imports_once_an_editable_checkout_is_gone(value, warnings):
