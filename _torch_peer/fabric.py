@@ -7,7 +7,7 @@ from . import _C, log, vendors
 from .backend import Backend
 from .deadline import Deadline
 from .describe import note_on
-from .errors import DriverError, PeerError
+from .errors import DriverError, ErrorKind, PeerError
 from .helper import process
 from .model import Fabric, Topology
 from .native import handles_by_key
@@ -22,8 +22,8 @@ def working_fabric(
 ) -> tuple[Fabric | None, str | None]:
     """The device's fabric if handles work on it, and otherwise what is known to be wrong.
 
-    A plausible cluster UUID alone proves nothing. A failure to read the fabric is raised, unless
-    it `may_be_unknown`.
+    A plausible cluster UUID alone proves nothing. A failure to read the fabric, or a GPU too busy
+    or full for the trial, is raised, unless it `may_be_unknown`.
     """
     vendor = backend.vendor
     if vendor is None or vendor.fabric is None:
@@ -40,6 +40,10 @@ def working_fabric(
     if identity.key not in _handles_work:
         (outcome,) = _try_in_helper(vendor, {identity.key: printed}, deadline)
         if isinstance(outcome, DriverError):
+            if _is_obstacle(outcome):
+                if may_be_unknown:
+                    return fabric, None
+                raise outcome
             raise DriverError(f"{outcome}. The GPU {no_handles}", outcome.name, outcome.kind)
         _handles_work[identity.key] = outcome
     return (fabric, None) if _handles_work[identity.key] else (None, no_handles)
@@ -59,9 +63,14 @@ def with_handles_tried(backend: Backend, machine: Topology, deadline: Deadline) 
         return machine
     traits = list(machine._traits)
     for device, outcome in zip(joined, outcomes, strict=True):
-        if outcome is not True:
+        if outcome is not True and not _is_obstacle(outcome):
             traits[device.index] += (vendor.fabric.no_handles,)
     return dataclasses.replace(machine, _traits=tuple(traits))
+
+
+def _is_obstacle(outcome: bool | DriverError) -> bool:
+    """Whether the trial could not run, which says nothing about handles."""
+    return isinstance(outcome, DriverError) and outcome.kind in (ErrorKind.BUSY, ErrorKind.FULL)
 
 
 def _try_in_helper(

@@ -69,10 +69,11 @@ def test_bytes_cross_and_a_fault_is_laid_on_its_gpu(fault):
 
 
 @simulated
-def test_a_rank_that_cannot_be_tested_keeps_the_drivers_word_and_all_are_warned():
-    result = halves(trait="exclusive")
+@pytest.mark.parametrize(("trait", "why"), [("exclusive", "exclusive"), ("full", "OUT_OF_MEMORY")])
+def test_a_rank_that_cannot_be_tested_keeps_the_drivers_word_and_all_are_warned(trait, why):
+    result = halves(trait=trait)
     assert result["all_peers"] and result["reason"][0][2].endswith("verified")
-    assert "untested" in result["reason"][0][3] and "exclusive" in result["warnings"][0]
+    assert "untested" in result["reason"][0][3] and why in result["warnings"][0]
 
 
 @simulated
@@ -153,6 +154,14 @@ def test_two_bad_accessors_are_not_excused_by_their_common_owner():
     for pairs in domains.turns():
         domains.record({(a, b): CORRUPT if a in (0, 2) else PASSED for a, b in pairs})
     assert domains.standing(0).problem and domains.standing(2).problem
+
+
+def test_ranks_that_share_a_gpu_share_its_fault():
+    gpus = "abcdexey"
+    domains = Domains([[0, 1, 2, 3], [4, 5, 6, 7]], {}, {(0, 6): CORRUPT}, gpus.__getitem__)
+    for pairs in domains.turns():
+        domains.record({pair: CORRUPT if pair == (0, 6) else PASSED for pair in pairs})
+    assert [rank for rank in range(8) if domains.standing(rank).problem] == [0, 4, 6]
 
 
 @settings(deadline=None, derandomize=True, database=None)

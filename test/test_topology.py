@@ -287,6 +287,13 @@ def test_fabric_is_tried_on_that_very_device_and_in_a_helper():
     assert fabrics[2] is None and fabrics[0] == fabrics[1] and fabrics[0].clique_id == 32766
 
 
+def test_a_full_gpu_is_not_blamed_on_imex():
+    simulate(shipped("gb200", traits={0: "full"}))
+    with pytest.raises(PeerError, match="OUT_OF_MEMORY") as raised:
+        supports_fabric(0)
+    assert "imex" not in str(raised.value) + cli()
+
+
 @pytest.mark.parametrize("name", ["hgx-h100", "dgx1-v100"])
 def test_an_all_zero_or_absent_cluster_uuid_is_no_fabric(name):
     simulate(name)

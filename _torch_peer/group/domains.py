@@ -6,7 +6,7 @@ first few pieces. Each turn's pairs grow with the ranks.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..arguments import Pair
@@ -37,8 +37,10 @@ class Domains:
         pods: Sequence[Sequence[int]],
         obstacles: Mapping[int, Finding],
         earlier_faults: Mapping[Pair, Finding],
+        gpu_of: Callable[[int], Hashable] = int,
     ) -> None:
-        """`obstacles` are the ranks that have no memory to offer."""
+        """`obstacles` are the ranks that have no memory to offer. Ranks may share a GPU."""
+        self._gpu_of = gpu_of
         self._obstacles = obstacles
         self._pod_of = {rank: number for number, pod in enumerate(pods) for rank in pod}
         ready = ([rank for rank in pod if rank not in obstacles] for pod in pods)
@@ -118,15 +120,17 @@ class Domains:
         }
 
     def _at_fault(self, refusals: Mapping[Pair, Finding]) -> dict[int, Finding]:
-        """Of a fault's ends, those that never passed in that role, or else both."""
+        """The ranks on those of a fault's GPUs that never passed in that role, or else on both."""
+        gpu_of = self._gpu_of
         faults = {p: f for p, f in self._results.items() if f.is_fault and p not in refusals}
         passes = [pair for pair, finding in self._results.items() if finding.cause in _PASSES]
-        passed = {end for pair in passes for end in enumerate(pair)}
-        at_fault = {rank: f for rank, f in self._obstacles.items() if f.is_fault}
+        passed = {end for pair in passes for end in enumerate(map(gpu_of, pair))}
+        at_fault = {gpu_of(rank): f for rank, f in self._obstacles.items() if f.is_fault}
         for pair, finding in faults.items():
-            for rank in [end[1] for end in enumerate(pair) if end not in passed] or pair:
-                at_fault.setdefault(rank, finding)
-        return at_fault
+            gpus = [gpu_of(rank) for rank in pair]
+            for gpu in [end[1] for end in enumerate(gpus) if end not in passed] or gpus:
+                at_fault.setdefault(gpu, finding)
+        return {rank: at_fault[gpu_of(rank)] for rank in self._pod_of if gpu_of(rank) in at_fault}
 
     def _doubt(self, rank: int, is_joined: bool) -> Finding | None:
         """None if it has wholly passed both as accessor and as owner."""

@@ -84,7 +84,7 @@ class FabricTest:
         self._turn += 1
         owners = [owner for accessor, owner in pairs if accessor == self._rank]
         visits = ((b, self._visit(b, [a for a, owner in pairs if owner == b])) for b in owners)
-        results = [(b, self._known.settle(self._offers[b]["name"], found)) for b, found in visits]
+        results = [(b, self._known.settle(self._gpu_of(b), found)) for b, found in visits]
         if results:
             self._post(f"turn {self._turn}", [self._is_offer_gone, results])
         return True
@@ -98,6 +98,9 @@ class FabricTest:
 
     def _read(self, board: str) -> dict[int, Any]:
         return self._round.read(f"{board} {self._me.fabric}")
+
+    def _gpu_of(self, rank: int) -> str:
+        return str(self._offers[rank]["name"])
 
     def _run(self, step: Step) -> Any:
         return self._sessions[-1].run(step)
@@ -131,7 +134,7 @@ class FabricTest:
             for owner, fields in offer["faults"].items()
             if owner in ranks
         }
-        self._domains = Domains(self._pods, obstacles, self._earlier_faults)
+        self._domains = Domains(self._pods, obstacles, self._earlier_faults, self._gpu_of)
         self._turns = self._domains.turns()
 
     def _read_results(self) -> None:
@@ -145,8 +148,8 @@ class FabricTest:
                 instead = self._earlier_faults.get((accessor, owner), _OWNER_GONE)
                 results[accessor, owner] = instead if is_excused else finding
         self._domains.record(results)
-        own = {self._offers[b]["name"]: f for (a, b), f in results.items() if a == self._rank}
-        self._known.keep({owner: f for owner, f in own.items() if f.is_fault and not f.found_at})
+        own = ((b, f) for (a, b), f in results.items() if a == self._rank)
+        self._known.keep({self._gpu_of(b): f for b, f in own if f.is_fault and not f.found_at})
 
     def _visit(self, owner: int, writers: list[int]) -> Finding:
         if self._is_spoilt:  # its next partner shows which end was at fault
