@@ -65,13 +65,16 @@ def test_torchs_fork_check_stays_true(cuda_torch):
 
 
 def test_torch_is_told_how_much_memory_is_free(cuda_torch):
-    simulate(with_fields(healthy(3), {1: {"free_mib": 50}, 2: {"traits": ["full"]}}))
+    fields = {1: {"free_mib": 50}, 2: {"traits": ["full"]}, 3: {"free_mib": 40 << 10}}
+    simulate(with_fields(healthy(4), fields))
     held = torch.empty(30 << 20, dtype=torch.uint8, device=1)
-    assert [torch.cuda.mem_get_info(index) for index in range(3)] == [
+    assert [torch.cuda.mem_get_info(index) for index in range(4)] == [
         (16 << 30, 16 << 30),
         ((50 << 20) - held.nbytes, 16 << 30),
         (0, 16 << 30),
+        (40 << 30, 40 << 30),
     ]
+    assert torch.cuda.get_device_properties(3).total_memory == 40 << 30
 
 
 @pytest.mark.parametrize("loader", ["system", "new"])

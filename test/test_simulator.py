@@ -297,6 +297,21 @@ def test_virtual_memory_is_reserved_mapped_and_released_in_whole_pieces():
     assert [call(cu, "cuMemAddressFree", start, n * GRANULE) for n in (2, 4, 4)] == [1, 0, 1]
 
 
+def test_created_memory_takes_room_once_until_it_is_released_and_unmapped():
+    simulate(healthy(2))
+    cu = driver_in_context()
+
+    def used():
+        return made(cu, "cuMemGetInfo_v2", None, ...) - made(cu, "cuMemGetInfo_v2", ..., None)
+
+    start = made(cu, "cuMemAddressReserve", ..., GRANULE, 0, 0, 0)
+    handle = made(cu, "cuMemCreate", ..., GRANULE, (c_int * 8)(1, 0, 1, 0), 0)
+    assert used() == GRANULE
+    assert call(cu, "cuMemMap", start, GRANULE, 0, handle, 0) == 0 and used() == GRANULE
+    assert call(cu, "cuMemRelease", handle) == 0 and used() == GRANULE
+    assert call(cu, "cuMemUnmap", start, GRANULE) == 0 and used() == 0
+
+
 def test_nvml_refuses_null_pointers_and_an_unknown_capability():
     document = simulate("hgx-h100")
     nvml, out = ctypes.CDLL("libnvidia-ml.so.1"), byref(c_uint64())

@@ -29,6 +29,5 @@ enum : int {
 };
 
 // Every simulated GPU has this much memory.
-inline constexpr std::size_t kMemoryBytes = std::size_t{16} << 30;
 
 }  // namespace torch_peer::sim

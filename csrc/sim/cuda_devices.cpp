@@ -201,6 +201,13 @@ SIM_API int cuDeviceGetName(char* name, int size, CUdevice ordinal) {
   });
 }
 
+SIM_API int cuDeviceTotalMem_v2(std::size_t* bytes, CUdevice ordinal) {
+  return on_device(__func__, ordinal, [&](int device) {
+    require_valid(bytes);
+    *bytes = machine().devices[device].total_bytes();
+  });
+}
+
 SIM_API int cuDeviceGetPCIBusId(char* text, int size, CUdevice ordinal) {
   return on_device(__func__, ordinal, [&](int device) {
     const long pci = machine().devices[device].pci;

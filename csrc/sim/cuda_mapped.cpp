@@ -95,6 +95,7 @@ SIM_API int cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
     }
     check_room(device, size);
     PhysicalMemory memory{device, properties->requestedHandleTypes, size};
+    memory.is_created_here = true;
     if (memory.handle_types & CU_MEM_HANDLE_TYPE_FABRIC)
       memory.file = new_memory_file(size, CUDA_ERROR_OUT_OF_MEMORY);
     *handle = add_physical(memory);
@@ -182,7 +183,9 @@ SIM_API int cuMemMap(CUdeviceptr address, std::size_t size, std::size_t offset,
     if (memory.file >= 0) {
       mmap(pointer(address), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memory.file, 0);
     }
-    state().blocks.emplace(address, Block{Block::kMapped, size, memory.owner, -1});
+    Block block{Block::kMapped, size, memory.owner, -1};
+    block.handle = handle;
+    state().blocks.emplace(address, block);
   });
 }
 

@@ -40,7 +40,17 @@ int release(const char* function, CUdeviceptr address, std::initializer_list<Blo
   });
 }
 
-std::size_t free_on(int device) { return std::min(room_on(device, state().blocks), kMemoryBytes); }
+// Created memory takes room while it has a handle or a mapping, and not twice if it has both.
+std::size_t free_on(int device) {
+  std::set<CUmemGenericAllocationHandle> mapped;
+  for (const auto& [address, block] : state().blocks) mapped.insert(block.handle);
+  std::size_t room = room_on(device, state().blocks);
+  for (const auto& [handle, memory] : state().physical) {
+    if (memory.is_created_here && memory.owner == device && !mapped.count(handle))
+      room -= std::min(room, memory.size);
+  }
+  return room;
+}
 
 ino_t inode_of(int file) {
   struct stat status = {};
@@ -103,8 +113,9 @@ SIM_API int cuMemFree_v2(CUdeviceptr address) {
 
 SIM_API int cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
   return in_context(__func__, [&](Context& context) {
-    *free = free_on(context.device);
-    *total = kMemoryBytes;
+    // Programs pass null for the one that they do not want.
+    if (free) *free = free_on(context.device);
+    if (total) *total = machine().devices[context.device].total_bytes();
   });
 }
 

@@ -34,8 +34,9 @@ struct Block {
   int owner;
   int holder;  // the device whose context allocated or imported it
   int file = -1;
-  std::set<int> readers = {};  // of a mapped block
-  int opens = 1;               // of an imported block
+  std::set<int> readers = {};               // of a mapped block
+  int opens = 1;                            // of an imported block
+  CUmemGenericAllocationHandle handle = 0;  // of a mapped block
 };
 
 struct PhysicalMemory {
@@ -46,6 +47,7 @@ struct PhysicalMemory {
   // Of a multicast object.
   unsigned team_size = 0;
   std::set<int> team = {};
+  bool is_created_here = false;  // and so neither imported nor a multicast object
 };
 
 inline constexpr std::size_t kGranularity = std::size_t{2} << 20;

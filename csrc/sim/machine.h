@@ -1,6 +1,7 @@
 // The simulated machine, as _torch_peer/sim/stand_ins.py writes it, and the log that tests read.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -24,6 +25,7 @@ struct Device {
   std::size_t free_bytes;  // for each process
 
   bool is(const char* trait) const { return traits.count(trait) > 0; }
+  std::size_t total_bytes() const { return std::max(free_bytes, std::size_t{16} << 30); }
 };
 
 struct Link {

@@ -49,9 +49,9 @@ SIM_API int nvmlDeviceGetIndex(nvmlDevice_t handle, unsigned* index) {
 
 SIM_API int nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t* memory) {
   return on_gpu(__func__, handle, [&](Gpu gpu) {
-    const std::size_t free =
-        gpu.facts().is("full") ? 0 : std::min(gpu.facts().free_bytes, kMemoryBytes);
-    *non_null(memory) = {kMemoryBytes, free, kMemoryBytes - free};
+    const std::size_t total = gpu.facts().total_bytes();
+    const std::size_t free = gpu.facts().is("full") ? 0 : gpu.facts().free_bytes;
+    *non_null(memory) = {total, free, total - free};
   });
 }
 

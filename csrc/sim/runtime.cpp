@@ -105,7 +105,7 @@ int read_properties(Properties* out, int device) {
   TRY(DRIVER(cuDeviceGetAttribute, &out->pciBusID, +CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, device));
   TRY(DRIVER(cuDeviceGetAttribute, &out->pciDeviceID, +CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, device));
   TRY(DRIVER(cuDeviceGetAttribute, &out->pciDomainID, +CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, device));
-  out->totalGlobalMem = kMemoryBytes;
+  TRY(DRIVER(cuDeviceTotalMem_v2, &out->totalGlobalMem, device));
   TRY(DRIVER(cuDeviceGetAttribute, &out->major, +CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
              device));
   out->warpSize = 32;
