@@ -28,6 +28,4 @@ enum : int {
   CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND = 1,
 };
 
-// Every simulated GPU has this much memory.
-
 }  // namespace torch_peer::sim
