@@ -88,6 +88,7 @@ class Backend {
   virtual Bytes uuid(int) { unsupported("UUIDs"); }
   virtual std::string name(int) { unsupported("device names"); }
   virtual std::string pci_address(int) { unsupported("PCI addresses"); }
+  virtual std::uint64_t total_memory(int) { unsupported("memory sizes"); }
   // Changes whenever the installed driver does.
   virtual std::string driver_identity() { unsupported("a driver version"); }
   // Which of the installed drivers serves the device.

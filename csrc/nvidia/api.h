@@ -134,6 +134,7 @@ struct CUmulticastObjectProp {
   X(cuDeviceGetPCIBusId, char*, int, CUdevice)                                                    \
   X(cuDeviceGetUuid, CUuuid*, CUdevice)                                                           \
   X(cuDeviceGetUuid_v2, CUuuid*, CUdevice)                                                        \
+  X(cuDeviceTotalMem_v2, std::size_t*, CUdevice)                                                  \
   X(cuDevicePrimaryCtxGetState, CUdevice, unsigned*, int*)                                        \
   X(cuDevicePrimaryCtxRetain, CUcontext*, CUdevice)                                               \
   X(cuDevicePrimaryCtxRelease_v2, CUdevice)                                                       \

@@ -46,6 +46,12 @@ class NvidiaBackend final : public Backend {
     return text(driver().cuDeviceGetPCIBusId, device);
   }
 
+  std::uint64_t total_memory(int device) override {
+    std::size_t bytes = 0;
+    driver().cuDeviceTotalMem_v2(&bytes, driver().device(device));
+    return bytes;
+  }
+
   std::string driver_identity() override {
     int version = 0;
     driver().cuDriverGetVersion(&version);

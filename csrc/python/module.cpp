@@ -28,6 +28,7 @@ PyMethodDef methods[] = {
     TORCH_PEER_METHOD(Backend, uuid),
     TORCH_PEER_METHOD(Backend, name),
     TORCH_PEER_METHOD(Backend, pci_address),
+    TORCH_PEER_METHOD(Backend, total_memory),
     TORCH_PEER_METHOD(Backend, driver_identity),
     TORCH_PEER_METHOD(Backend, platform),
     TORCH_PEER_METHOD(Backend, is_integrated),

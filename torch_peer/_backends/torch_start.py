@@ -38,6 +38,8 @@ def _rehearse(vendor: Vendor) -> None:
     with suppress(DriverError):
         _C.driver_identity(vendor.name)
         _C.current_device(vendor.name)
-        for handle in handles:
-            for read in (_C.name, _C.uuid, _C.is_exclusive, _C.has_context):
+    for handle in handles:
+        for read in (_C.name, _C.uuid, _C.total_memory, _C.is_exclusive, _C.has_context):
+            # One that fails, or that this vendor lacks, must not leave the rest unasked.
+            with suppress(DriverError):
                 read(vendor.name, handle)
