@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -17,7 +18,19 @@ namespace {
 
 thread_local int last_error = 0;
 std::atomic<CUcontext> primary_contexts[128];
-char any_handle;  // streams and events: all work is synchronous, so one object serves for all
+char any_event;  // all work is synchronous, so one object serves for all
+
+// A stream only knows whether a graph is being captured from it.
+struct Stream {
+  bool is_capturing;
+};
+
+// The default streams are small numbers.
+Stream* created(CUstream handle) {
+  return reinterpret_cast<std::uintptr_t>(handle) > 2 ? static_cast<Stream*>(handle) : nullptr;
+}
+
+bool is_capturing(CUstream handle) { return created(handle) && created(handle)->is_capturing; }
 
 void* driver_symbol(const char* name) {
   void* library = dlopen("libcuda.so.1", RTLD_LAZY);
@@ -298,26 +311,44 @@ SIM_API int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 }
 
 SIM_API int cudaStreamCreateWithPriority(CUstream* out, unsigned, int) {
-  return give(out, &any_handle);
+  return give(out, std::calloc(1, sizeof(Stream)));
 }
 
-SIM_API int cudaStreamSynchronize(CUstream) { return cudaDeviceSynchronize(); }
+SIM_API int cudaStreamSynchronize(CUstream stream) {
+  return is_capturing(stream) ? note(cudaErrorStreamCaptureUnsupported) : cudaDeviceSynchronize();
+}
+
+// A capture can begin, so that code can notice one. No graph is ever made of it.
+SIM_API int cudaStreamBeginCapture(CUstream stream, int) {
+  if (!created(stream)) return note(cudaErrorStreamCaptureUnsupported);
+  created(stream)->is_capturing = true;
+  return 0;
+}
+
+SIM_API int cudaStreamEndCapture(CUstream stream, void** graph) {
+  if (created(stream)) created(stream)->is_capturing = false;
+  give(graph, nullptr);
+  return note(cudaErrorNotSupported);
+}
+
 SIM_API int cudaStreamQuery(CUstream) { return 0; }
 SIM_API int cudaStreamWaitEvent(CUstream, void*, unsigned) { return 0; }
-SIM_API int cudaStreamIsCapturing(CUstream, int* status) { return give(status, 0); }
+SIM_API int cudaStreamIsCapturing(CUstream stream, int* status) {
+  return give(status, is_capturing(stream));
+}
 SIM_API int cudaThreadExchangeStreamCaptureMode(int*) { return 0; }
 
-SIM_API int cudaStreamGetCaptureInfo(CUstream, int* status, unsigned long long*, void**,
+SIM_API int cudaStreamGetCaptureInfo(CUstream stream, int* status, unsigned long long*, void**,
                                      const void**, const void**, std::size_t*) {
-  return give(status, 0);
+  return give(status, is_capturing(stream));
 }
 
-SIM_API int cudaStreamGetCaptureInfo_v2(CUstream, int* status, unsigned long long*, void**,
+SIM_API int cudaStreamGetCaptureInfo_v2(CUstream stream, int* status, unsigned long long*, void**,
                                         const void**, std::size_t*) {
-  return give(status, 0);
+  return give(status, is_capturing(stream));
 }
 
-SIM_API int cudaEventCreateWithFlags(void** out, unsigned) { return give(out, &any_handle); }
+SIM_API int cudaEventCreateWithFlags(void** out, unsigned) { return give(out, &any_event); }
 SIM_API int cudaEventRecord(void*, CUstream) { return 0; }
 SIM_API int cudaEventRecordWithFlags(void*, CUstream, unsigned) { return 0; }
 SIM_API int cudaEventQuery(void*) { return 0; }

@@ -9,6 +9,7 @@ enum : int {
   cudaErrorInsufficientDriver = 35,
   cudaErrorInvalidDevice = 101,
   cudaErrorNotSupported = 801,
+  cudaErrorStreamCaptureUnsupported = 900,
 };
 
 struct cudaIpcMemHandle_t {
