@@ -14,6 +14,9 @@ def warm_call(base: type, function: Query, device_type: str | None, /) -> Query:
     With a device type, it finds only answers of that type, and bare ints mean that type.
     """
 
+def stay_cold_while(variables: dict[str, object], name: str, /) -> None:
+    """No result of `warm_call` uses the tables while this variable of a module is true."""
+
 def set_warm(query: object, is_warm: bool, /) -> None:
     """Whether a result of `warm_call`, and nothing else may be passed, uses the tables."""
 

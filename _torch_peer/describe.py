@@ -1,14 +1,15 @@
 """Builds a Topology from the driver's answers and the wiring."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from . import pci, vendors
+from .arguments import Pair
 from .backend import Backend
 from .deadline import Deadline
 from .helper import process
 from .model import Device, Link, Topology
-from .native import NativeBackend, first_with_devices, handles_by_key
+from .native import NativeBackend, handles_by_key
 from .vendor import LOST, Identity, Route, Vendor, Wiring
 
 _LOST = "has stopped responding or fallen off the bus: read the kernel log, and reset it"
@@ -20,8 +21,19 @@ def note_on(vendor: Vendor | None, traits: Sequence[str]) -> str | None:
     return next((notes[trait] for trait in traits if notes.get(trait)), None)
 
 
-def describe(backend: Backend, indices: Sequence[int]) -> Topology:
-    """Asks only about the given devices: asking some drivers about a pair runs a copy."""
+def unless_lost(link: Link, traits: Sequence[str]) -> Link:
+    """`traits` are those of both ends. Drivers go on claiming a GPU that is lost."""
+    if LOST not in traits:
+        return link
+    return link._vetoed(f"the driver gives access, but one of the GPUs {_LOST}")
+
+
+def describe(backend: Backend, indices: Sequence[int], faulty: Collection[Pair] = ()) -> Topology:
+    """What the driver claims.
+
+    Asking some drivers about a pair runs a copy. So only the given devices are asked about, and
+    such a driver is not asked again about the `faulty` pairs.
+    """
     identities = {index: backend.identity(index) for index in indices}
     places, nics = places_of(backend.vendor, identities), pci.rdma_nics()
     with backend.wiring(identities) as wiring:
@@ -30,18 +42,25 @@ def describe(backend: Backend, indices: Sequence[int]) -> Topology:
         for a, b in itertools.combinations(indices, 2):
             routes[a, b] = routes[b, a] = _route(backend.vendor, wiring, places, a, b)
         rows = tuple(
-            tuple(_link(backend, wiring, a, b, routes[a, b]) for b in indices) for a in indices
+            tuple(_link(backend, wiring, a, b, routes[a, b], (a, b) in faulty) for b in indices)
+            for a in indices
         )
         return Topology(backend.device_type, devices, rows, tuple(map(wiring.traits, indices)))
 
 
-def links_from(backend: Backend, device: int, peers: Sequence[int]) -> list[Link]:
-    """One row of a topology, without asking about any other pair."""
+def links_from(
+    backend: Backend, device: int, peers: Sequence[int], faulty_keys: Collection[str]
+) -> list[Link]:
+    """One row of a topology, without asking about any other pair. A lost GPU has no access."""
     identities = {index: backend.identity(index) for index in (device, *peers)}
     places = places_of(backend.vendor, identities)
     with backend.wiring(identities) as wiring:
-        routes = {b: _route(backend.vendor, wiring, places, device, b) for b in peers}
-        return [_link(backend, wiring, device, b, routes[b]) for b in peers]
+        links = []
+        for peer in peers:
+            route = _route(backend.vendor, wiring, places, device, peer)
+            link = _link(backend, wiring, device, peer, route, identities[peer].key in faulty_keys)
+            links.append(unless_lost(link, wiring.traits(device) + wiring.traits(peer)))
+        return links
 
 
 def places_of(vendor: Vendor | None, identities: Mapping[int, Identity]) -> dict[int, pci.Place]:
@@ -83,8 +102,12 @@ def _route(
     return route
 
 
-def _link(backend: Backend, wiring: Wiring, device: int, peer: int, route: Route) -> Link:
+def _link(
+    backend: Backend, wiring: Wiring, device: int, peer: int, route: Route, is_faulty: bool
+) -> Link:
     path = route.kind, route.links, route.pcie_path
+    if is_faulty and backend.vendor and backend.vendor.transfer.query_crosses_link:
+        return Link(True, None, *path, None, route.bandwidth)  # or it would not have been tested
     if backend.can_access(device, peer):
         return Link(True, backend.has_atomics(device, peer), *path, None, route.bandwidth)
     if device == peer:
@@ -106,31 +129,23 @@ def _link(backend: Backend, wiring: Wiring, device: int, peer: int, route: Route
     return Link(False, False, *path, reason, None, refusal)
 
 
-def describe_in_helper(candidates: Sequence[Vendor]) -> Topology:
-    """Of the first vendor that has devices."""
-    call = _describe_first, ([vendor.name for vendor in candidates],)
-    machine: Topology = process.call_once(call, {}, Deadline(process.DEFAULT_TIMEOUT))
-    return machine
-
-
-def _describe_first(vendor_names: Sequence[str]) -> Topology:
-    backend = first_with_devices(vendors.BY_NAME[name] for name in vendor_names)
-    return describe(backend, range(backend.device_count()))
-
-
 def links_past_mask(
-    vendor: Vendor, key: str, peer_keys: Sequence[str], deadline: Deadline
+    vendor: Vendor, key: str, peer_keys: Sequence[str], faulty_keys: set[str], deadline: Deadline
 ) -> dict[str, Link]:
     """A GPU's links to those of the peers that a process without a mask can see."""
-    call = _links_by_key, (vendor.name, key, peer_keys)
+    call = _links_by_key, (vendor.name, key, peer_keys, faulty_keys)
     return dict(process.call_once(call, vendor.unmask(), deadline))
 
 
-def _links_by_key(vendor_name: str, key: str, peer_keys: Sequence[str]) -> dict[str, Link]:
+def _links_by_key(
+    vendor_name: str, key: str, peer_keys: Sequence[str], faulty_keys: set[str]
+) -> dict[str, Link]:
     vendor = vendors.BY_NAME[vendor_name]
     handles = handles_by_key(vendor)
     if key not in handles:
         return {}
     seen = [peer for peer in peer_keys if peer in handles]
     backend = NativeBackend(vendor, [handles[found] for found in (key, *seen)])
-    return dict(zip(seen, links_from(backend, 0, range(1, len(seen) + 1)), strict=True))
+    return dict(
+        zip(seen, links_from(backend, 0, range(1, len(seen) + 1), faulty_keys), strict=True)
+    )

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 _PACKAGES = ("torch_peer", "_torch_peer", "_torch_peer_autopatch")
 
+_topics_warned_of: set[str] = set()
+
 
 def logger() -> "logging.Logger":
     import logging
@@ -30,3 +32,10 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
         frame, depth = frame.f_back, depth + 1
     warnings.warn(f"torch_peer: {message}", PeerWarning, stacklevel=depth)
+
+
+def warn_once(topic: str, message: str) -> None:
+    """As `warn`, unless this process has been warned on the topic."""
+    if topic not in _topics_warned_of:
+        warn(message)
+        _topics_warned_of.add(topic)

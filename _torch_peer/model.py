@@ -1,7 +1,7 @@
 """The one model of a machine: its devices and their links."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .arguments import Pair, index_among
 
@@ -54,6 +54,7 @@ class Device:
 class Link:
     """One direction of a pair. Whatever is not known is None."""
 
+    #: Whether the pair may be used: the driver claims it, and it is not known to be faulty.
     access: bool
     atomics: bool | None
     #: The physical path, whether or not it gives access.
@@ -67,6 +68,20 @@ class Link:
     bandwidth: float | None = None
     # The driver's code behind `reason`. Machine files hold it, so that reasons can be reworded.
     _refusal: str | None = field(default=None, repr=False)
+    _is_vetoed: bool = field(default=False, repr=False)
+
+    @property
+    def claimed(self) -> bool:
+        """The driver's own answer, whatever a test has found."""
+        return self.access or self._is_vetoed
+
+    def _vetoed(self, reason: str) -> "Link":
+        """A link that has no access anyway keeps its own reason."""
+        if not self.access:
+            return self
+        return replace(
+            self, access=False, atomics=False, reason=reason, bandwidth=None, _is_vetoed=True
+        )
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,14 +4,13 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
-from . import _C, log
+from . import _C, known, log, usable
 from .backend import Backend
 from .deadline import Background, Deadline
 from .errors import ErrorKind, kind_of
 from .native import NativeBackend
 from .vendor import Vendor
 from .verify import rules, worker
-from .verify.evidence import evidence_for
 from .verify.probe import Step, StepError, preparation
 from .verify.rules import Cause, Finding, Pace
 from .verify.session import Session
@@ -27,27 +26,37 @@ _findings: dict[frozenset[str], Finding] = {}
 def forms_team(backend: Backend, indices: Sequence[int], deadline: Deadline) -> bool:
     if not isinstance(backend, NativeBackend) or len(indices) < 2:
         return False
-    keys = Background(lambda: _keys_if_claimed(backend, indices)).result(deadline)
-    if not keys:
+    keys, veto = Background(lambda: _keys_and_veto(backend, indices)).result(deadline)
+    if veto:
+        known.warn_of_veto(*veto)
+    if veto or not keys:
         return False
-    team, evidence = frozenset(keys), Background(lambda: evidence_for(backend)).result(deadline)
-    evidence.load(deadline)
-    if evidence.faults_among(team, deadline):
-        return False
+    team = frozenset(keys)
     finding = _findings.get(team)
-    if not finding or finding.found_at < time.time() - max(finding.rule.lasts, rules.TEN_MINUTES):
-        finding = _try(backend.vendor, keys, deadline)
+    if not finding or _is_due(finding):
+        latest = _try(backend.vendor, keys, deadline)
+        if latest.rule.vetoes:
+            log.logger().warning("Multicast is claimed, but does not work: %s", latest.reason)
+        # A trial that could not run mends nothing.
+        finding = finding if finding and finding.is_fault and latest.is_untested else latest
         if finding.reason != _NO_ROOM and not finding.rule.needs_more_time:
             _findings[team] = finding._replace(found_at=time.time())
-        if finding.rule.vetoes:
-            log.logger().warning("Multicast is claimed, but does not work: %s", finding.reason)
     rules.warn_untested([finding], rules.BY_VARIABLE, "multicast rests on the driver's word")
     return not finding.rule.vetoes
 
 
-def _keys_if_claimed(backend: NativeBackend, indices: Sequence[int]) -> list[str]:
-    claims = (_C.claims_multicast(backend.vendor.name, backend.handles[i]) for i in indices)
-    return [backend.key(index) or "" for index in indices] if all(claims) else []
+def _is_due(finding: Finding) -> bool:
+    return finding.found_at < time.time() - max(finding.rule.trusted_for, rules.TEN_MINUTES)
+
+
+def _keys_and_veto(
+    backend: NativeBackend, indices: Sequence[int]
+) -> tuple[list[str], tuple[str, str] | None]:
+    """No keys unless the driver claims multicast. A veto is a pair, and the reason against it."""
+    if not all(_C.claims_multicast(backend.vendor.name, backend.handles[i]) for i in indices):
+        return [], None
+    keys = [backend.key(index) or "" for index in indices]
+    return keys, usable.first_veto(usable.topology(backend, indices))
 
 
 def _try(vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> Finding:

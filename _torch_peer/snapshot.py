@@ -1,8 +1,10 @@
 """The machine at hand, as a file or a report holds it."""
 
 import os
+from collections.abc import Collection
 
 from . import host, vendors
+from .arguments import Pair
 from .backend import Backend
 from .deadline import Deadline
 from .describe import describe
@@ -11,9 +13,9 @@ from .machine_file import Machine
 from .native import NativeBackend
 
 
-def snapshot(backend: Backend, deadline: Deadline) -> Machine:
-    """The deadline is that of the helper which tries fabric handles."""
-    topology = describe(backend, range(backend.device_count()))
+def snapshot(backend: Backend, deadline: Deadline, faulty: Collection[Pair] = ()) -> Machine:
+    """As the driver claims it. The deadline is that of the helper which tries fabric handles."""
+    topology = describe(backend, range(backend.device_count()), faulty)
     names = backend.vendor.masks if backend.vendor else vendors.masks_of(backend.device_type)
     return Machine(
         with_handles_tried(backend, topology, deadline),

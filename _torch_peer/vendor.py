@@ -157,6 +157,16 @@ class TransferSetUp(NamedTuple):
     driver_stages_copies: bool = False
 
 
+class Collectives(NamedTuple):
+    """The vendor's library for collectives: a build of NCCL, or one that has a single switch."""
+
+    name: str = ""
+    #: The words that it takes for NCCL_P2P_LEVEL. The second means the vendor's fast links.
+    levels: tuple[str, ...] = ()
+    #: If it has no levels, the variable that turns peer access off when it is 0.
+    peer_switch: str = ""
+
+
 class Vendor:
     #: As given to `Registration` in C++.
     name: str
@@ -182,8 +192,7 @@ class Vendor:
     own_bridge_makers: tuple[int, ...] = ()
     #: How many peers a GPU may have at a time, without a switch of the vendor's own.
     peer_limit: int | None = None
-    #: The words that its build of NCCL takes for NCCL_P2P_LEVEL. The second means its fast links.
-    nccl_levels: tuple[str, ...] = ()
+    collectives = Collectives()
     #: Whether its driver may give no PCI address for a device.
     may_lack_pci_address = False
     #: How a machine file may spell a UUID.

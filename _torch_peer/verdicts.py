@@ -8,7 +8,7 @@ from .arguments import Pair, pair_among
 
 Status = Literal["verified", "unsupported", "corrupt", "failed", "timeout", "inconclusive"]
 
-#: The check that a measurement makes, in a verdict's `checks`.
+#: The last check of the transfer test, and a measurement's only one, in a verdict's `checks`.
 LARGE_CHECK = "large_copy"
 
 

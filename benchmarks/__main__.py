@@ -7,11 +7,12 @@ import sys
 
 import torch
 
-from benchmarks import command, group, install, measure, query, selection, topology, verify
+from benchmarks import command, copies, group, install, measure, query, selection, topology, verify
 from benchmarks.harness import ROOT
 
 BENCHMARKS = {
     "query": query,
+    "copies": copies,
     "command": command,
     "topology": topology,
     "verify": verify,

@@ -18,6 +18,20 @@ start = time.perf_counter()
 {}.can_device_access_peer(0, 1)
 print(time.perf_counter() - start)
 """
+# On a tested machine, so that there is a cache. It includes the imports and the watching thread.
+LOOKING_FOR_FAULTS = """
+import subprocess, sys, time, torch_peer
+subprocess.run([sys.executable, "-c", "from _torch_peer import cli; cli.main(['check'])"])
+look, seconds = torch_peer._access.standing_faults, []
+def timed(*arguments):
+    start = time.perf_counter()
+    faults = look(*arguments)
+    seconds.append(time.perf_counter() - start)
+    return faults
+torch_peer._access.standing_faults = timed
+torch_peer.can_device_access_peer(0, 1)
+print(*seconds)
+"""
 SWITCHED_OFF = """
 import importlib.metadata, os, time
 os.environ.pop("TORCH_PEER_PATCH", None)
@@ -102,6 +116,10 @@ def main() -> bool:
     ours, theirs = (statistics.median(column) * 1e3 for column in zip(*firsts, strict=True))
     figure = f"{ours:.2f} ms against {theirs:.2f} ms: {ours / theirs:.2f}x its time"
     report("first query", figure)
+
+    seconds = statistics.median(run_on(machine, LOOKING_FOR_FAULTS) for _ in range(15))
+    figure = f"{seconds * 1e3:.2f} ms"
+    met.append(report("  of which looking for known faults", figure, "1 ms", seconds < 1e-3))
 
     seconds = statistics.median(run_on(machine, SWITCHED_OFF) for _ in range(15))
     figure = f"{seconds * 1e3:.2f} ms"

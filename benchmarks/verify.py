@@ -11,10 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
+import torch
+
 import torch_peer
 from benchmarks.harness import call_on, nvswitch_machine, report
 from tools import oracles
 from torch_peer import sim
+
+_PAIRS = list(itertools.permutations(range(8), 2))
 
 
 def contexts() -> int:
@@ -41,6 +45,13 @@ def ours() -> dict[str, float]:
     cached = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)]
     extra = len(helpers() - started) - len(cached)
     return {"cold": cold, "contexts": created, "cached": median(cached), "started": extra}
+
+
+def pair_by_pair() -> int:
+    """The contexts that it takes to ask about every pair in turn."""
+    with torch_peer.patch_torch(verify=True):
+        assert all(map(torch.cuda.can_device_access_peer, *zip(*_PAIRS, strict=True)))
+    return contexts()
 
 
 def peak_memory() -> int:
@@ -84,4 +95,6 @@ def main() -> bool:
         met.append(
             report("  peak memory of a helper", f"{peak / 1e6:.0f} MB", "100 MB", 0 < peak < 1e8)
         )
+    made = call_on(nvswitch_machine(8), pair_by_pair)
+    met.append(report("8 GPUs, a pair at a time", f"{made} contexts", "10", made <= 10))
     return all(met)

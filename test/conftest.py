@@ -32,6 +32,10 @@ SETTINGS = (
     "NO_COLOR",
     "NCCL_P2P_LEVEL",
     "NCCL_P2P_DISABLE",
+    "NCCL_NVLS_ENABLE",
+    "NCCL_WIN_ENABLE",
+    "NCCL_CONF_FILE",
+    "CCL_TOPO_P2P_ACCESS",
 )
 
 
@@ -95,6 +99,11 @@ def sglang_wheel():
 @pytest.fixture
 def frameworks():
     return fetched("frameworks")
+
+
+@pytest.fixture
+def oldest_frameworks():
+    return fetched("oldest-frameworks")
 
 
 @pytest.fixture
@@ -165,6 +174,7 @@ ORACLES = {
     "vllm",
     "sglang_wheel",
     "frameworks",
+    "oldest_frameworks",
     "nccl_library",
     "cuda_core",
     "dpctl_prefix",

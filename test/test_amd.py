@@ -40,7 +40,7 @@ from torch_peer.compat import sglang, vllm
 
 pytestmark = simulated
 
-CHECKS = ("ipc_open", "copy_read", "copy_write", "kernel_read", "kernel_write")
+CHECKS = ("ipc_open", "copy_read", "copy_write", "kernel_read", "kernel_write", "large_copy")
 
 
 def on_amd(machine, **environment):

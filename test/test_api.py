@@ -51,7 +51,7 @@ def test_public_names():
 Device: cpus fabric index name nics numa_node pci_address pcie uuid
 Fabric: clique_id cluster_uuid
 InvalidDeviceError(PeerError, ValueError, AssertionError)
-Link: access atomics bandwidth count kind pcie_path reason
+Link: access atomics bandwidth claimed count kind pcie_path reason
 Measurements: __getitem__(pair) __iter__() __len__()
 PeerError(RuntimeError)
 PeerWarning(UserWarning)
@@ -119,6 +119,7 @@ simulate: -h|--help MACHINE --verbose
 selfcheck: -h|--help --verbose
 check: -h|--help --expect --measure --timeout --format['text', 'json'] --verbose
 select: -h|--help COUNT --verify --timeout --verbose
+run: -h|--help --timeout --verbose
 OK=0
 FAULT=1
 USAGE=2

@@ -9,7 +9,19 @@ import textwrap
 import frameworks as worker
 import pytest
 from ranks import free_port, torchrun_command
-from support import ROOT, case, cli, events, python, run, scratch, simulate, simulated
+from support import (
+    ROOT,
+    between,
+    case,
+    cli,
+    events,
+    python,
+    run,
+    scratch,
+    shipped,
+    simulate,
+    simulated,
+)
 
 pytestmark = simulated
 
@@ -101,31 +113,44 @@ def test_selfcheck_compares_with_torchs_own_function(cuda_torch):
     assert " 0 different" in cli("selfcheck", status=(0, 1))
 
 
-def under_torchrun(frameworks, framework, machine, value):
+@pytest.fixture(params=["oldest", "newest"])
+def release(request, frameworks, oldest_frameworks):
+    """The folder that holds those releases of both frameworks."""
+    return oldest_frameworks if request.param == "oldest" else frameworks
+
+
+def under_torchrun(path, framework, machine, value, **variables):
     """Whether each of four ranks keeps its custom all-reduce, in the world and in its half."""
     folder = scratch()
-    simulate(machine, PYTHONPATH=str(frameworks), HOME=str(scratch()), TORCH_PEER_PATCH=value)
+    simulate(machine, PYTHONPATH=str(path), HOME=str(scratch()), TORCH_PEER_PATCH=value)
     launch = torchrun_command(free_port(), "--nproc-per-node=4")
-    done = run(
-        *launch, worker.__file__, framework, folder, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    )
-    assert "PeerWarning" not in done.stderr
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
+    done = run(*launch, worker.__file__, framework, folder, env=environment)
+    assert done.stderr.count("PeerWarning") == done.stderr.count("is not used: the driver gives")
     return [json.loads(path.read_text()) for path in sorted(folder.iterdir())], done.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["vllm", "sglang"])
-def test_a_fault_between_2_and_3_turns_off_every_rank(frameworks, cuda_torch, framework):
-    kept, errors = under_torchrun(frameworks, framework, case("one-bad-pair"), "verify")
+def test_a_fault_between_2_and_3_turns_off_every_rank(release, cuda_torch, framework):
+    kept, errors = under_torchrun(release, framework, case("one-bad-pair"), "verify")
     assert kept == [[False, True]] * 2 + [[False, False]] * 2
     assert "rank 2 cannot reach rank 3" in errors and "corrupt" in errors
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["vllm", "sglang"])
-def test_on_a_healthy_machine_every_rank_keeps_it(frameworks, cuda_torch, framework):
-    assert under_torchrun(frameworks, framework, "hgx-h100", "verify")[0] == [[True, True]] * 4
+def test_on_a_healthy_machine_every_rank_keeps_it(release, cuda_torch, framework):
+    kept, errors = under_torchrun(release, framework, "hgx-h100", "verify")
+    assert kept == [[True, True]] * 4
+    assert "PeerWarning" not in errors
     assert len(events("context_created")) >= 8, "nothing was tested"
+
+
+@pytest.mark.slow
+def test_where_vllm_skips_its_check_as_on_rocm_the_test_still_runs(frameworks, cuda_torch):
+    kept, _ = under_torchrun(frameworks, "vllm", case("one-bad-pair"), "verify", AS_ON_ROCM="1")
+    assert kept == [[False, True]] * 2 + [[False, False]] * 2
 
 
 @pytest.mark.slow
@@ -152,15 +177,22 @@ def test_with_1_vllm_tests_only_if_its_own_setting_asks(frameworks, cuda_torch):
 
 
 @pytest.mark.slow
-@pytest.mark.peer_machine("hgx-h100")
-def test_a_release_with_other_helpers_is_left_whole(frameworks, cuda_torch):
+@pytest.mark.parametrize("value", ["1", "verify"])
+def test_a_release_with_other_helpers_is_left_whole_and_its_ranks_agree(
+    frameworks, cuda_torch, value
+):
+    simulate(shipped("hgx-h100", between((0, 2), fault="zeros")), CUDA_VISIBLE_DEVICES="0,1,2,3")
+    if value == "1":
+        cli("check", status=1)
     code = """
         import vllm.plugins
         from vllm.distributed.device_communicators import custom_all_reduce, nvlink_fabric
         nvlink_fabric.has_cross_node_nvlink = lambda group, strict: True
         vllm.plugins.load_general_plugins()
         print(custom_all_reduce._can_p2p.__module__ == custom_all_reduce.__name__)
+        print([custom_all_reduce._can_p2p(rank, 4) for rank in [0, 1, 2, 3, 0]])
     """
-    printed, errors = output(code, "verify", PYTHONPATH=str(frameworks), HOME=str(scratch()))
-    assert printed.endswith("True") and "vLLM is left as it is" in errors
+    printed, errors = output(code, value, PYTHONPATH=str(frameworks), HOME=str(scratch()))
+    assert printed.splitlines()[-2:] == ["True", str([False] * 5)]
+    assert "vLLM is left as it is" in errors
     assert "has_cross_node_nvlink takes (group, strict)" in errors

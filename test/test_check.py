@@ -243,7 +243,7 @@ def test_rates_like_those_of_a_healthy_mi250x_raise_no_alarm():
 
 def test_speeds_from_small_buffers_are_not_judged():
     slow = healthy(2, between((0, 1), kind="nvlink", count=2, rate=5))
-    simulate(with_fields(slow, {0: {"free_mib": 4}}))
+    simulate(with_fields(slow, {0: {"free_mib": 6}}))
     assert found("--measure", status=3) == {"unmeasured": [0, 1]}
 
 
@@ -354,17 +354,20 @@ TREE = [
             "NCCL_P2P_LEVEL=PIX",
             [[0, 1, 3], [2]],
         ),
-        ("intel", [link(0, 3, fault="zeros")], None, [[0, 1, 2], [3]]),
+        ("intel", [link(0, 3, fault="zeros")], "CCL_TOPO_P2P_ACCESS=0", [[0, 1, 2], [3]]),
     ],
 )
 def test_remedies_that_need_no_root(vendor, links, setting, groups):
     nodes = {index: {"numa_node": index // 3} for index in range(4)}
     on(vendor, with_fields(healthy(4, *TREE, *links), nodes))
     report = check(status=1)
+    setting += " NCCL_WIN_ENABLE=0" * (vendor != "intel")
     assert report["nccl_setting"] == setting
     assert [group["devices"] for group in report["verified_groups"]] == groups
     text = cli("--verify", status=1)
-    assert report["verified_groups"][0]["mask"] in text and (setting or "Without root") in text
+    assert report["verified_groups"][0]["mask"] in text
+    assert setting in text
+    assert "torch-peer run -- COMMAND" in text
 
 
 def test_settings_that_nccl_ignores():

@@ -217,8 +217,9 @@ Without root
     [0]  CUDA_VISIBLE_DEVICES=0
     [1]  CUDA_VISIBLE_DEVICES=1
     [2]  CUDA_VISIBLE_DEVICES=2
-  Or, to use all GPUs and keep NCCL off the faulty pairs:
-    NCCL_P2P_DISABLE=1
+  Or, to use all GPUs and keep torch's copies and NCCL off the faulty pairs:
+    torch-peer run -- COMMAND
+  For NCCL, that sets NCCL_P2P_DISABLE=1 NCCL_WIN_ENABLE=0
 """,
     )
 

@@ -351,8 +351,8 @@ def test_links_are_those_of_topology_less_what_is_vetoed():
     gpus = [0, 1, 5]
 
     def rank_main(rank):
-        claimed, tested = (group_topology(device=gpus[rank], verify=v) for v in (False, True))
         machine = torch_peer.topology()
+        claimed, tested = (group_topology(device=gpus[rank], verify=v) for v in (False, True))
         for a, b in itertools.permutations(range(3), 2):
             expected = machine.link(gpus[a], gpus[b])
             assert claimed.link(a, b) == dataclasses.replace(expected, _refusal=None)
@@ -363,6 +363,7 @@ def test_links_are_those_of_topology_less_what_is_vetoed():
     vetoed = agreed(3, rank_main)
     assert isinstance(vetoed, torch_peer.Link) and "corrupt" in vetoed.reason
     assert (vetoed.access, vetoed.kind, vetoed.bandwidth) == (False, "nvlink", None)
+    assert vetoed.claimed
 
 
 def test_a_mesh_of_one_dimension():

@@ -20,7 +20,7 @@ from support import ROOT, cli, scratch, simulate, simulated
 import torch_peer
 from _torch_peer.sim import machines
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (?:machine|file): (\S+) -->\n)?^```(\w*)\n(.*?)^```", re.S | re.M)
 
 

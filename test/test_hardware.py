@@ -10,7 +10,7 @@ from support import cli, run
 
 import torch_peer
 from _torch_peer import _C, vendors
-from _torch_peer.describe import describe_in_helper
+from _torch_peer.usable import topology_in_helper
 
 pytestmark = pytest.mark.hardware
 
@@ -39,13 +39,13 @@ def test_selfcheck_finds_no_difference(gpus):
 
 
 def test_a_helper_sees_the_same_machine(nvidia):
-    assert describe_in_helper(vendors.of_type("cuda")) == torch_peer.topology()
+    assert topology_in_helper(vendors.of_type("cuda")) == torch_peer.topology()
 
 
 def test_the_kernel_and_ipc_work_between_two_processes_on_one_gpu(nvidia):
     one_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": torch_peer.topology().devices[0].uuid}
     report = run(sys.executable, "-m", "torch_peer", "selfcheck", env=one_gpu).stdout
-    checks = "ipc_open, copy_read, copy_write, kernel_read, kernel_write"
+    checks = "ipc_open, copy_read, copy_write, kernel_read, kernel_write, large_copy"
     assert f"transfers, within device 0: verified: {checks}" in report
 
 

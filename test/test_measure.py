@@ -68,14 +68,13 @@ def test_a_speed_is_never_cached():
 
 
 @pytest.mark.parametrize("vendor", VENDORS)
-def test_wrong_large_copies_veto_where_small_ones_pass(vendor):
+def test_wrong_bytes_in_a_measurement_veto(vendor):
     device_type = on(vendor, healthy(2, link(0, 1, fault="corrupt_large")))
     devices = [f"{device_type}:0", f"{device_type}:1"]
-    assert verify_peer_access(devices).ok
     result = measure_links(devices)
     assert result[0, 1].bandwidth is None and "arrived wrong" in result[0, 1].reason
     assert result[1, 0].bandwidth > 0
-    verdict = verify_peer_access(devices, refresh=True)[0, 1]
+    verdict = verify_peer_access(devices)[0, 1]
     assert (verdict.status, verdict.checks) == ("corrupt", ("large_copy",))
 
 

@@ -54,6 +54,7 @@ def test_the_setting_that_we_advise_keeps_nccl_off_the_fault(
 ):
     bridge = [between((2, 3), kind="nvlink", count=4)] * (name == "bridged")
     simulate(shipped("pcie-8gpu" if bridge else name, *bridge, between(pair, fault="corrupt")))
+    setting += " NCCL_WIN_ENABLE=0"
     assert json.loads(cli("check", "--format", "json", status=1))["nccl_setting"] == setting
 
     def hops(**settings):

@@ -111,7 +111,7 @@ def test_unmodified_xpu_code_compiles():
     assert ask(torch.zeros(())) == 1
 
 
-def test_verify_vetoes_only_faulty_pairs_and_only_while_asked_for():
+def test_verify_vetoes_only_faulty_pairs_and_the_veto_outlasts_it():
     simulate(healthy(4, link(0, 1, fault="zeros"), link(2, 0, fault="crash"), traits={3: "busy"}))
     patch_torch()
     ask = torch.compile(
@@ -125,8 +125,8 @@ def test_verify_vetoes_only_faulty_pairs_and_only_while_asked_for():
         assert answers == [False, True, False, True, False]
         started = processes()
         assert [torch.cuda.can_device_access_peer(*pair) for pair in pairs] == answers
-        assert torch_peer.can_device_access_peer(0, 1) and processes() == started
-    assert ask(torch.zeros(())) == 1
+        assert processes() == started
+    assert ask(torch.zeros(())) == 0
 
 
 def test_a_repeated_query_enters_no_python_frame_and_keeps_its_device_type():

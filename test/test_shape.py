@@ -11,7 +11,7 @@ from support import ROOT, python, run
 # Each line may import only itself and the lines above it.
 CORE_LAYERS = [
     "__init__ _C errors host",
-    "log fork deadline arguments fields ranges",
+    "log fork deadline arguments fields ranges notices",
     "model verdicts sysfs plugins",
     "vendor pci",
     "vendors",
@@ -19,8 +19,11 @@ CORE_LAYERS = [
     "native machine_file helper",
     "describe",
     "fabric verify",
-    "measure multicast selection snapshot",
-    "health group sim",
+    "known",
+    "usable",
+    "measure multicast selection snapshot group",
+    "protect",
+    "health sim",
     "cli pytest_plugin",
 ]
 TORCH_LAYERS = [
@@ -31,8 +34,9 @@ TORCH_LAYERS = [
     "_access",
     "_describe",
     "_verify _measure",
-    "distributed",
-    "_patch compat",
+    "distributed _protect",
+    "_patch",
+    "compat",
     "_cli",
     "__init__ __main__",
 ]

@@ -192,7 +192,7 @@ def test_one_unreadable_gpu_does_not_fail_the_others():
     simulate(shipped("hgx-h100", calls=[{"function": "nvml*", "error": 15, "device": 2}]))
     machine = topology()
     assert [machine.link(0, peer).kind for peer in (1, 2, 3)] == ["nvswitch", "unknown", "nvswitch"]
-    assert machine.link(0, 2).access and is_fully_connected([0, 1, 3])
+    assert machine.link(0, 2).claimed and is_fully_connected([0, 1, 3])
 
 
 def test_nvlink_state_is_read_once_for_each_gpu():

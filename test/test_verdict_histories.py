@@ -14,8 +14,18 @@ import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import Fork, change_machine, cli, healthy, link, scratch, simulate, simulated
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from support import (
+    CUDA_BUILD,
+    Fork,
+    change_machine,
+    cli,
+    healthy,
+    link,
+    scratch,
+    simulate,
+    simulated,
+)
 
 import torch_peer
 from torch_peer.compat import sglang, vllm
@@ -45,6 +55,24 @@ def compiled(pair, ask=[]):  # noqa: B006  (one compiled function for the life o
     verify(False)  # compiled code reads no files, so it needs a call that does
     with torch_peer.patch_torch(verify=True):
         return bool(ask[0](torch.zeros(()), *pair))
+
+
+def by_default(pair):
+    """Each answer that runs no test. The first reads the cache, as the others soon would."""
+    answers = [torch_peer.topology().link(*pair).access]
+    answers.append(torch_peer.can_device_access_peer(*pair))
+    answers.append(torch_peer.peer_access_matrix()[pair[0]][pair[1]])
+    answers.append(torch.ops.torch_peer.can_device_access_peer("cuda", *pair))
+    assert len(set(answers)) == 1
+    return answers[0]
+
+
+def copy_arrives(pair, verify, patch=[]):  # noqa: B006  (one patch for the life of a job)
+    patch[:] = patch or [torch_peer.patch_torch()]
+    torch_peer.topology()
+    sent = torch.arange(1, 100)
+    with torch_peer.patch_torch(verify=verify):
+        return torch.equal(sent.to(pair[0]).to(pair[1]).cpu(), sent)
 
 
 def group(rank, store_file):
@@ -117,6 +145,8 @@ class Host(RuleBasedStateMachine):
         self.ever_faulty.add(pair)
         self.apply()
         self.a_job_verifies(pair[0] % 2, True)
+        if CUDA_BUILD:
+            self.a_job_copies(pair[1] % 2, pair, False)
 
     @rule()
     def the_links_mend(self):
@@ -178,6 +208,22 @@ class Host(RuleBasedStateMachine):
     def unmodified_code_asks(self, pair, ask):
         first, second = self.each_job([pair], (ask, pair), (ask, pair))
         assert first == second or self.disk_has_failed
+
+    @rule(pair=st.sampled_from(PAIRS))
+    def a_program_asks_without_a_test(self, pair):
+        first, second = self.each_job([pair], (by_default, pair), (by_default, pair))
+        assert first == second or self.disk_has_failed
+
+    @precondition(lambda self: CUDA_BUILD)
+    @rule(number=st.integers(0, 1), pair=st.sampled_from(PAIRS), verify=st.booleans())
+    def a_job_copies(self, number, pair, verify):
+        job = self.jobs[number]
+        if self.disk_has_failed:
+            self.forget_what_may_have_passed()
+        # A job's own driver keeps the links as they were when it started.
+        is_known = job.known_faulty & {pair, pair[::-1]}
+        if is_known or pair not in self.ever_faulty:
+            assert job.start(copy_arrives, pair, verify).result(), "wrong bytes arrived"
 
     @rule(can_p2p=st.sampled_from([vllm._can_p2p, sglang.can_p2p]), world=st.integers(2, GPUS))
     def a_frameworks_ranks_ask(self, can_p2p, world):

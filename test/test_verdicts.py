@@ -88,7 +88,9 @@ def test_an_engine_that_fails_within_a_gpu_leaves_the_other_to_run(function):
     simulate(healthy(2, link(1, 0, fault="corrupt"), calls=[{"function": function, "error": 999}]))
     result = verify()
     assert (result[0, 1].status, result[1, 0].status) == ("inconclusive", "corrupt")
-    assert len(result[0, 1].checks) == 3 and function in result[0, 1].reason
+    assert function in result[0, 1].reason
+    by_kernel, by_copy = ("kernel_read", "kernel_write"), ("copy_read", "copy_write", "large_copy")
+    assert result[0, 1].checks[1:] == (by_kernel if "Memcpy" in function else by_copy)
 
 
 @pytest.mark.parametrize("machine", [case("lost-gpu"), healthy(2, traits={1: "lost"})])
@@ -413,9 +415,12 @@ def test_a_yes_that_could_not_be_tested_warns_once_and_is_not_retried(name):
     assert results == [True] * 3 and "memory is full" in warning and len(processes()) <= 2
 
 
-def test_a_tested_answer_does_not_warn():
+def test_a_tested_yes_does_not_warn_and_a_veto_says_only_why():
     simulate(healthy(3, link(0, 1, fault="zeros"), traits={2: "full"}))
-    assert with_warnings(lambda: (patched(1, 0), vllm._can_p2p(0, 3))) == ((True, False), [])
+    assert with_warnings(lambda: patched(1, 0)) == (True, [])
+    answer, (warning,) = with_warnings(lambda: vllm._can_p2p(0, 3))
+    assert not answer
+    assert "arrived as zeros" in warning
 
 
 def test_the_helpers_that_ask_for_proof_say_no_and_why():

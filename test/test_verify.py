@@ -34,7 +34,7 @@ from torch_peer import verify_peer_access as verify
 
 pytestmark = simulated
 
-CUDA_CHECKS = ("ipc_open", "copy_read", "copy_write", "kernel_read", "kernel_write")
+CUDA_CHECKS = ("ipc_open", "copy_read", "copy_write", "kernel_read", "kernel_write", "large_copy")
 
 
 def statuses(result):
@@ -118,16 +118,16 @@ def test_no_two_checks_share_a_pattern():
     gpus = [probe.Gpu(slot, key, None) for slot, key in enumerate("ab")]
     patterns = []
     for test in (transfers.TransferTest(Nvidia.transfer) for _ in range(2)):
-        for job in (test(*gpus), test(*gpus)):
+        for job in (test(*gpus), test(*reversed(gpus))):
             next(job)
             while isinstance(batch := job.send([b""]), probe.Batch):
                 calls = [step.call for step in batch.steps]
                 patterns += [
                     worker.bytes_of(given[2]) for call, given in calls if call is worker.compare
                 ]
-    assert len(patterns) == 16 and not any(0 in pattern for pattern in patterns)
+    assert len(patterns) == 20 and not any(0 in pattern for pattern in patterns)
     for first, second in itertools.combinations(patterns, 2):
-        assert sum(map(operator.eq, first, second)) < len(first) / 100
+        assert sum(map(operator.eq, first, second)) < min(len(first), len(second)) / 100
 
 
 @pytest.mark.peer_machine("iommu-corrupt")

@@ -18,11 +18,18 @@ from tools import vllm_wheel
 
 FOLDER = Path(os.environ.get("TORCH_PEER_ORACLES") or Path(__file__).parents[1] / ".oracles")
 
-VLLM, SGLANG = "vllm==0.35.0", "sglang==1.0.1"
+#: The newest releases that TORCH_PEER_PATCH supports, and the oldest.
+VLLM, SGLANG = "vllm==0.36.0", "sglang==1.0.1"
+OLDEST_VLLM, OLDEST_SGLANG = "vllm==0.30.0", "sglang==0.5.15"
+#: As much as the parts of them that we run need.
 _FRAMEWORKS_NEED = """
-    aiohttp==3.14.5 cachetools==8.0.5 cbor2==6.3.0 cloudpickle==3.1.3 meteorjson==3.13.0
+    aiohttp==3.14.5 apache-tvm-ffi==0.1.16 cachetools==8.0.5 cbor2==6.3.0 cloudpickle==3.1.3
     msgspec==0.23.0 orjson==3.13.0 pillow==13.0.0 psutil==7.2.2 pybase64==1.5.3 pydantic==2.14.4
-    pyzmq==27.3.0 requests==2.34.2 transformers==5.25.1
+    pyzmq==27.3.0 requests==2.34.2
+"""
+_NEWEST_NEED = "meteorjson==3.13.0 transformers==5.25.1"
+_OLDEST_NEED = """
+    ipython==9.19.1 openai==3.76.1 openai-harmony==0.0.8 starlette==1.11.2 transformers==5.12.1
 """
 
 
@@ -50,16 +57,23 @@ def _sglang(target: Path) -> None:
     _wheel(SGLANG, target)
 
 
-def _frameworks(target: Path) -> None:
-    """vLLM and SGLang as published, with as much as their communicators need to be imported."""
-    _pip("install", "--no-compile", "--target", target, *_FRAMEWORKS_NEED.split())
-    for requirement in (VLLM, SGLANG):
-        path = _wheel(requirement, target)
-        with zipfile.ZipFile(path) as wheel:
-            names = wheel.namelist()
-            unused = {n for n in names if n.endswith(".so") and not n.startswith("vllm/_C_")}
-            wheel.extractall(target, set(names) - unused)
-        path.unlink()
+def _frameworks(needs: str, *wheels: str) -> Callable[[Path], None]:
+    """The wheels are unpacked as published, without their dependencies."""
+
+    def fetch_all(target: Path) -> None:
+        _pip("install", "--no-compile", "--target", target, *f"{_FRAMEWORKS_NEED} {needs}".split())
+        for requirement in wheels:
+            path = _wheel(requirement, target)
+            with zipfile.ZipFile(path) as wheel:
+                wheel.extractall(target, filter(_is_used, wheel.namelist()))
+            path.unlink()
+
+    return fetch_all
+
+
+def _is_used(name: str) -> bool:
+    """Most of the frameworks' size is kernels, which the simulator cannot run."""
+    return ".so" not in Path(name).suffixes or name.startswith(("vllm/_C_", "torchvision"))
 
 
 def _dpctl(target: Path) -> None:
@@ -92,7 +106,10 @@ FETCHERS = {
     "oldest-nvml": _packages("nvidia-ml-py==12.560.30"),
     "vllm": _vllm,
     "sglang": _sglang,
-    "frameworks": _frameworks,
+    "frameworks": _frameworks(_NEWEST_NEED, VLLM, SGLANG, "accelerate==1.16.0"),
+    "oldest-frameworks": _frameworks(
+        _OLDEST_NEED, OLDEST_VLLM, OLDEST_SGLANG, "torchvision==0.29.1"
+    ),
     "nccl": _packages("nvidia-nccl-cu13==2.30.7"),
     "cuda-core": _packages("cuda-core==1.3.1", "cuda-bindings==13.5.1", "cuda-pathfinder==1.10.2"),
     "dpctl": _dpctl,
@@ -109,6 +126,7 @@ FOR_SLOW_TESTS = {
     "hip",
     "level-zero",
     "nccl",
+    "oldest-frameworks",
     "oldest-nvml",
     "opencl-cpu",
 }

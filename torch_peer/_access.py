@@ -1,20 +1,22 @@
-"""Ask: what does the driver claim?"""
+"""Ask: may I use this pair? Yes if the driver says so, and no test has found it faulty."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from _torch_peer import _C
-from _torch_peer.arguments import parse_device
+from _torch_peer.arguments import Pair, parse_device
 from _torch_peer.errors import InvalidDeviceError, PeerError
+from _torch_peer.fork import unforkable
 
-from ._compile import fold, untraced
+from ._compile import fold, operators, question, untraced
 from ._device import DeviceLike, DeviceType, resolve, resolve_set
 from ._warm import with_warm_path
 
 if TYPE_CHECKING:
     from _torch_peer.backend import Backend
+    from _torch_peer.verify.rules import Finding
 
 _NOT_GIVEN: Any = ...
 
@@ -25,8 +27,9 @@ def can_device_access_peer(
 ) -> bool:
     """Whether code running on ``device`` can reach memory on ``peer_device``.
 
-    The answer is the driver's, and equals that of torch.cuda or torch.xpu. Asking creates no
-    context and enables nothing. Under ``torch.compile`` the call becomes a constant.
+    The answer is the driver's, as torch.cuda or torch.xpu gives it, unless a test has found the
+    pair faulty: then it is False, with a ``PeerWarning``. Asking runs no test, creates no context
+    and enables nothing. Under ``torch.compile`` the call becomes a constant.
 
     Args:
         device: an index, a string such as ``"cuda:0"``, a ``torch.device``, or ``None`` for the
@@ -42,7 +45,8 @@ def can_device_access_peer(
     .. note:: The first call starts the driver, which a forked child can then no longer use.
         ``topology(fork_safe=True)`` gives the same answers and leaves fork usable.
     """
-    return fold(driver_claim, (device, given_peer(peer_device, peer)))
+    result: bool = fold("can_device_access_peer", (device, given_peer(peer_device, peer)))
+    return result
 
 
 def given_peer(peer_device: DeviceLike, peer: DeviceLike) -> DeviceLike:
@@ -53,7 +57,8 @@ def given_peer(peer_device: DeviceLike, peer: DeviceLike) -> DeviceLike:
     return peer_device if peer is _NOT_GIVEN else peer
 
 
-def driver_claim(devices: Sequence[object], device_type: object) -> bool:
+@question("can_device_access_peer")
+def answer(devices: Sequence[object], device_type: object) -> bool:
     """The whole query. It teaches the warm path what it finds."""
     result = _C.lookup(*devices) if device_type is None else None
     if result is not None:
@@ -61,11 +66,10 @@ def driver_claim(devices: Sequence[object], device_type: object) -> bool:
     epoch = _C.epoch()
     backend, (device, peer) = resolve(devices, device_type)
     name = backend.device_type
-    spelled = f"{name}:{device}", f"{name}:{peer}"
-    result = _C.lookup(*spelled)
+    result = _C.lookup(f"{name}:{device}", f"{name}:{peer}")
     if result is None:
-        result = backend.can_access(device, peer)
-        _C.remember(epoch, name, device, peer, result, *spelled, False)
+        faults = standing_faults(backend, (device, peer))
+        result = _remembered_answer(backend, device, peer, faults, epoch)
     parsed = [parse_device(given) for given in devices]
     if [index for _, index in parsed] == [device, peer]:  # never the current device
         bare = device_type is None and all(named is None for named, _ in parsed)
@@ -73,9 +77,44 @@ def driver_claim(devices: Sequence[object], device_type: object) -> bool:
     return result
 
 
-_C.connect(
-    torch.device, lambda device_type, device, peer: driver_claim((device, peer), device_type)
-)
+def standing_faults(backend: "Backend", indices: Iterable[int]) -> "dict[Pair, Finding]":
+    """The caller may remember them: it hears of any change through `notices.listeners`."""
+    with unforkable("an import"):
+        from _torch_peer import known
+    faults = known.faults(backend, indices)
+    known.watch(backend)
+    return faults
+
+
+def _remembered_answer(
+    backend: "Backend", device: int, peer: int, faults: "dict[Pair, Finding]", epoch: int
+) -> bool:
+    """`epoch` is from before the faults were read, so that news cannot slip in between."""
+    name = backend.device_type
+    spelled = f"{name}:{device}", f"{name}:{peer}"
+    if (device, peer) in faults:  # some drivers try the link to answer, so they are not asked
+        from _torch_peer import known
+
+        known.warn_of(name, {(device, peer): faults[device, peer]})
+        result: bool | None = False
+    else:
+        result = _C.lookup(*spelled)
+    if result is None:
+        result = backend.can_access(device, peer)
+    _C.remember(epoch, name, device, peer, result, *spelled, False)
+    return result
+
+
+_C.connect(torch.device, lambda device_type, device, peer: answer((device, peer), device_type))
+
+
+def _operator_under_a_mode(device_type: str, device: int, peer: int) -> bool:
+    if torch.compiler.is_exporting():  # too late to record a check of the answer
+        raise PeerError("the operator cannot be exported: call torch_peer.can_device_access_peer")
+    return answer((device, peer), device_type)
+
+
+operators.impl("can_device_access_peer", _operator_under_a_mode, "PythonTLSSnapshot")
 
 
 def peer_access_matrix(device_type: DeviceType = None) -> tuple[tuple[bool, ...], ...]:
@@ -84,12 +123,18 @@ def peer_access_matrix(device_type: DeviceType = None) -> tuple[tuple[bool, ...]
     Args:
         device_type: ``"cuda"``, ``"xpu"`` or another type; by default, torch's accelerator.
     """
-    return fold(_matrix, None, device_type)
+    result: tuple[tuple[bool, ...], ...] = fold("peer_access_matrix", None, device_type)
+    return result
 
 
+@question("peer_access_matrix")
 def _matrix(devices: None, device_type: object) -> tuple[tuple[bool, ...], ...]:
     backend, indices = resolve_set(devices, device_type)
-    return tuple(tuple(driver_claim((a, b), backend.device_type) for b in indices) for a in indices)
+    epoch, faults = _C.epoch(), standing_faults(backend, indices)
+    rows = []
+    for device in indices:
+        rows.append(tuple(_remembered_answer(backend, device, b, faults, epoch) for b in indices))
+    return tuple(rows)
 
 
 def supports_peer_atomics(device: DeviceLike, peer_device: DeviceLike) -> bool:
@@ -97,12 +142,14 @@ def supports_peer_atomics(device: DeviceLike, peer_device: DeviceLike) -> bool:
 
     It is also False where the back end cannot tell; ``topology()`` gives None there.
     """
-    return fold(_atomics, (device, peer_device))
+    result: bool = fold("supports_peer_atomics", (device, peer_device))
+    return result
 
 
+@question("supports_peer_atomics")
 def _atomics(devices: Sequence[object], device_type: object) -> bool:
     backend, pair = resolve(devices, device_type)
-    return driver_claim(pair, backend.device_type) and bool(backend.has_atomics(*pair))
+    return answer(pair, backend.device_type) and bool(backend.has_atomics(*pair))
 
 
 @untraced
@@ -113,7 +160,8 @@ def enable_peer_access(device: DeviceLike, peer_device: DeviceLike) -> None:
     context on both devices.
 
     Raises:
-        PeerError: for a self pair, a pair without access, or a ninth peer without NVSwitch.
+        PeerError: for a self pair, a pair without access or known to be faulty, or a ninth peer
+            without NVSwitch.
     """
     backend, a, b = _reachable_pair("enable", device, peer_device)
     backend.enable(a, b)
@@ -141,6 +189,11 @@ def _reachable_pair(
     action = f"cannot {verb} peer access from {name}:{a} to {name}:{b}"
     if a == b:
         raise InvalidDeviceError(f"{action}: they are the same device")
-    if not driver_claim((a, b), name):
+    fault = standing_faults(backend, (a, b)).get((a, b))
+    if fault and verb == "enable":
+        from _torch_peer import known
+
+        raise PeerError(f"{action}: {known.reason_for(fault)}")
+    if not fault and not answer((a, b), name):
         raise PeerError(f"{action}: the driver gives none; topology().link({a}, {b}) says why")
     return backend, a, b

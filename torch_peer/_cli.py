@@ -81,13 +81,19 @@ def _comparisons(backend: Backend) -> Iterator[Comparison]:
         ours = partial(getattr, backend.identity(index), "uuid")
         yield f"UUID of {index}", ours, partial(torch_uuid, index)
 
+    def is_vetoed(a: int, b: int) -> bool:
+        link = machine.link(a, b)
+        return link.claimed and not link.access
+
     forms: dict[str, Callable[[int, int], object]] = {
         "can_device_access_peer": lambda a, b: can_device_access_peer(f"{device_type}:{a}", b),
         "peer_access_matrix": lambda a, b: matrix[a][b],
-        "topology": lambda a, b: machine.link(a, b).access,
+        "topology": lambda a, b: machine.link(a, b).claimed,
         "torch.ops": partial(torch.ops.torch_peer.can_device_access_peer, device_type),
     }
     for name, form in forms.items():
         for a, b in itertools.product(range(len(matrix)), repeat=2):
+            if name != "topology" and is_vetoed(a, b):
+                continue  # only `claimed` is the driver's word there
             theirs = partial(unpatched(device_type), a, b)
             yield f"{name} {a}->{b}", partial(form, a, b), theirs

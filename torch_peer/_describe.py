@@ -7,7 +7,7 @@ from _torch_peer.deadline import Deadline
 from _torch_peer.errors import PeerError
 from _torch_peer.fork import unforkable
 
-from ._compile import fold, untraced
+from ._compile import fold, question, untraced
 from ._device import (
     DeviceLike,
     DeviceType,
@@ -35,15 +35,18 @@ def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> "tor
         (True, 'nvlink', 1)
     """
     with unforkable("an import"):
-        from _torch_peer.describe import describe, describe_in_helper
+        from _torch_peer import usable
 
         from ._backends import choice
     publish("Topology")
     name = parse_type(device_type)
     # Once the driver runs here, fork is already lost, and only this process knows its mask.
     if fork_safe and not choice.is_started(name):
-        return describe_in_helper(choice.vendors_for_helper(name))
-    return describe(*resolve_set(None, name))
+        machine = usable.topology_in_helper(choice.vendors_for_helper(name))
+    else:
+        machine = usable.topology(*resolve_set(None, name))
+    usable.warn_of_vetoes(machine)
+    return machine
 
 
 def is_fully_connected(devices: Iterable[DeviceLike] | None = None) -> bool:
@@ -55,17 +58,22 @@ def is_fully_connected(devices: Iterable[DeviceLike] | None = None) -> bool:
     Raises:
         PeerError: if the answer rests on a link that is unknown.
     """
-    return fold(_fully_connected, as_tuple(devices))
+    result: bool = fold("is_fully_connected", as_tuple(devices))
+    return result
 
 
+@question("is_fully_connected")
 def _fully_connected(devices: Sequence[object] | None, device_type: object) -> bool:
     if devices == ():
         return True
     with unforkable("an import"):
-        from _torch_peer.describe import describe
+        from _torch_peer import known, usable
         from _torch_peer.model import all_fast
     backend, indices = resolve_set(devices, device_type)
-    links = describe(backend, indices)._peer_links()
+    known.watch(backend)  # for compiled code
+    machine = usable.topology(backend, indices)
+    usable.warn_of_vetoes(machine)
+    links = machine._peer_links()
     result = all_fast((link.access, link.kind) for link in links.values())
     if result is None:
         a, b = next(pair for pair, link in links.items() if link.kind == "unknown")
@@ -87,17 +95,22 @@ def supports_multicast(devices: Iterable[DeviceLike] | None = None) -> bool:
     Args:
         devices: distinct devices; by default, all that are visible. None or one gives False.
     """
-    return fold(_multicast, as_tuple(devices))
+    result: bool = fold("supports_multicast", as_tuple(devices))
+    return result
 
 
+@question("supports_multicast")
 def _multicast(devices: Sequence[object] | None, device_type: object) -> bool:
     if devices == ():
         return False
     with unforkable("an import"):
+        from _torch_peer import known
         from _torch_peer.multicast import forms_team
         from _torch_peer.verify.rules import Request
     deadline = Request.by_variable().deadline
-    return forms_team(*resolve_set_within(deadline, devices, device_type), deadline)
+    backend, indices = resolve_set_within(deadline, devices, device_type)
+    known.watch(backend)  # for compiled code
+    return forms_team(backend, indices, deadline)
 
 
 def supports_fabric(device: DeviceLike = None) -> bool:
@@ -106,9 +119,11 @@ def supports_fabric(device: DeviceLike = None) -> bool:
     That needs a completed fabric with a non-zero cluster UUID, and a fabric handle that can be
     allocated, exported and imported on this device. A helper process tries the handle.
     """
-    return fold(_fabric, (device,))
+    result: bool = fold("supports_fabric", (device,))
+    return result
 
 
+@question("supports_fabric")
 def _fabric(devices: Sequence[object], device_type: object) -> bool:
     with unforkable("an import"):
         from _torch_peer.fabric import working_fabric

@@ -54,12 +54,12 @@ def select_devices(
     """The indices, in order, of the best ``count`` devices that all reach each other.
 
     Sets are ranked by their slowest pair's nominal bandwidth, then by the sum over their pairs,
-    then by fewest NUMA nodes, and then by lowest indices.
+    then by fewest NUMA nodes, and then by lowest indices. Pairs known to be faulty are avoided.
 
     Args:
         count: how many.
         among: distinct devices; by default, all that are visible.
-        verify: run the transfer test, within ``TORCH_PEER_TIMEOUT``, and avoid faulty pairs.
+        verify: first test the pairs that are untested, within ``TORCH_PEER_TIMEOUT``.
 
     Raises:
         PeerError: if there is no such set. The message names the largest that there is.
@@ -77,16 +77,22 @@ def select_devices(
     if listed == ():
         raise PeerError("among is empty, so there is no device to select")
     with unforkable("an import"):
+        from _torch_peer import known
         from _torch_peer.describe import describe
         from _torch_peer.selection.choose import best_set, with_losses
         from _torch_peer.verify import rules, run
     if not verify:
-        return best_set(describe(*resolve_set(listed)), size)
+        backend, indices = resolve_set(listed)
+        faults = known.faults(backend, indices)
+        machine = with_losses(backend, describe(backend, indices, faults), faults.values())
+        known.warn_of(backend.device_type, faults)
+        return best_set(machine, size, faults)
     request = rules.Request.by_variable()
     backend, indices = resolve_set_within(request.deadline, listed)
     machine = Background(lambda: describe(backend, indices)).result(request.deadline)
     findings = run.judge(backend, list(itertools.permutations(indices, 2)), request)
     machine = with_losses(backend, machine, findings.values())
+    known.warn_of(backend.device_type, findings)
     chosen = best_set(machine, size, {pair for pair, f in findings.items() if f.rule.vetoes})
     # It warns of pairs that could not be tested.
     rules.permits([findings[pair] for pair in itertools.permutations(chosen, 2)], rules.BY_VARIABLE)

@@ -1,29 +1,35 @@
-"""Routes torch's own peer queries through torch_peer."""
+"""Routes torch's own peer queries through torch_peer, and turns on the guards of its data."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from _torch_peer import _C
+from _torch_peer import _C, notices
 from _torch_peer.fork import unforkable
 
-from ._access import _NOT_GIVEN, driver_claim, given_peer
+from ._access import _NOT_GIVEN, answer, given_peer
 from ._backends.registry import calling_torch
-from ._compile import fold, is_tracing
+from ._compile import fold, is_tracing, question
+from ._device import backend_of
 from ._verify import permits
 from ._warm import with_warm_path
 
 NAME = "can_device_access_peer"
 #: The modules of torch to patch. None is torch.accelerator.
 DEVICE_TYPES = ("cuda", "xpu", None)
+_KNOWN, _VERIFIED = f"torch.{NAME}", f"torch.{NAME}, verified"
 
 _handles: list["Patch"] = []
 _originals: dict[str | None, Callable[..., bool] | None] = {}
 
-#: Compiled code guards on this: empty without `verify`, and else the same while the vetoes are.
-vetoes = ""
+#: Compiled code guards on this.
+is_verifying = False
+
+#: The frameworks whose ranks each ask torch about one peer, until our plug-in replaces that code.
+asking_rank_by_rank = {"vllm", "sglang"}
 
 
 class Patch:
@@ -46,25 +52,30 @@ class Patch:
 
 
 def patch_torch(*, verify: bool = False) -> Patch:
-    """Makes unmodified code ask torch_peer, so that it compiles with ``fullgraph=True``.
+    """Keeps unmodified code off the pairs of GPUs that are known to be faulty.
 
-    It replaces ``can_device_access_peer`` in torch.cuda and torch.xpu, and adds one to
-    torch.accelerator unless torch has its own. Patching twice is harmless.
+    Torch's copies between such a pair go through the host. ``can_device_access_peer`` in
+    torch.cuda and torch.xpu becomes ours, so it says no there, and compiles with
+    ``fullgraph=True``. torch.accelerator gets one too. Patching twice is harmless.
 
     Args:
-        verify: answer False for a pair that the transfer test finds faulty. A pair is tested when
-            it is first asked about. It applies while any handle that asked for it is in force.
+        verify: also test a pair before it is first asked about or copied over, and a job's GPUs
+            before its first NCCL group. Every rank of the job must do the same. It applies while
+            any handle that asked for it is in force.
 
     Returns:
         A handle with ``undo()``, which is also a context manager.
+
+    Raises:
+        PeerError: with ``verify``, if a pair is faulty and an NCCL group already exists.
     """
-    if verify:
-        with unforkable("an import"):
-            from _torch_peer.verify import evidence
-        evidence.listeners.add(_update_vetoes)
     handle = Patch(verify)
     _handles.append(handle)
-    _apply()
+    try:
+        _apply()
+    except BaseException:
+        handle.undo()
+        raise
     return handle
 
 
@@ -73,25 +84,31 @@ def unpatched(device_type: str) -> Callable[..., bool]:
     return _originals.get(device_type) or getattr(getattr(torch, device_type), NAME)
 
 
-def _is_verifying() -> bool:
-    return any(handle._verify for handle in _handles)
-
-
-def _update_vetoes() -> None:
-    global vetoes
-    if _is_verifying():
-        from _torch_peer.verify import evidence
-
-        vetoes = evidence.fingerprint()
-    else:
-        vetoes = ""
-
-
 def _apply() -> None:
-    _update_vetoes()
+    global is_verifying
+    with unforkable("an import"):
+        from ._protect import switch
+    is_verifying = any(handle._verify for handle in _handles)
+    _replace_queries()
+    _choose_paths()
+    if _handles:
+        switch.turn_on(is_verifying)
+    else:
+        switch.turn_off()
+
+
+def _choose_paths() -> None:
+    """The warm path knows only each pair's own answer, and never tests."""
+    for device_type in list(_originals):
+        _C.set_warm(_routed_for(device_type).func, not (is_verifying or notices.fingerprint()))
+
+
+notices.listeners.append(_choose_paths)
+
+
+def _replace_queries() -> None:
     for device_type in DEVICE_TYPES:
         module, routed = getattr(torch, device_type or "accelerator"), _routed_for(device_type)
-        _C.set_warm(routed.func, not _is_verifying())
         if _handles and device_type not in _originals:
             original = getattr(module, NAME, None)
             if device_type or original is None:
@@ -120,7 +137,8 @@ def _routed_for(device_type: str | None) -> "functools.partial[bool]":
             original = _originals.get(device_type)
             if original is not None:
                 return original(*devices)
-        return fold(_claimed_and_permitted if vetoes else driver_claim, devices, device_type)
+        result: bool = fold(_VERIFIED if is_verifying else _KNOWN, devices, device_type)
+        return result
 
     # Pickled by its name, as torch's own is. Ray sends the partial to its workers, and
     # multiprocessing sends what is inside.
@@ -132,5 +150,25 @@ def _routed_for(device_type: str | None) -> "functools.partial[bool]":
     return routed
 
 
-def _claimed_and_permitted(devices: Sequence[object], device_type: object) -> bool:
-    return permits(devices, device_type, one_way=True)
+@question(_KNOWN)
+def _answer_for_torch(devices: Sequence[object], device_type: object) -> bool:
+    result = answer(devices, device_type)
+    return result and not _must_refuse_all(devices, device_type)
+
+
+@question(_VERIFIED)
+def _verified_answer_for_torch(devices: Sequence[object], device_type: object) -> bool:
+    result = permits(devices, device_type, one_way=True)
+    return result and not _must_refuse_all(devices, device_type)
+
+
+def _must_refuse_all(devices: Sequence[object], device_type: object) -> bool:
+    """If one such rank hears no and another yes, they choose different collectives, and hang."""
+    if not any(name in sys.modules for name in asking_rank_by_rank):
+        return False
+    from ._protect import avoided, collectives
+
+    if collectives.job_has_veto is not None:
+        return collectives.job_has_veto
+    backend = backend_of(devices, device_type)
+    return avoided.is_avoided(backend.device_type, range(backend.device_count()))

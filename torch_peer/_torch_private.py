@@ -4,8 +4,8 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -34,9 +34,22 @@ def constant_result(function: Function) -> Function:
     return function
 
 
+def never_traced(function: Function) -> Function:
+    """What torch.compiler.disable does, likewise. Dynamo skips it, and all that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def guarded_value(index: int) -> Any:
     """Specialises a dynamic int, and guards on it. operator.index leaves a node in torch 2.16."""
     return torch.fx.experimental.symbolic_shapes.guard_scalar(index)
+
+
+def exporting_flag() -> tuple[dict[str, object], str]:
+    """Where torch.compiler.is_exporting finds its answer."""
+    return vars(torch.compiler), "_is_exporting_flag"
 
 
 def is_compiling_for_later() -> bool:
@@ -50,6 +63,64 @@ def is_compiling_for_later() -> bool:
         return InstructionTranslator.current_tx().output.package is not None
     except AttributeError:  # no frame is being traced on this thread
         return False
+
+
+without_torch_function = torch._C.DisableTorchFunction
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def collective_functions() -> list[tuple[str, Any, str]]:
+    """The role, owner and name of each function of this build that leads to a communicator."""
+    calls = "all_gather", "all_reduce", "broadcast", "reduce", "reduce_scatter"
+    functions: list[tuple[str, Any, str]] = [
+        ("broadcast", torch._C, "_broadcast"),
+        ("broadcast_out", torch._C, "_broadcast_out"),
+        ("broadcast_coalesced", torch._C, "_broadcast_coalesced"),
+        ("choice_of_nccl", sys.modules.get("torch.cuda.nccl"), "is_available"),
+        *(("nccl_call", torch._C, f"_nccl_{call}") for call in calls),
+        ("new_group", _groups_module(), "_new_process_group_helper"),
+    ]
+    return [(role, owner, name) for role, owner, name in functions if hasattr(owner, name)]
+
+
+def _groups_module() -> Any:
+    return torch.distributed.distributed_c10d if torch.distributed.is_available() else None
+
+
+def existing_groups() -> list[tuple[str, int]]:
+    """The back end and size of each process group."""
+    groups = _groups_module()._world.pg_map if _groups_module() else {}
+    return [(str(backend).lower(), group.size()) for group, (backend, _) in groups.items()]
+
+
+class NewGroup(NamedTuple):
+    """A process group that is being made, and the ranks that are all making that call."""
+
+    backend: str
+    is_world: bool
+    #: False if the ranks outside the group do not call.
+    has_every_rank: bool
+    store: Any
+    rank: int
+    size: int
+    device: torch.device | None
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any]) -> "NewGroup":
+        """From the arguments of the function that `collective_functions` calls new_group."""
+        is_world = not arguments["global_ranks_in_group"]
+        store, rank, size = arguments["store"], arguments["group_rank"], arguments["group_size"]
+        # Torch counts the groups that all ranks make, and names the others by a hash.
+        has_every_rank = is_world or len(arguments["group_name"]) < 32
+        if not has_every_rank:
+            store = _groups_module().PrefixStore(arguments["group_name"], store)
+        elif not is_world:
+            rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        backend, device = str(arguments["backend"]).lower(), arguments.get("device_id")
+        return NewGroup(backend, is_world, has_every_rank, store, rank, size, device)
 
 
 def has_expandable_segments() -> bool:

@@ -5,6 +5,7 @@ import enum
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -41,12 +42,13 @@ _EXIT_CODES = """exit codes:
   2  a bad argument or machine file
   3  something could not be read, tested or measured, or selfcheck had nothing to compare with
   4  no GPU, or the driver failed
-simulate exits as its command does."""
+run and simulate exit as their command does."""
 #: The options that each command takes, whether before or after its name.
 _OPTIONS = {
     "selfcheck": (),
     "check": ("measure", "timeout", "format"),
     "select": ("verify", "timeout"),
+    "run": ("timeout",),
 }
 
 
@@ -121,7 +123,18 @@ def build_parser() -> argparse.ArgumentParser:
         "--verify", action="store_true", help="test every pair, and avoid faulty ones"
     )
     select.add_argument("--timeout", type=_seconds, help="seconds in all (default: 60)")
-    for command in (simulate, selfcheck, check, select):
+    run = commands.add_parser(
+        "run",
+        help="test the GPUs, and run a command that stays off their faulty pairs",
+        usage="torch-peer run [--timeout SECONDS] -- COMMAND ...",
+        description="Test the visible GPUs, set the variables that keep torch's copies and NCCL "
+        "off any faulty pair, and become COMMAND.",
+        **later,
+    )
+    run.add_argument(
+        "--timeout", type=_seconds, help="seconds for the test (default: TORCH_PEER_TIMEOUT, or 30)"
+    )
+    for command in (simulate, selfcheck, check, select, run):
         _add_verbose(command, argparse.SUPPRESS)
     return parser
 
@@ -143,7 +156,9 @@ def main(
     flags = [name for name in ("verify", "measure", "timeout", "format") if getattr(options, name)]
     if options.command == "simulate" and (extra or flags):
         parser.error("put the command after '--', as in: simulate acs-hang -- torch-peer --verify")
-    if extra or (command and options.command != "simulate"):
+    if options.command == "run" and (extra or not command):
+        parser.error("put the command after '--', as in: run -- python train.py")
+    if extra or (command and options.command not in ("simulate", "run")):
         parser.error(f"unrecognized arguments: {' '.join(extra or command)}")
     if not set(allowed := _OPTIONS.get(options.command, flags)).issuperset(flags):
         names = ", ".join(f"--{name}" for name in (*allowed, "verbose"))
@@ -152,7 +167,7 @@ def main(
         parser.error("--format dot draws only links, and the verdicts of --verify")
     if options.timeout and not (options.verify or options.measure or options.command):
         parser.error("--timeout applies only to --verify and --measure")
-    if sys.stdout is None:
+    if sys.stdout is None and options.command != "run":
         parser.error("standard output is closed")
     try:
         built(_PACKAGE, "_C")
@@ -163,6 +178,8 @@ def main(
 
         opener = open_backend or choice.open_backend
         with _logging(options.verbose):
+            if options.command == "run":
+                return _run(command, options.timeout)
             commands = {"selfcheck": _selfcheck, "check": _check, "select": _select}
             status = commands.get(options.command, _report)(opener, options)
         sys.stdout.flush()
@@ -208,7 +225,12 @@ def _logging(verbose: bool) -> Iterator[None]:
     log.logger().addHandler(handler)
     log.logger().setLevel(logging.DEBUG if verbose else level)
     try:
-        yield
+        with warnings.catch_warnings():
+            # A line of our source would mean nothing to the user of a command.
+            warnings.showwarning = lambda message, *_: _complain(
+                str(message).removeprefix("torch_peer: ")
+            )
+            yield
     finally:
         log.logger().removeHandler(handler)
         log.logger().setLevel(level)
@@ -223,6 +245,18 @@ def _simulate(machine: str, command: Sequence[str]) -> int:
     except PeerError as error:
         _complain(error)
         return Exit.USAGE
+
+
+def _run(command: Sequence[str], timeout: float | None) -> int:
+    from ..verify.rules import Request
+    from . import run
+
+    try:
+        by_variable = Request.by_variable().deadline  # which the command will read too
+    except PeerError as error:
+        _complain(error)
+        return Exit.USAGE
+    return run.run(command, Deadline(timeout) if timeout else by_variable)
 
 
 def _selfcheck(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
@@ -251,16 +285,20 @@ def _report(open_backend: "Callable[[], Backend]", options: argparse.Namespace) 
         if problem:
             _complain(problem)
         return _STATUSES[outcome]
-    from .. import machine_file
+    from .. import known, machine_file
     from ..helper.process import DEFAULT_TIMEOUT
     from ..snapshot import snapshot
     from . import dot, text
 
-    machine = snapshot(open_backend(), Deadline(DEFAULT_TIMEOUT))
+    backend = open_backend()
+    faults = known.faults(backend, range(backend.device_count()))
+    machine = snapshot(backend, Deadline(DEFAULT_TIMEOUT), faults)
     if options.format == "json":
         _print(machine_file.dump(machine))
+    elif options.format == "dot":
+        _print(dot.render(machine, faults))
     else:
-        _print((dot if options.format == "dot" else text).render(machine, None))
+        _print(text.render(machine, None, faults))
     return Exit.OK
 
 
@@ -289,7 +327,7 @@ def _select(open_backend: "Callable[[], Backend]", options: argparse.Namespace) 
     if options.verify:
         line, doubt = select.by_test(*arguments)
     else:
-        line = select.by_claims(*arguments)
+        line = select.by_what_is_known(*arguments)
     _print(line)
     if host.simulation():
         _complain(layout.SIMULATED)

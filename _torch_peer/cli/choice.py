@@ -8,7 +8,7 @@ from types import ModuleType
 from .. import log, plugins, vendors
 from ..backend import Backend
 from ..errors import NoDevicesError
-from ..native import first_with_devices
+from ..native import NativeBackend, first_with_devices
 
 
 def torch_version() -> dict[str, object] | None:
@@ -31,6 +31,13 @@ def torch_side(why: str) -> ModuleType:
     return importlib.import_module("torch_peer._cli")
 
 
+def open_without_torch() -> NativeBackend:
+    """That of the first vendor with devices, starting with the one that torch is built for."""
+    version = torch_version() or {}
+    in_turn = sorted(vendors.ALL, key=lambda vendor: not version.get(vendor.torch_build or ""))
+    return first_with_devices(in_turn)
+
+
 def open_backend() -> Backend:
     """That of torch's accelerator, or else of the first type that has devices."""
     version = torch_version()
@@ -39,8 +46,7 @@ def open_backend() -> Backend:
     why = _why_torch_decides(version)
     if why is None:
         try:
-            built_for = sorted(vendors.ALL, key=lambda v: not version.get(v.torch_build or ""))
-            backend = first_with_devices(built_for)
+            backend = open_without_torch()
             why = (
                 version.get(backend.vendor.torch_build or "")
                 and backend.vendor.selection_by_torch()

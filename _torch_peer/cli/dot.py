@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from ..arguments import Pair
 from ..machine_file import Machine
 from ..model import Link, Topology
 from ..vendors import FAST_LINKS
-from ..verdicts import Verification
 from .labels import link_label, printable
 
 _PALETTE = ("#1565c0", "#2e7d32", "#ef6c00", "#6a1b9a", "#00838f", "#5d4037", "#757575")
@@ -23,18 +23,13 @@ class _Edge(NamedTuple):
     one_way: bool = False
 
 
-def render(machine: Machine, verification: Verification | None) -> str:
+def render(machine: Machine, faulty: Collection[Pair]) -> str:
     edges = list(_edges(machine.topology._peer_links()))
     # Labels on the edges would pile up where they cross, so colours and a key name them.
     colours = dict(zip(sorted({edge.label for edge in edges}), itertools.cycle(_PALETTE)))
-    if verification is not None:
-        faults = [
-            pair
-            for pair in sorted(verification._vetoed)
-            if verification[pair].status != "inconclusive"
-        ]
-        edges += [_Edge(*pair, "faulty", one_way=True) for pair in faults]
-        colours.update({"faulty": _FAULT_COLOUR} if faults else {})
+    if faulty:
+        edges += [_Edge(*pair, "faulty", one_way=True) for pair in sorted(faulty)]
+        colours["faulty"] = _FAULT_COLOUR
     key = "".join(
         f'  <font color="{colour}">&#8212; {name}</font>' for name, colour in colours.items()
     )

@@ -25,7 +25,7 @@ def report(
     if form == "json":
         output = machine_file.dump(node.machine)
     elif form == "dot":
-        output = dot.render(node.machine, node.verification)
+        output = dot.render(node.machine, node.faulty)
     else:
         more = measured.sections(node.machine, node.measurements)
         more.append(measured.doubts(node.measurements))
@@ -35,7 +35,8 @@ def report(
                 _findings(list(ignored_settings(vendor)) if vendor else []),
                 _way_forward(node),
             ]
-        output = text.render(node.machine, node.verification, more)
+        faults = {pair: node.outcomes[pair] for pair in sorted(node.faulty)}
+        output = text.render(node.machine, node.verification, faults, more)
     found = node.measurements._found.values() if node.measurements else ()
     has_gaps = any(outcome.is_untested for outcome in node.outcomes.values())
     has_gaps = has_gaps or any(each.bandwidth is None for each in found)
@@ -86,8 +87,13 @@ def _way_forward(node: Examination) -> list[str]:
     lines += [
         f"    [{ranges.as_text(group)}]  {mask or ''}".rstrip() for group, mask in groups.items()
     ]
-    if setting:
-        lines += ["  Or, to use all GPUs and keep NCCL off the faulty pairs:", f"    {setting}"]
+    if setting and node.machine.vendor:
+        library = node.machine.vendor.collectives.name
+        lines += [
+            f"  Or, to use all GPUs and keep torch's copies and {library} off the faulty pairs:",
+            "    torch-peer run -- COMMAND",
+            f"  For {library}, that sets {setting}",
+        ]
     return lines if groups else []
 
 

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 
+from .. import known
 from ..backend import Backend
 from ..deadline import Background, Deadline
 from ..describe import describe
 from ..errors import PeerError
-from ..selection.choose import best_set, mask_line
+from ..selection.choose import best_set, mask_line, with_losses
 from .layout import show_progress
 
 
-def by_claims(open_backend: Callable[[], Backend], count: int, timeout: float) -> str:
+def by_what_is_known(open_backend: Callable[[], Backend], count: int, timeout: float) -> str:
     def line() -> str:
         backend = open_backend()
-        machine = describe(backend, range(backend.device_count()))
-        return mask_line(backend, machine, best_set(machine, count))
+        indices = range(backend.device_count())
+        faults = known.faults(backend, indices)
+        machine = with_losses(backend, describe(backend, indices, faults), faults.values())
+        known.warn_of(backend.device_type, faults)
+        return mask_line(backend, machine, best_set(machine, count, faults))
 
     return Background(line).result(Deadline(timeout))
 

@@ -1,13 +1,17 @@
 """The report for people."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 
-from .. import ranges
+from .. import ranges, usable
+from ..arguments import Pair
 from ..describe import note_on
 from ..machine_file import Machine
 from ..model import ECHO, Device, Topology, islands
 from ..vendor import LOST
 from ..verdicts import Verification
+from ..verify import rules
+from ..verify.rules import Finding
 from .labels import legend, link_label, printable
 from .layout import DIM, GREEN, RED, YELLOW, explained, grouped, matrix, page, table, wrap
 
@@ -22,16 +26,23 @@ _VERDICT_CELLS = {
 
 
 def render(
-    machine: Machine, verification: Verification | None, more: Sequence[list[str]] = ()
+    machine: Machine,
+    verification: Verification | None,
+    faults: Mapping[Pair, Finding],
+    more: Sequence[list[str]] = (),
 ) -> str:
-    topology = machine.topology
+    """A test has a matrix of its own. Without one, the known `faults` show in that of the links."""
+    claims = machine.topology
+    topology = usable.with_vetoes(claims, faults) if verification is None else claims
     sections = [_devices(topology) + _notes(machine) + driver_and_masks(machine), _places(topology)]
     if len(topology.devices) == 1:
         sections.append(["There is one device, so there are no pairs."])
     else:
         sections += [_links(topology), _nominal(machine)]
-        sections += [_groups(topology, verification), _refusals(topology)]
-        if verification is not None:
+        sections += [_groups(topology, verification), _refusals(claims)]
+        if verification is None:
+            sections.append(_known_faults(faults))
+        else:
             sections += _verdicts(len(topology.devices), verification)
     return page([*sections, *more], machine.is_simulated)
 
@@ -144,6 +155,25 @@ def _groups(machine: Topology, verification: Verification | None) -> list[str]:
 def _refusals(machine: Topology) -> list[str]:
     links = machine._peer_links().items()
     return explained("No access", ((link.reason, pair) for pair, link in links if link.reason))
+
+
+def _known_faults(faults: Mapping[Pair, Finding]) -> list[str]:
+    reasons = []
+    for pair, fault in faults.items():
+        verdict = rules.verdict_of(fault, rules.BY_VARIABLE)
+        reasons.append((f"{verdict.status}, found {_age(fault)} ago: {verdict.reason}", pair))
+    lines = explained("Known faults: the driver gives access, and a test has failed", reasons)
+    if lines:
+        lines.append("  To keep a job off these pairs: torch-peer run -- COMMAND")
+    return lines
+
+
+def _age(finding: Finding) -> str:
+    seconds = time.time() - finding.found_at
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if (count := int(seconds // length)) > 0:
+            return f"{count} {unit}{'s' * (count > 1)}"
+    return "less than a minute"
 
 
 def _verdicts(count: int, verification: Verification) -> list[list[str]]:

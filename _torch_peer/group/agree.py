@@ -1,10 +1,12 @@
 """The steps by which the ranks of a group come to one answer."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
+from .. import known
 from ..backend import Backend
 from ..deadline import Background, Deadline
 from ..errors import PeerError
@@ -52,7 +54,10 @@ def agree(
     rules.warn_untested(
         untested, remedies, "peer access within the group rests on the driver's word"
     )
-    return GroupTopology(summaries)
+    peers = GroupTopology(summaries)
+    if any(summary.has_veto for summary in distinct) and (veto := peers._first_veto()):
+        known.warn_of_veto("rank {} to rank {}".format(*veto), peers.reason(*veto))
+    return peers
 
 
 class _Call:
@@ -73,7 +78,10 @@ class _Call:
         self._backend: Backend
         self._me: Member
         self._near: dict[int, Member] = {}
-        self._on_fabric: list[int] = []
+        #: Each rank's name on the fabric, and the faults that it knows of with other such names.
+        self._on_fabric: dict[int, tuple[str, dict[str, Any]]] = {}
+        #: Those that any rank of this host knows of its own GPU.
+        self._faults: dict[KeyPair, Finding] = {}
         self._row: Row = {}
         self._evidence: Evidence | None = None
         self._standing: Standing | None = None
@@ -106,29 +114,38 @@ class _Call:
         self._backend, index, is_default = self._own_device(self._deadline)
         arguments = self._backend, index, is_default, self._deadline
         self._me = Background(lambda: local.own_member(*arguments)).result(self._deadline)
-        self._round.post(f"members {self._me.host}", self._me)
+        faults = Background(self._own_faults).result(self._deadline)
+        entries = [(*pair, fault) for pair, fault in faults.items()]
+        self._round.post(f"members {self._me.host}", [self._me, entries])
         if self._me.fabric:
-            self._round.post(f"on {self._me.fabric}", 0)
+            by_owner = {b: fault for (a, b), fault in faults.items() if a == self._me.key}
+            self._round.post(f"on {self._me.fabric}", [self._me.name_on_fabric, by_owner])
         return self._verify
+
+    def _own_faults(self) -> dict[KeyPair, Finding]:
+        faults = known.faults_by_key(self._backend)
+        return {pair: fault for pair, fault in faults.items() if self._me.key in pair}
 
     def _look_around(self) -> None:
         posts = self._round.read(f"members {self._me.host}")
-        self._near = {rank: Member(*fields) for rank, fields in posts.items()}
+        self._near = {rank: Member(*fields) for rank, (fields, _) in posts.items()}
+        self._faults = self._learn([entry for _, entries in posts.values() for entry in entries])
         if self._me.fabric:
-            self._on_fabric = list(self._round.read(f"on {self._me.fabric}"))
-        arguments = self._backend, self._me, self._near.values(), self._deadline
+            self._on_fabric = self._round.read(f"on {self._me.fabric}")
+        faulty = {owner for accessor, owner in self._faults if accessor == self._me.key}
+        arguments = self._backend, self._me, self._near.values(), faulty, self._deadline
         self._row = Background(lambda: local.own_row(*arguments)).result(self._deadline)
 
     def _share_claims(self) -> bool:
         """Returns whether there is a fabric to think about."""
         self._look_around()
-        known: dict[KeyPair, Finding] = {}
+        among: dict[KeyPair, Finding] = {}
         if isinstance(backend := self._backend, NativeBackend):
             self._evidence = Background(lambda: evidence_for(backend)).result(self._round.last_wait)
             # The tester may not know of a fault that this rank could not write to the cache.
             keys = {member.key for member in self._near.values()}
-            known = self._evidence.faults_among(keys, self._deadline)
-        faults = [(*pair, finding) for pair, finding in known.items()]
+            among = self._evidence.faults_among(keys)
+        faults = [(*pair, finding) for pair, finding in among.items()]
         self._round.post(f"claims {self._me.host}", [self._row, faults])
         if self._me.fabric:
             seen = local.gpus_seen(self._me, self._row)
@@ -165,10 +182,11 @@ class _Call:
             untested = self._apply(self._learn([entry for post in posts for entry in post]))
         else:
             self._look_around()
+            self._apply(self._faults)
         me, rank = self._me, self._rank
         gpus = list(dict.fromkeys((m.device_type, m.key) for m in self._near.values()))
         unset = [m for m in self._near.values() if m.had_other_choices and m.key == me.key]
-        standing = self._standing or Standing(self._on_fabric)
+        standing = self._standing or self._standing_without_a_test()
         doubt = None if self._verify or not me.fabric else _NOT_ASKED
         if standing.doubt:
             untested.append(self._impersonal(standing.doubt))
@@ -188,17 +206,34 @@ class _Call:
             list(dict.fromkeys((f.cause.value, f.reason or "") for f in untested)),
         )
 
+    def _standing_without_a_test(self) -> Standing:
+        """Both ends of a known fault lose the fabric, as only a test tells which is to blame."""
+        ranks_by_name = defaultdict(list)
+        for rank, (name, _) in self._on_fabric.items():
+            ranks_by_name[name].append(rank)
+        at_fault: dict[int, Finding] = {}
+        for name, faults in self._on_fabric.values():
+            for owner in faults.keys() & ranks_by_name.keys():
+                ends = ranks_by_name[name] + ranks_by_name[owner]
+                at_fault |= dict.fromkeys(ends, Finding.from_json(faults[owner]))
+        if fault := at_fault.get(self._rank):
+            return Standing((), f"is in a pair that failed an earlier fabric test: {fault.reason}")
+        return Standing([rank for rank in self._on_fabric if rank not in at_fault])
+
     def _apply(self, findings: dict[KeyPair, Finding]) -> list[Finding]:
         """Puts the findings into this rank's row, and returns those that tested nothing."""
         untested = []
         for peer, cell in self._row.items():
-            if cell.access and (finding := findings.get((self._me.key, peer))):
+            if cell.claimed and (finding := findings.get((self._me.key, peer))):
                 finding = finding if finding.is_fault else self._impersonal(finding)
                 untested += [finding] if finding.is_untested else []
                 verdict = rules.verdict_of(finding, self._remedies)
                 reason = f"{cell.reason}; transfer test: {verdict.status}"
                 reason += f": {verdict.reason}" if verdict.reason else ""
-                self._row[peer] = cell._replace(access=not finding.rule.vetoes, reason=reason)
+                is_vetoed = cell.is_vetoed or finding.rule.vetoes
+                self._row[peer] = cell._replace(
+                    access=not is_vetoed, reason=reason, is_vetoed=is_vetoed
+                )
         return untested
 
     def _impersonal(self, finding: Finding) -> Finding:

@@ -55,11 +55,16 @@ class _CalledOffError(Exception):
 
 
 def run_round(
-    store: Any, rank: int, size: int, deadline: Deadline, steps: Callable[["Round"], Result]
+    store: Any,
+    rank: int,
+    size: int,
+    deadline: Deadline,
+    steps: Callable[["Round"], Result],
+    name: str = "group_topology",
 ) -> Result:
-    """Runs `steps`, from the start again whenever the round is called off."""
+    """Runs `steps`, from the start again whenever the round is called off. Errors use `name`."""
     while True:
-        current = Round(store, rank, size, deadline)
+        current = Round(store, rank, size, deadline, name)
         try:
             current.join()
             try:
@@ -82,7 +87,8 @@ def run_round(
 class Round:
     """Every request runs on a thread of its own, as a store that has frozen never answers."""
 
-    def __init__(self, store: Any, rank: int, size: int, deadline: Deadline) -> None:
+    def __init__(self, store: Any, rank: int, size: int, deadline: Deadline, name: str) -> None:
+        self._name = name
         self._store, self._rank, self._size = store, rank, size
         self._deadline = deadline
         #: What to allow for a step that waits for nobody.
@@ -124,7 +130,7 @@ class Round:
         reports = Reports([_decode(text) for text in tally.texts], tally.picks, tally.least)
         if failed := reports.senders(lambda report: "value" not in report):
             first = reports.distinct[reports.picks[failed[0]]].get("error")
-            raise PeerError(f"group_topology failed on {name_ranks(failed)}: {first}") from cause
+            raise PeerError(f"{self._name} failed on {name_ranks(failed)}: {first}") from cause
         return reports._replace(distinct=[report["value"] for report in reports.distinct])
 
     def post(self, board: str, value: Any) -> None:
@@ -160,7 +166,7 @@ class Round:
             return Background(request).result(self._deadline, "it did not answer")
         except RuntimeError as error:
             self._store_failed = True
-            raise PeerError(f"group_topology lost the group's store: {error}") from error
+            raise PeerError(f"{self._name} lost the group's store: {error}") from error
 
     def _key(self, *parts: object) -> str:
         # With the size, as a job may be restarted with fewer ranks.
@@ -198,7 +204,7 @@ class Round:
         # Now, so that a rank which is only late does not take this round for its own.
         self._open_next_round()
         late = f"after {self._deadline.timeout:g} s waiting for {name_ranks(missing)}"
-        return _TIMEOUT + f"group_topology timed out {late}".encode()
+        return _TIMEOUT + f"{self._name} timed out {late}".encode()
 
     def _open_next_round(self) -> None:
         self._store.compare_set("round", self._number, str(int(self._number or 0) + 1))

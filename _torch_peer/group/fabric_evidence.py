@@ -13,10 +13,9 @@ class FabricEvidence:
 
     def __init__(self, evidence: Evidence, me: Member, deadline: Deadline) -> None:
         self._evidence, self._key, self._deadline = evidence, me.key, deadline
-        self.name = f"{me.key} of {me.host}"
+        self.name = me.name_on_fabric
         evidence.load(deadline)
-        owners = {owner for accessor, owner in evidence.vetoed.copy() if accessor == me.key}
-        known = evidence.faults_among({me.key, *owners}, deadline)
+        known = evidence.faults.copy()
         #: By owner, as of the start of this test.
         self.faults = {owner: f for (accessor, owner), f in known.items() if accessor == me.key}
 

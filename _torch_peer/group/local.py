@@ -31,6 +31,11 @@ class Member(NamedTuple):
     #: Whether its GPU is only the current one of several.
     had_other_choices: bool = False
 
+    @property
+    def name_on_fabric(self) -> str:
+        """How evidence from other hosts names its GPU."""
+        return f"{self.key} of {self.host}"
+
 
 def _indices_by_key(backend: Backend) -> dict[str | None, int]:
     keys = [backend.key(index) for index in range(backend.device_count())]
@@ -61,18 +66,22 @@ def own_member(backend: Backend, index: int, is_default: bool, deadline: Deadlin
     )
 
 
-def own_row(backend: Backend, me: Member, near: Iterable[Member], deadline: Deadline) -> Row:
-    """This rank's link to each other GPU of the group on this host."""
+def own_row(
+    backend: Backend, me: Member, near: Iterable[Member], faulty: set[str], deadline: Deadline
+) -> Row:
+    """This rank's link to each other GPU of the group on this host. `faulty` has peers' keys."""
     peers = {member.key for member in near if member.device_type == me.device_type}
     visible = _indices_by_key(backend)
     seen = sorted(key for key in peers - {me.key} if key in visible)
-    links = links_from(backend, visible[me.key], [visible[key] for key in seen])
+    links = links_from(backend, visible[me.key], [visible[key] for key in seen], faulty)
     row = {key: _cell(link, "") for key, link in zip(seen, links, strict=True)}
     masked = sorted(key for key in peers if key not in visible)
-    return row | _past_mask(backend, visible[me.key], masked, deadline) if masked else row
+    return row | _past_mask(backend, visible[me.key], masked, faulty, deadline) if masked else row
 
 
-def _past_mask(backend: Backend, own: int, masked: Sequence[str], deadline: Deadline) -> Row:
+def _past_mask(
+    backend: Backend, own: int, masked: Sequence[str], faulty: set[str], deadline: Deadline
+) -> Row:
     """A mask hides a GPU from this process but not from IPC, so ask a helper that has none."""
     vendor = backend.vendor
     if vendor is None:
@@ -91,7 +100,7 @@ def _past_mask(backend: Backend, own: int, masked: Sequence[str], deadline: Dead
         "a cgroup or container withholds it (as with Slurm's --gpus-per-task), or it is a "
         "partition of a GPU"
     )
-    links = links_past_mask(vendor, identity.key or "", masked, deadline)
+    links = links_past_mask(vendor, identity.key or "", masked, faulty, deadline)
     note = f"; {mask} hides the peer's GPU from this rank"
     return {k: _cell(links[k], note) if k in links else Cell(False, reason) for k in masked}
 
@@ -99,7 +108,7 @@ def _past_mask(backend: Backend, own: int, masked: Sequence[str], deadline: Dead
 def _cell(link: Link, note: str) -> Cell:
     reason = link.reason or f"the driver gives access over a link of kind {link.kind}"
     facts = link.kind, link.atomics, link.count, link.pcie_path, link.bandwidth
-    return Cell(link.access, reason + note, *facts)
+    return Cell(link.access, reason + note, *facts, is_vetoed=link.claimed and not link.access)
 
 
 def gpus_seen(member: Member, row: Row) -> set[str]:
@@ -110,7 +119,7 @@ def gpus_seen(member: Member, row: Row) -> set[str]:
 def probers(near: Mapping[int, Member], rows: Mapping[int, Row]) -> dict[KeyPair, int]:
     """Who tests each claimed pair of one host's ranks: the first that can see both GPUs."""
     sees = {rank: gpus_seen(near[rank], row) for rank, row in rows.items()}
-    pairs = ((near[r].key, peer) for r in rows for peer, cell in rows[r].items() if cell.access)
+    pairs = ((near[r].key, peer) for r in rows for peer, cell in rows[r].items() if cell.claimed)
     return {
         pair: next(r for r in rows if sees[r].issuperset(pair)) for pair in dict.fromkeys(pairs)
     }

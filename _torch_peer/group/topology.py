@@ -21,6 +21,11 @@ class Cell(NamedTuple):
     links: int | None = None
     pcie_path: str | None = None
     bandwidth: float | None = None
+    is_vetoed: bool = False
+
+    @property
+    def claimed(self) -> bool:
+        return self.access or self.is_vetoed
 
 
 class Summary(NamedTuple):
@@ -45,6 +50,11 @@ class Summary(NamedTuple):
     is_unset: bool = False
     #: The causes and reasons of the tests that could not run.
     untested: Sequence[tuple[str, str]] = ()
+
+    @property
+    def has_veto(self) -> bool:
+        is_cut_off = self.fabric_step is not None and (self.fabric_problem or self.fabric_split)
+        return bool(is_cut_off) or any(cell and cell.is_vetoed for cell in self.row)
 
     @staticmethod
     def from_json(fields: Any) -> "Summary":
@@ -93,7 +103,7 @@ class GroupTopology:
         path = cell.kind or "unknown", cell.links, cell.pcie_path
         if cell.access:
             return Link(True, cell.atomics, *path, None, cell.bandwidth)
-        return Link(False, False, *path, cell.reason)
+        return Link(False, False, *path, cell.reason, _is_vetoed=cell.is_vetoed)
 
     def same_host(self, rank: int, peer: int) -> bool:
         return self._hosts[self._checked(rank)] == self._hosts[self._checked(peer)]
@@ -116,6 +126,14 @@ class GroupTopology:
             f"<GroupTopology of {len(self._summaries)} ranks: all_peers={self.all_peers}, "
             f"fully_connected={self.fully_connected}, {len(self.islands)} islands>"
         )
+
+    def _first_veto(self) -> tuple[int, int] | None:
+        """Two ranks between which the drivers claim access in vain."""
+        for rank, summary in enumerate(self._summaries):
+            for peer in range(len(self._summaries)) if summary.has_veto else ():
+                if self._cell(rank, peer).is_vetoed:
+                    return rank, peer
+        return None
 
     def _checked(self, rank: int) -> int:
         if isinstance(rank, bool):
@@ -149,15 +167,18 @@ class GroupTopology:
             reason = f"the GPUs share an {terms.name}, reached by fabric handles; {tested}"
             return Cell(True, reason, terms.link_kind)
         reason = f"{apart}, with no shared {terms.name} that is known to work"
+        is_claimed = ours.fabric_step is not None and self._fabrics[rank] == self._fabrics[peer]
         for end, summary in ((rank, ours), (peer, theirs)):
             if summary.fabric_problem:
-                return Cell(False, f"{reason}: the GPU of rank {end} {summary.fabric_problem}")
+                reason += f": the GPU of rank {end} {summary.fabric_problem}"
+                return Cell(False, reason, is_vetoed=is_claimed)
         if ours.fabric_step is None or theirs.fabric_step is None:
             return Cell(False, reason)
         if self._fabrics[rank] != self._fabrics[peer]:
             return Cell(False, f"{apart}, with separate {terms.name}s")
         split = f"in different parts of one {terms.name}: {ours.fabric_split}. {terms.split_advice}"
-        return Cell(False, f"{apart}, and the fabric test found them {split}", terms.link_kind)
+        reason = f"{apart}, and the fabric test found them {split}"
+        return Cell(False, reason, terms.link_kind, is_vetoed=True)
 
     def _ranks_by_host(self) -> Iterable[list[int]]:
         hosts = defaultdict(list)

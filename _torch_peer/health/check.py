@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..errors import PeerError
 from ..model import Topology
+from ..protect import limits
 from ..selection import choose
 from ..vendor import LOST
 from ..verify.advice import FOR_A_LOST_GPU
@@ -56,7 +57,10 @@ def way_forward(node: Examination) -> WayForward:
     faulty = {pair for pair in node.faulty if node.outcomes[pair].cause is not Cause.LOST_GPU}
     faulty = {pair for pair in faulty if topology._rows[pair[0]][pair[1]].access}
     good = node.outcomes.keys() - node.unverified
-    return WayForward(groups, nccl.setting(vendor, topology, faulty, good) if vendor else None)
+    if vendor is None:
+        return WayForward(groups, None)
+    needed = limits.variables(vendor, limits.against(vendor, topology, faulty, good))
+    return WayForward(groups, limits.as_text(needed) or None)
 
 
 def _lost(node: Examination) -> Iterator[NodeFinding]:

@@ -37,7 +37,7 @@ def _function(module: str, name: str) -> Any:
 def _stand_alone(parent: int, dependencies: list[str]) -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):  # or each test's buffers are mapped and faulted in afresh
-        libc.mallopt(M_TOP_PAD, 4 << 20)
+        libc.mallopt(M_TOP_PAD, 8 << 20)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is a result, and a dump is slow
     sys.modules["torch"] = None  # type: ignore[assignment]
     here = os.path.dirname(os.path.abspath(__file__))

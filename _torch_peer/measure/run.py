@@ -34,10 +34,11 @@ def measure(
 ) -> tuple[Measurements, dict[Pair, Finding]]:
     """It also returns why each pair without figures has none, and what stands of mended pairs."""
     pairs = list(itertools.permutations(indices, 2))
+    request = request._replace(retries_faults=False)  # which only a transfer test could mend
     keys, evidence, known, claimed = ask(backend, pairs, request)
     staged = {pair for pair, finding in known.items() if finding.cause is Cause.NO_ACCESS}
     # Only a measurement can show that these are mended. Other faults would only repeat.
-    suspect = {pair for pair, finding in known.items() if finding.is_of_large_copies}
+    suspect = {pair for pair, finding in known.items() if finding.is_of_measurement}
     wanted = sorted(claimed | staged | suspect)
     findings = {pair: known.get(pair, rules.UNANSWERED) for pair in set(pairs) - set(wanted)}
     size = _COPY_BYTES
@@ -68,6 +69,7 @@ def measure(
         standing = evidence.standing(doubted, request)
         stands = {pair: standing[keys[pair]] for pair in pairs if keys[pair] in standing}
         findings |= {pair: f for pair, f in stands.items() if f.is_fault or pair in timings}
+        evidence.spread_news(request.deadline)
     found = {
         pair: _measurement(timings.get(pair), findings.get(pair), pair in staged, size, remedies)
         for pair in pairs

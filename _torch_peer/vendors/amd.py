@@ -16,6 +16,7 @@ from ..errors import DriverError, InvalidDeviceError, MachineFileError
 from ..vendor import (
     LOST,
     Changes,
+    Collectives,
     ErrorCount,
     FastLink,
     Identity,
@@ -94,7 +95,9 @@ class Amd(Vendor):
     fast_links = _FAST_LINKS
     refusals = _REFUSALS
     own_bridge_makers = (0x1002, 0x1022)
-    nccl_levels = ("LOC", "XGMI", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
+    collectives = Collectives(
+        "RCCL", ("LOC", "XGMI", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
+    )
     enabling_leaves_traces = True  # it maps memory into peers, and disabling unmaps none
     uuid_pattern = "GPU-[0-9a-f]{16}"
     transfer = TransferSetUp(

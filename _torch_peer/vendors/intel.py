@@ -13,6 +13,7 @@ from ..vendor import (
     DASHED_UUID,
     LOST,
     Changes,
+    Collectives,
     ErrorCount,
     FastLink,
     Identity,
@@ -63,6 +64,7 @@ class Intel(Vendor):
     kernel_modules = ("i915", "xe")
     fast_links = _FAST_LINKS
     traits = _TRAITS
+    collectives = Collectives("oneCCL", peer_switch="CCL_TOPO_P2P_ACCESS")
     may_lack_pci_address = True
     own_bridge_makers = (0x8086,)
     uuid_pattern = f"([A-Z]{{3}}-)?{DASHED_UUID}"  # version 1 of the format allowed it

@@ -16,6 +16,7 @@ from ..vendor import (
     DASHED_UUID,
     LOST,
     Changes,
+    Collectives,
     ErrorCount,
     FabricTerms,
     FastLink,
@@ -109,7 +110,9 @@ class Nvidia(Vendor):
     trait_findings = _TRAIT_FINDINGS
     reports_pcie_paths = True
     peer_limit = 8
-    nccl_levels = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
+    collectives = Collectives(
+        "NCCL", ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
+    )
     uuid_pattern = f"(GPU-|MIG-)?{DASHED_UUID}"
     fabric = FabricTerms("NVLink fabric", "nvswitch", "no_imex", _SPLIT_ADVICE)
     transfer = TransferSetUp(

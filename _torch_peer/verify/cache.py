@@ -13,13 +13,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .. import host, log, sysfs
+from .. import host, log, notices, sysfs
 from ..deadline import Deadline
 from ..vendor import Vendor
 from .rules import Finding
 
 #: Raise it whenever the checks or the file change, so that older results are ignored.
-PROBE_VERSION = 2
+PROBE_VERSION = 3
 
 #: The keys of the accessor and the owner.
 KeyPair = tuple[str, str]
@@ -34,14 +34,6 @@ _NO_BOOT_ID = os.urandom(16).hex()
 _thread_locks: dict[tuple[int, Path], threading.Lock] = {}
 
 
-def _folder() -> Path:
-    override = os.environ.get("TORCH_PEER_CACHE_DIR")
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(base):
-        base = os.path.expanduser("~/.cache")
-    return Path(os.path.expanduser(override) if override else os.path.join(base, "torch_peer"))
-
-
 def scope_of(vendor: Vendor, driver: str) -> str:
     """New for each boot of a host, driver and probe version."""
     modules = [sysfs.module_version(name) for name in vendor.kernel_modules]
@@ -52,7 +44,7 @@ def scope_of(vendor: Vendor, driver: str) -> str:
 class Cache:
     def __init__(self, scope: str) -> None:
         self._scope = scope
-        self._path = _folder() / f"verified-{scope}.json"
+        self._path = Path(notices.cache_folder(), f"verified-{scope}.json")
 
     def version(self) -> object:
         """Changes whenever the file does."""
@@ -88,6 +80,15 @@ class Cache:
             return False
         with suppress(OSError):
             self._remove_old_files()
+        return True
+
+    def post_notice(self) -> bool:
+        """Tells processes that only ask to read this file. It returns whether that worked."""
+        try:
+            notices.post(self._scope)
+        except OSError as error:
+            log.debug("A fault cannot be posted: %s", error)
+            return False
         return True
 
     def shrink_to(self, entries: Iterable[Entry]) -> None:
@@ -154,10 +155,13 @@ class Cache:
         return f'{{"digest": "{digest}", "pairs": {pairs}}}'
 
     def _remove_old_files(self) -> None:
-        """Each boot leaves some behind."""
-        for path in self._path.parent.glob("verified-" + "[0-9a-f]" * 32 + ".json"):
-            if time.time() - path.stat().st_mtime > _MAX_AGE:
-                for old in path.parent.glob(f"{path.stem}.*"):
+        """Each boot leaves some behind. Faults stand for as long as a host is up, so they stay."""
+        folder = self._path.parent
+        with_faults = {notice.name for notice in folder.glob("faults-*/*")}
+        for path in folder.glob("verified-" + "[0-9a-f]" * 32 + ".json"):
+            has_faults = path.stem.removeprefix("verified-") in with_faults
+            if not has_faults and time.time() - path.stat().st_mtime > _MAX_AGE:
+                for old in folder.glob(f"{path.stem}.*"):
                     old.unlink()
 
 

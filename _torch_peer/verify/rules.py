@@ -61,23 +61,23 @@ class Cause(str, enum.Enum):
 class Rule(NamedTuple):
     status: Status
     vetoes: bool = False
-    #: For how many seconds it is evidence. The cache itself ends at the next boot.
-    lasts: float = 0.0
+    #: Seconds until the pair is due for another test, and zero if it is no evidence.
+    trusted_for: float = 0.0
     #: Whether other processes are told. They may have more time, or helpers that start.
     is_shared: bool = True
     needs_more_time: bool = False
 
 
 RULES = {
-    Cause.PASSED: Rule("verified", lasts=math.inf),
+    Cause.PASSED: Rule("verified", trusted_for=math.inf),
     Cause.PARTLY_PASSED: Rule("inconclusive"),
     Cause.NO_ACCESS: Rule("unsupported", is_shared=False),
-    Cause.WRONG_BYTES: Rule("corrupt", vetoes=True, lasts=math.inf),
-    Cause.WRONG_LARGE_BYTES: Rule("corrupt", vetoes=True, lasts=math.inf),
+    Cause.WRONG_BYTES: Rule("corrupt", vetoes=True, trusted_for=math.inf),
+    Cause.WRONG_LARGE_BYTES: Rule("corrupt", vetoes=True, trusted_for=math.inf),
     Cause.LARGE_PASSED: Rule("inconclusive"),
-    Cause.LINK_ERROR: Rule("failed", vetoes=True, lasts=TEN_MINUTES),
-    Cause.LOST_GPU: Rule("failed", vetoes=True, lasts=TEN_MINUTES),
-    Cause.HUNG: Rule("timeout", vetoes=True, lasts=TEN_MINUTES),
+    Cause.LINK_ERROR: Rule("failed", vetoes=True, trusted_for=TEN_MINUTES),
+    Cause.LOST_GPU: Rule("failed", vetoes=True, trusted_for=TEN_MINUTES),
+    Cause.HUNG: Rule("timeout", vetoes=True, trusted_for=TEN_MINUTES),
     Cause.CROWDED_OUT: Rule("inconclusive", vetoes=True, needs_more_time=True),
     Cause.OUT_OF_TIME: Rule("inconclusive", is_shared=False, needs_more_time=True),
     Cause.UNANSWERED: Rule("inconclusive", is_shared=False, needs_more_time=True),
@@ -85,7 +85,7 @@ RULES = {
     Cause.NO_TESTER: Rule("inconclusive", is_shared=False),
 }
 _VETOES = {cause for cause, rule in RULES.items() if rule.vetoes}
-_FAULTS = {cause for cause in _VETOES if RULES[cause].lasts}
+_FAULTS = {cause for cause in _VETOES if RULES[cause].trusted_for}
 
 
 class Finding(NamedTuple):
@@ -114,9 +114,9 @@ class Finding(NamedTuple):
         return self.cause in _FAULTS
 
     @property
-    def is_of_large_copies(self) -> bool:
-        """Whether a measurement found it. The transfer test's small copies say nothing about it."""
-        return self.checks[-1:] == (LARGE_CHECK,)
+    def is_of_measurement(self) -> bool:
+        """Whether a measurement found it. The transfer test moves too little to mend it."""
+        return self.checks == (LARGE_CHECK,)
 
     @property
     def is_untested(self) -> bool:
@@ -166,6 +166,8 @@ class Request(NamedTuple):
     began: float
     #: Whether to test again what has been tested.
     refresh: bool = False
+    #: Whether to test again a hang or an error that is ten minutes old.
+    retries_faults: bool = True
     #: Whether the caller asks again and again, and so must not repeat a test that could not run.
     is_repeated: bool = False
     #: Whether no job is about to start, so that a context may take an exclusive GPU.
@@ -253,16 +255,16 @@ def after_test(findings: Mapping[AnyPair, Finding], began: float) -> dict[AnyPai
 
 def slots_of(finding: Finding) -> tuple[Slot, ...]:
     cause = finding.cause
-    return (cause, (cause, finding.checks[-1:])) if finding.is_fault else (cause,)
+    return (cause, (cause, finding.checks)) if finding.is_fault else (cause,)
 
 
-def live_fault(history: History, now: float) -> Finding | None:
-    """Only time, or a later pass of the check that failed, ends a fault. Corruption comes first."""
+def live_fault(history: History) -> Finding | None:
+    """Only a later pass of the check that failed ends a fault. Corruption comes first."""
     if _FAULTS.isdisjoint(history):
         return None
 
     def is_mended(fault: Finding) -> bool:
-        if fault.is_of_large_copies:
+        if fault.is_of_measurement:
             return history.get(Cause.LARGE_PASSED, OUT_OF_TIME).found_at > fault.found_at
         whole, part = (
             history.get(cause, OUT_OF_TIME) for cause in (Cause.PASSED, Cause.PARTLY_PASSED)
@@ -270,9 +272,8 @@ def live_fault(history: History, now: float) -> Finding | None:
         was_repeated = bool(fault.checks) and fault.checks[-1] in part.checks
         return whole.found_at > fault.found_at or (was_repeated and part.found_at > fault.found_at)
 
-    recent = (f for f in history.values() if f.is_fault and f.found_at > now - f.rule.lasts)
-    faults = [fault for fault in recent if not is_mended(fault)]
-    return max(faults, key=lambda fault: (fault.rule.lasts, fault.found_at), default=None)
+    faults = [found for found in history.values() if found.is_fault and not is_mended(found)]
+    return max(faults, key=lambda fault: (fault.rule.trusted_for, fault.found_at), default=None)
 
 
 def _newest(history: History) -> Finding:
@@ -281,11 +282,11 @@ def _newest(history: History) -> Finding:
     return max(findings, key=lambda finding: finding.found_at, default=OUT_OF_TIME)
 
 
-def may_veto(history: History, now: float) -> bool:
+def may_veto(history: History) -> bool:
     """Whether some request could now be answered no."""
     if _VETOES.isdisjoint(history):
         return False
-    return _newest(history).cause is Cause.CROWDED_OUT or live_fault(history, now) is not None
+    return _newest(history).cause is Cause.CROWDED_OUT or live_fault(history) is not None
 
 
 def standing(history: History, request: Request, now: float, others_hang: bool) -> Finding | None:
@@ -294,17 +295,20 @@ def standing(history: History, request: Request, now: float, others_hang: bool) 
         return None
     if len(history) == 1 and Cause.PASSED in history and not request.refresh:  # the usual case
         return history[Cause.PASSED]
-    fault = live_fault(history, now)
+    fault = live_fault(history)
     newest = _newest(history)
     is_news = request.began <= newest.found_at <= now + 1 and not newest.rule.needs_more_time
     if is_news and (fault or not newest.is_fault):
         return fault or newest
     if request.refresh:
         return None
-    evidence = [finding for finding in history.values() if finding.rule.lasts]
+    if fault:
+        is_due = newest.found_at <= now - fault.rule.trusted_for and not fault.is_of_measurement
+        return None if is_due and request.retries_faults else fault
+    evidence = [finding for finding in history.values() if finding.rule.trusted_for]
     latest = max(evidence, key=lambda finding: finding.found_at, default=None)
-    if fault or (latest and latest.cause is Cause.PASSED):
-        return fault or latest
+    if latest and latest.cause is Cause.PASSED:
+        return latest
     crowded = history.get(Cause.CROWDED_OUT)
     is_recent = crowded and crowded.found_at > now - TEN_MINUTES
     return crowded if is_recent and others_hang and request.is_repeated else None
@@ -314,7 +318,7 @@ def verdict_of(finding: Finding, remedies: Remedies) -> Verdict:
     reason = f"{finding.reason}. To try: {finding.advice}" if finding.advice else finding.reason
     if finding.rule.needs_more_time:
         reason = f"{reason}: {remedies.more_time}"
-    elif finding.is_fault and finding.is_of_large_copies:
+    elif finding.is_fault and finding.is_of_measurement:
         reason = f"{reason}. This verdict is cached: after a fix, run 'torch-peer --measure'"
     elif finding.is_fault and remedies.after_a_fix:
         reason = f"{reason}. This verdict is cached: after a fix, {remedies.after_a_fix}"

@@ -4,12 +4,13 @@ import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from typing import NamedTuple
 
 from ..arguments import Pair
 from ..backend import Backend
 from ..deadline import Background, map_within
+from ..errors import DriverError
 from ..fork import unforkable
 from ..native import NativeBackend
 from ..verdicts import Verification
@@ -81,11 +82,16 @@ def ask(
 
 
 def judge(
-    backend: Backend, pairs: Sequence[Pair], request: Request, all_needed: Sequence[Pair] = ()
+    backend: Backend,
+    pairs: Sequence[Pair],
+    request: Request,
+    all_needed: Sequence[Pair] = (),
+    along: Sequence[Pair] = (),
 ) -> dict[Pair, Finding]:
     """Asks the driver about pairs of torch's indices, and judges those that it claims.
 
     If one of `all_needed` is refused or known to be faulty, the others are left out.
+    If there is anything to test, the pairs `along` are tested too, with the same contexts.
     """
     keys, evidence, found, claims = ask(backend, pairs, request, all_needed)
     if not found.keys().isdisjoint(all_needed):
@@ -97,6 +103,10 @@ def judge(
     assert isinstance(backend, NativeBackend)
     unanswered = [keys[pair] for pair in rest if pair not in claims]
     claimed = [keys[pair] for pair in rest if pair in claims]
+    if along and len(evidence.standing(claimed, request)) < len(claimed):
+        with suppress(DriverError):  # about a GPU that the caller has not asked about
+            everything = judge(backend, list(dict.fromkeys([*pairs, *along])), request)
+            return {pair: everything[pair] for pair in pairs}
     judged = _judge_keys(backend, evidence, claimed, unanswered, {}, request)
     return found | {pair: judged[keys[pair]] for pair in rest}
 
@@ -109,6 +119,17 @@ def judge_claimed(
         return dict.fromkeys(pairs, no_test_for(backend))
     evidence = Background(lambda: evidence_for(backend)).result(request.deadline)
     return _judge_keys(backend, evidence, pairs, [], addresses, request)
+
+
+def not_passed(backend: Backend, pairs: Sequence[Pair], request: Request) -> list[Pair]:
+    """It tests nothing, and does not ask the driver about pairs."""
+    keys, evidence = Background(lambda: _identify(backend, pairs)).result(request.deadline)
+    if not evidence:
+        return list(pairs)
+    evidence.load(request.deadline)
+    found = evidence.standing(list(keys.values()), request)
+    passed = {key for key, finding in found.items() if finding.cause is Cause.PASSED}
+    return [pair for pair in pairs if keys[pair] not in passed]
 
 
 def no_test_for(backend: Backend) -> Finding:
@@ -165,13 +186,15 @@ def _judge_keys(
 
     never_tried = rules.WAITED if has_waited else rules.OUT_OF_TIME
     found |= dict.fromkeys(missing, never_tried) | dict.fromkeys(unanswered, rules.UNANSWERED)
+    attempts = {pair: found[pair] for pair in claimed if pair not in missing}
     found = evidence.settle(found)
     crowded_out = evidence.record(rules.after_test(found, request.began))
     if crowded_out:
         evidence.save(deadline)
     found |= crowded_out
     if request.is_repeated:
-        evidence.spare_repeats({pair: found[pair] for pair in claimed if pair not in missing})
+        evidence.spare_repeats({p: f for p, f in attempts.items() if p not in crowded_out})
+    evidence.spread_news(deadline)
     return found
 
 

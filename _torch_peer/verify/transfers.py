@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 from ..errors import DriverError, ErrorKind, StalledError, WrongBytesError
 from ..vendor import TransferSetUp
+from ..verdicts import LARGE_CHECK
 from . import worker
 from .probe import Batch, Gpu, Step, StepError
 from .rules import Cause, Finding, Pace, cause_of, passed
 
 CHECK_BYTES = 64 * 1024
+#: Some links carry small copies well, and corrupt large ones.
+LARGE_BYTES = 2 << 20
 
 
 class Check(NamedTuple):
@@ -28,8 +31,12 @@ CHECKS = (
     Check("kernel_read", "kernel", False, "reading the owner's memory by kernel loads"),
     Check("kernel_write", "kernel", True, "writing the owner's memory by kernel stores"),
 )
-#: Each check has a part of its own, so that one upload fills them all.
-BUFFER_BYTES = CHECK_BYTES * len(CHECKS)
+_LARGE_ACTION = "writing 2 MiB of the owner's memory by copy"
+
+# Each check has a part of the buffer. The large copy's source and target follow those.
+_LARGE_SOURCE = CHECK_BYTES * len(CHECKS)
+_LARGE_TARGET = _LARGE_SOURCE + LARGE_BYTES
+BUFFER_BYTES = _LARGE_TARGET + LARGE_BYTES
 
 
 class _Planned(NamedTuple):
@@ -118,6 +125,24 @@ class TransferTest:
             host, target = (owners_host, owner) if check.writes else (accessor, accessor)
             judge = worker.compare, (target.slot, offset, pattern)
             yield _Planned(host, Step(check.action, judge), begun)
+        if "copy" not in accessor.broken_engines:
+            yield from self._plan_large_copy(accessor, owner, owners_host, begun)
+
+    def _plan_large_copy(
+        self, accessor: Gpu, owner: Gpu, owners_host: Gpu, begun: tuple[str, ...]
+    ) -> Iterator[_Planned]:
+        """Each accessor has one pattern for all its owners, so nothing is filled for each pair.
+
+        A target has held only other accessors' patterns, so stale bytes cannot pass.
+        """
+        pattern = self._seed, accessor.slot, LARGE_BYTES
+        fill = worker.fill_once, (accessor.slot, pattern, _LARGE_SOURCE)
+        yield _Planned(accessor, Step(f"filling the buffer of GPU {accessor.key}", fill), begun)
+        begun += (LARGE_CHECK,)
+        move = worker.send, (accessor.slot, _LARGE_SOURCE, _LARGE_TARGET, LARGE_BYTES)
+        yield _Planned(accessor, Step(_LARGE_ACTION, move, Pace.QUICK, True), begun)
+        judge = worker.compare, (owner.slot, _LARGE_TARGET, pattern)
+        yield _Planned(owners_host, Step(_LARGE_ACTION, judge), begun)
 
 
 def _filling(gpu: Gpu, patterns: Sequence[worker.Pattern], is_target: Sequence[bool]) -> Step:

@@ -129,6 +129,11 @@ def fill(slot: int, parts: Sequence[tuple[Pattern, bool]], offset: int = 0) -> N
         offset += size
 
 
+@functools.cache
+def fill_once(slot: int, pattern: Pattern, offset: int) -> None:
+    fill(slot, [(pattern, False)], offset)
+
+
 def share(slot: int) -> bytes:
     vendor, handle, address, _ = _buffers[slot]
     return _C.share(vendor, handle, address)
@@ -162,6 +167,11 @@ def transfer(slot: int, engine: str, writing: bool, offset: int, size: int) -> N
     _move(slot, engine, target, source, size)
 
 
+def send(slot: int, own_offset: int, peers_offset: int, size: int) -> None:
+    """Copies bytes from the buffer to the peer's."""
+    _move(slot, "copy", _mapped[slot] + peers_offset, _buffers[slot].address + own_offset, size)
+
+
 def _move(slot: int, engine: str, target: int, source: int, size: int) -> None:
     vendor, handle, _, _ = _buffers[slot]
     if engine == "kernel":
@@ -181,5 +191,6 @@ def compare(slot: int, offset: int, pattern: Pattern) -> None:
         raise WrongBytesError("the bytes arrived as zeros")
     if found == bytes_of(pattern, inverted=True):
         raise WrongBytesError("the bytes never arrived")
-    wrong = sum(a != b for a, b in zip(found, bytes_of(pattern), strict=True))
+    difference = int.from_bytes(found, "little") ^ int.from_bytes(bytes_of(pattern), "little")
+    wrong = size - difference.to_bytes(size, "little").count(0)
     raise WrongBytesError(f"{wrong} of {size} bytes arrived wrong")

@@ -25,8 +25,29 @@ bool is_spelling(PyObject* object) {
   return Py_TYPE(object) == torch_device || PyUnicode_CheckExact(object);
 }
 
+// Python keeps one object for each small int, and lays them side by side. So an object's address
+// tells its value, with no call. `find_small_ints` counts how many of them that is true of.
+constexpr std::uintptr_t kIntBytes = 32;
+std::uintptr_t address_of_zero = 0;
+std::uintptr_t small_ints = 0;
+
+void find_small_ints() {
+  // The references are kept, so no other object can ever have these addresses.
+  const auto address_of = [](long n) {
+    return reinterpret_cast<std::uintptr_t>(PyLong_FromLong(n));
+  };
+  address_of_zero = address_of(0);
+  small_ints = 1;
+  while (small_ints < 128 && address_of(small_ints) == address_of_zero + small_ints * kIntBytes) {
+    ++small_ints;
+  }
+}
+
 // Exact types only: True and 1.0 equal 1, and must not find its answer.
 inline Place place_of(PyObject* object) {
+  const std::uintptr_t small =
+      (reinterpret_cast<std::uintptr_t>(object) - address_of_zero) / kIntBytes;
+  if (small < small_ints) return {nullptr, static_cast<long>(small)};
   if (PyLong_CheckExact(object)) {
     int overflow = 0;  // gives -1, which no table holds
     return {nullptr, PyLong_AsLongAndOverflow(object, &overflow)};
@@ -96,6 +117,7 @@ PyObject* connect(PyObject*, PyObject* arguments) {
   torch_device = reinterpret_cast<PyTypeObject*>(Py_NewRef(device_class));
   resolver = Py_NewRef(function);
   set_resolver(resolve_in_python);
+  find_small_ints();
   Py_RETURN_NONE;
 }
 

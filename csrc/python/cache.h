@@ -13,6 +13,7 @@ namespace torch_peer::python {
 PyObject* remembered(PyObject* device, PyObject* peer, const AnswerTable* only);
 
 PyObject* warm_call(PyObject* module, PyObject* arguments);
+PyObject* stay_cold_while(PyObject* module, PyObject* arguments);
 PyObject* set_warm(PyObject* module, PyObject* arguments);
 PyObject* lookup(PyObject* module, PyObject* arguments);
 PyObject* connect(PyObject* module, PyObject* arguments);

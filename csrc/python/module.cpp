@@ -15,6 +15,7 @@ PyMethodDef fastcall(const char* name, Function function) {
 
 PyMethodDef methods[] = {
     {"warm_call", warm_call, METH_VARARGS, nullptr},
+    {"stay_cold_while", stay_cold_while, METH_VARARGS, nullptr},
     {"set_warm", set_warm, METH_VARARGS, nullptr},
     {"lookup", lookup, METH_VARARGS, nullptr},
     {"connect", connect, METH_VARARGS, nullptr},

@@ -22,6 +22,30 @@ struct WarmCall {
   bool is_warm;
 };
 
+// A module's variable that is true while a tracer must see every call. The tracer runs plain
+// Python, so nothing else tells us. A look-up by name would cost as much as the whole warm call,
+// so its place in the module's dictionary is remembered.
+PyObject* flag_dictionary = nullptr;
+PyObject* flag_name = nullptr;
+Py_ssize_t flag_position = 0;
+
+__attribute__((noinline)) bool find_flag() {
+  PyObject *name, *value;
+  for (Py_ssize_t next = flag_position = 0; PyDict_Next(flag_dictionary, &next, &name, &value);) {
+    if (name == flag_name) return value != Py_False;
+    flag_position = next;
+  }
+  return false;
+}
+
+inline bool is_traced() {
+  if (!flag_dictionary) return false;
+  PyObject *name, *value;
+  Py_ssize_t position = flag_position;
+  const bool is_there = PyDict_Next(flag_dictionary, &position, &name, &value) && name == flag_name;
+  return is_there ? value != Py_False : find_flag();
+}
+
 __attribute__((noinline)) PyObject* call_function(PyObject* function, PyObject* const* arguments,
                                                   Py_ssize_t count, PyObject* names) {
   PyObject* positional = PyTuple_New(count);
@@ -43,7 +67,7 @@ PyObject* vectorcall(PyObject* self, PyObject* const* arguments, std::size_t fla
                      PyObject* names) {
   const auto count = static_cast<Py_ssize_t>(flagged_count & ~kArgumentsOffset);
   const WarmCall& call = *reinterpret_cast<WarmCall*>(self);
-  if (count == 2 && !names && call.is_warm) {
+  if (count == 2 && !names && call.is_warm && !is_traced()) {
     PyObject* answer = remembered(arguments[0], arguments[1], call.only);
     if (answer) return Py_NewRef(answer);
   }
@@ -77,6 +101,15 @@ PyObject* warm_call(PyObject*, PyObject* arguments) {
   call.only = device_type ? &AnswerTable::of(device_type) : nullptr;
   call.is_warm = true;
   return object;
+}
+
+PyObject* stay_cold_while(PyObject*, PyObject* arguments) {
+  PyObject* dictionary;
+  const char* name;
+  if (!PyArg_ParseTuple(arguments, "O!s", &PyDict_Type, &dictionary, &name)) return nullptr;
+  if (!(flag_name = PyUnicode_InternFromString(name))) return nullptr;
+  flag_dictionary = Py_NewRef(dictionary);
+  Py_RETURN_NONE;
 }
 
 PyObject* set_warm(PyObject*, PyObject* arguments) {

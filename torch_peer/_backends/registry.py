@@ -1,10 +1,9 @@
 """The back end of each device type. What chooses them is loaded at the first query."""
 
-import itertools
 import threading
 from typing import TYPE_CHECKING
 
-from _torch_peer import _C
+from _torch_peer import _C, notices
 from _torch_peer.errors import InvalidDeviceError
 from _torch_peer.fork import unforkable
 
@@ -13,10 +12,10 @@ if TYPE_CHECKING:
 
 registered: dict[str, "Backend"] = {}
 opened: dict[str, "Backend"] = {}
-_changes = itertools.count(1)
+_registrations = 0
 
-#: Compiled code guards on this. It is a string because Dynamo may treat an int as dynamic.
-generation = "0"
+#: Compiled code guards on this. It changes with the back ends, and with the vetoes.
+generation = "0 "
 
 # `calling_torch.now` tells patch_torch's functions to step aside, so the fallback never recurses.
 calling_torch = threading.local()
@@ -31,7 +30,7 @@ def register_backend(device_type: str, backend: object) -> None:
             ``can_device_access_peer(device, peer_device)``, which are given valid indices.
             docs/backends.md lists the optional methods. None removes the one that is registered.
     """
-    global generation
+    global _registrations
     if not isinstance(device_type, str):
         raise TypeError(f"device_type must be a string such as 'npu', not {device_type!r:.120}")
     if not device_type.isidentifier():
@@ -42,8 +41,18 @@ def register_backend(device_type: str, backend: object) -> None:
         with unforkable("an import"):
             from .choice import adapt
         registered[device_type] = adapt(device_type, backend)
-    _C.forget(device_type)
-    generation = str(next(_changes))
+    _registrations += 1
+    _forget([device_type])
+
+
+def _forget(device_types: list[str]) -> None:
+    global generation
+    for device_type in device_types:
+        _C.forget(device_type)
+    generation = f"{_registrations} {notices.fingerprint()}"
+
+
+notices.listeners.append(lambda: _forget(list(opened)))
 
 
 def backend_for(device_type: str) -> "Backend":

@@ -17,6 +17,7 @@ from _torch_peer import log
 from _torch_peer.errors import PeerError
 from _torch_peer.verify import rules
 
+from .. import _patch
 from .._device import DeviceLike
 from ..distributed import GroupTopology, _agree
 from . import _shared
@@ -49,6 +50,11 @@ def recognised(owner: Any, name: str, *parameters: str, may_have_more: bool = Fa
 
 def _not_recognised(why: str) -> PeerError:
     return PeerError(f"the helpers of this release are not those that torch_peer knows: {why}")
+
+
+def note_patched(framework: str) -> None:
+    """Its ranks now agree through our helpers, so torch's query may answer pair by pair again."""
+    _patch.asking_rank_by_rank.discard(framework)
 
 
 def replace_everywhere(replacements: Mapping[Function, Function]) -> None:
@@ -114,6 +120,17 @@ def agree(group: Any, device: DeviceLike, verify: bool) -> GroupTopology | None:
     return known[verify]
 
 
-def on_fast_links(physical_ids: Sequence[int]) -> bool:
+def has_veto(group: Any, device: DeviceLike, verify: bool) -> bool:
+    """A collective. Whether the group must not use peer memory that the drivers offer."""
+    peers = agree(group, device, verify)
+    return peers is None or peers._first_veto() is not None
+
+
+def on_fast_links(physical_ids: Sequence[int], verify: bool) -> bool:
     """The frameworks may list a GPU twice, and do not expect an error for it."""
-    return len(set(physical_ids)) == len(physical_ids) and _shared.all_on_fast_links(physical_ids)
+    if len(set(physical_ids)) < len(physical_ids):
+        return False
+    setting_up = _setting_up.get()
+    if setting_up is None:
+        return _shared.all_on_fast_links(physical_ids, verify)
+    return all_peers(*setting_up, verify) and _shared.all_wired_by_fast_links(physical_ids)

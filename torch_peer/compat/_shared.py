@@ -7,15 +7,19 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from _torch_peer import log, vendors
+from _torch_peer import known, log, usable, vendors
 from _torch_peer.errors import DriverError, InvalidDeviceError, PeerError
+from _torch_peer.native import NativeBackend
+from _torch_peer.protect import gpus
 from _torch_peer.vendor import Vendor
+from _torch_peer.verify import rules, run
+from _torch_peer.verify.cache import KeyPair
 
-from .._access import driver_claim
-from .._backends import registry
+from .._access import answer
+from .._backends import choice, registry
 from .._compile import untraced
-from .._device import resolve
-from .._verify import Translate, permits, proves
+from .._device import resolve, resolve_within
+from .._verify import Translate, permits, proves, request_by_variable
 from ..distributed import GroupTopology
 
 
@@ -45,7 +49,7 @@ def all_reach_each_other(
         return permits(range(world_size), translate=translate)
     backend, indices = resolve(translate(range(world_size)))
     pairs = itertools.permutations(indices, 2)
-    return all(driver_claim(pair, backend.device_type) for pair in pairs)
+    return all(answer(pair, backend.device_type) for pair in pairs)
 
 
 def is_skipped(variable: str) -> bool:
@@ -57,7 +61,9 @@ def has_peers(group: "dist.ProcessGroup") -> bool:
 
 
 def on_one_fabric(peers: GroupTopology) -> bool:
-    return all(peers.same_fabric(0, rank) for island in peers.islands for rank in island)
+    """And with no veto between any two ranks."""
+    ranks = (rank for island in peers.islands for rank in island)
+    return all(peers.same_fabric(0, rank) for rank in ranks) and not peers._first_veto()
 
 
 def in_one_clique(peers: GroupTopology) -> bool:
@@ -95,8 +101,13 @@ def visible_indices(physical_ids: Sequence[int]) -> list[int]:
     return [visible[key] for key in keys]
 
 
-def all_on_fast_links(physical_ids: Sequence[int]) -> bool:
-    """These ids ignore the mask, and the originals do not start the driver either."""
+def all_on_fast_links(physical_ids: Sequence[int], verify: bool = False) -> bool:
+    """These ids ignore the mask. As in the originals, the driver is not started, unless to test."""
+    return all_wired_by_fast_links(physical_ids) and not _has_veto(physical_ids, verify)
+
+
+def all_wired_by_fast_links(physical_ids: Sequence[int]) -> bool:
+    """Whatever a test has found."""
     if len(physical_ids) < 2:
         return True
     if len(set(physical_ids)) < len(physical_ids):
@@ -106,3 +117,34 @@ def all_on_fast_links(physical_ids: Sequence[int]) -> bool:
     except DriverError as error:
         log.logger().warning("Assuming that there is no NVLink or XGMI: %s", error)
         return False
+
+
+def _has_veto(physical_ids: Sequence[int], verify: bool) -> bool:
+    if len(physical_ids) < 2 or not (verify or known.may_have_faults()):
+        return False
+    vendor = physical_vendor()
+    id_of = dict(zip(vendor.physical_keys(physical_ids), physical_ids, strict=True))
+    if verify:
+        findings = _tested(list(id_of))
+    elif choice.is_started("cuda"):
+        findings = known.faults_by_key(registry.backend_for("cuda"))
+    else:
+        findings = usable.faults_in_helper(vendor)
+    for (a, b), finding in findings.items():
+        if finding.rule.vetoes and a in id_of and b in id_of:
+            known.warn_of_veto(f"GPU {id_of[a]} to GPU {id_of[b]}", known.reason_for(finding))
+            return True
+    rules.warn_untested(findings.values(), rules.BY_VARIABLE, "a link rests on the driver's word")
+    return False
+
+
+def _tested(keys: Sequence[str]) -> dict[KeyPair, rules.Finding]:
+    request = request_by_variable()
+    backend, _ = resolve_within(request.deadline, (), "cuda")
+    if not isinstance(backend, NativeBackend):
+        return {(keys[0], keys[1]): run.no_test_for(backend)}
+    visible = gpus.indices_by_key(backend)
+    if visible.keys() >= set(keys):
+        return gpus.judge_visible(backend, [visible[key] for key in keys], request)
+    addresses, claimed = gpus.claims_past_mask(backend, keys, request.deadline)
+    return gpus.judge_claimed(backend, claimed, addresses, request)

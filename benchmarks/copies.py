@@ -1,0 +1,56 @@
+"""Small copies with and without patch_torch(verify=True). It needs a CUDA build of torch."""
+
+import os
+import timeit
+import warnings
+
+import torch
+
+import torch_peer
+from benchmarks.harness import call_on, nvswitch_machine, report
+
+#: The target's device and the source's.
+_COPIES = {"between GPUs": ("cuda:1", "cuda:0"), "from the host": ("cuda:0", "cpu")}
+
+
+def _microseconds(names: list[str]) -> dict[str, tuple[float, float]]:
+    """Without and with the patch: the best of 100 rounds, taken in turn."""
+    warnings.simplefilter("error", torch_peer.PeerWarning)
+    best = {}
+    for name in names:
+        target, source = (torch.empty(16, device=device) for device in _COPIES[name])
+        timer = timeit.Timer("target.copy_(source)", globals={"target": target, "source": source})
+        plain, patched = [], []
+        for _ in range(100):
+            plain.append(timer.timeit(500))
+            with torch_peer.patch_torch(verify=True):
+                timer.timeit(2)
+                patched.append(timer.timeit(500))
+        best[name] = min(plain) / 500 * 1e6, min(patched) / 500 * 1e6
+    return best
+
+
+def untested() -> dict[str, tuple[float, float]]:
+    return _microseconds(list(_COPIES))
+
+
+def tested() -> dict[str, tuple[float, float]]:
+    assert torch_peer.verify_peer_access().ok
+    return _microseconds(list(_COPIES))
+
+
+def one_gpu() -> dict[str, tuple[float, float]]:
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    return _microseconds(["from the host"])
+
+
+def main() -> bool:
+    machine, met = nvswitch_machine(8), []
+    for label, measure in ("a tested machine", tested), ("one visible GPU", one_gpu):
+        for name, (plain, patched) in call_on(machine, measure).items():
+            figure = f"{patched:.2f} us against {plain:.2f} us: {patched / plain:.2f}x"
+            met.append(report(f"{label}, {name}", figure, "1.05x", patched <= 1.05 * plain))
+    for name, (plain, patched) in call_on(machine, untested).items():
+        figure = f"{patched:.2f} us against {plain:.2f} us: {patched - plain:.2f} us more"
+        met.append(report(f"other pairs untested, {name}", figure, "5 us", patched - plain <= 5))
+    return all(met)

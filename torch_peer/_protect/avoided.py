@@ -1,0 +1,67 @@
+"""Whether a job's data must stay off the links between some of its GPUs."""
+
+import itertools
+from collections.abc import Iterable
+
+from _torch_peer import known, log
+from _torch_peer.errors import PeerError
+
+from .._access import standing_faults
+from .._backends import registry
+from .._verify import has_nothing_to_test, judge_for_job, request_by_variable
+
+#: Whether an untested pair is tested before it is used.
+is_verifying = False
+
+_decisions: dict[tuple[str, frozenset[int]], bool] = {}
+
+
+def forget(verify: bool) -> None:
+    """For when the vetoes or the patch change."""
+    global is_verifying, _decisions
+    # A new dictionary, so that a decision that another thread is still making goes to the old one.
+    is_verifying, _decisions = verify, {}
+
+
+def is_avoided(device_type: str, indices: Iterable[int]) -> bool:
+    """Whether any pair of these devices is vetoed, in either direction."""
+    devices, decisions = frozenset(indices), _decisions
+    if len(devices) < 2:
+        return False
+    if (device_type, devices) not in decisions:
+        decisions[device_type, devices] = _decide(device_type, sorted(devices))
+    return decisions[device_type, devices]
+
+
+def _decide(device_type: str, indices: list[int]) -> bool:
+    request = request_by_variable() if is_verifying else None
+    try:
+        backend = registry.backend_for(device_type)
+        findings = standing_faults(backend, indices)
+        if request:
+            from _torch_peer.verify import rules
+
+            findings |= judge_for_job(backend, list(itertools.permutations(indices, 2)), request)
+    except PeerError as error:  # the way through the host is always right
+        log.warn_once("copies", f"copies go through the host, as the driver failed: {error}")
+        return True
+    known.warn_of(device_type, findings)
+    is_vetoed = any(finding.rule.vetoes for finding in findings.values())
+    if request and not is_vetoed:
+        rules.warn_untested(findings.values(), rules.BY_VARIABLE, "copies go directly over a pair")
+    return is_vetoed
+
+
+def may_avoid_any(device_type: str) -> bool:
+    """False if every copy between visible devices may be direct, until the vetoes change."""
+    try:
+        backend = registry.backend_for(device_type)
+        indices = range(backend.device_count())
+        if len(indices) < 2:
+            return False
+        if standing_faults(backend, indices):
+            return True
+        return is_verifying and not has_nothing_to_test(backend)
+    except PeerError as error:
+        log.debug("Copies stay guarded: %s", error)
+        return True
