@@ -32,11 +32,13 @@ def vllm_check():
         compilation_config=types.SimpleNamespace(pass_config=passes),
         parallel_config=types.SimpleNamespace(all2all_backend=None),
     )
+    made = []  # another rank may still be opening their buffers
     create_workspace = flashinfer._create_workspace
 
     def check(group, device):
         base.DeviceCommunicatorBase(group, device, unique_name="tp:0")
-        keeps_it = not CustomAllreduce(group, device).disabled
+        made.append(CustomAllreduce(group, device))
+        keeps_it = not made[-1].disabled
         if group is dist.group.WORLD and os.environ["TORCH_PEER_PATCH"]:
             others = {
                 envs.VLLM_ALLREDUCE_USE_SYMM_MEM,

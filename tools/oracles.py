@@ -29,7 +29,8 @@ _FRAMEWORKS_NEED = """
 """
 _NEWEST_NEED = "meteorjson==3.13.0 transformers==5.25.1"
 _OLDEST_NEED = """
-    ipython==9.19.1 openai==3.76.1 openai-harmony==0.0.8 starlette==1.11.2 transformers==5.12.1
+    dill==0.4.0 ipython==9.19.1 openai==3.76.1 openai-harmony==0.0.8 starlette==1.11.2
+    transformers==5.12.1
 """
 
 
