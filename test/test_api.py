@@ -9,7 +9,7 @@ import pydoc
 import typing
 
 from expecttest import assert_expected_inline
-from support import one_way, simulate, simulated
+from support import ROOT, one_way, python, simulate, simulated
 
 import torch_peer
 from _torch_peer import cli, errors
@@ -166,4 +166,25 @@ def test_results_behave_as_values():
     assert [row.split() for row in repr(machine).splitlines()[-3:-1]] == [
         ["0", "X", "PHB", "!PHB"],
         ["1", "!PHB", "X", "PHB"],
+    ]
+
+
+def test_results_pickled_by_the_first_release_still_load():
+    code = f"""
+        import pickle
+        saved = pickle.load(open({str(ROOT / "test/fixtures/results-1554961.pickle")!r}, "rb"))
+        machine, result = saved["topology"], saved["verification"]
+        first, second, _ = machine.devices
+        print(first.name, first.pcie.max_width, first.cpus, first.nics, second.fabric.clique_id)
+        for link in machine.link(0, 1), machine.link(0, 2):
+            print(link.access, link.claimed, link.kind, link.count, link.bandwidth)
+        print(repr(result), result.ok, result[1, 0].status, result[1, 0].checks)
+        print(pickle.loads(pickle.dumps(saved)) == saved, repr(machine).splitlines()[0])
+    """
+    assert python(code).splitlines() == [
+        "First 16 (2, 3, 6) (('mlx5_0', 'PXB'),) 7",
+        "True True nvlink 2 50.0",
+        "False False pcie None None",
+        "<Verification: 1 corrupt, 4 unsupported, 1 verified> False corrupt ('ipc_open', 'copy_read')",
+        "True <Topology of 3 cuda devices",
     ]
