@@ -61,7 +61,7 @@ def _warn(message: str) -> None:
         return
     _warned.add(message)
     try:
-        from _torch_peer.log import warn
+        from _torch_peer.support.log import warn
 
         warn(message)
     except Exception:  # warnings are errors, or the package is gone

@@ -1,6 +1,13 @@
 """The exceptions, and the warning."""
 
 import enum
+from collections.abc import Callable
+from typing import TypeVar
+
+Fact = TypeVar("Fact")
+
+#: In the text of a failed step, it stands for that step's GPU, which each reader names its own way.
+THE_GPU = "<the GPU>"
 
 
 class PeerError(RuntimeError):
@@ -20,6 +27,10 @@ class PeerWarning(UserWarning):
 
 class NoDevicesError(InvalidDeviceError):
     """A device type has no devices here."""
+
+
+class UnservedError(NoDevicesError):
+    """None of our vendors can answer for a device type here, though torch may."""
 
 
 class NoSuchSetError(PeerError):
@@ -84,3 +95,13 @@ class HelperDiedError(PeerError):
 
 class HelperKilledError(PeerError):
     """Something else ended a helper process, as the kernel does when memory is short."""
+
+
+def if_offered(read: Callable[[], Fact]) -> Fact | None:
+    """None where the driver does not have the call. Any other failure is raised."""
+    try:
+        return read()
+    except DriverError as error:
+        if error.is_not_offered:
+            return None
+        raise

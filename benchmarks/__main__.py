@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from benchmarks import command, copies, group, install, measure, query, selection, topology, verify
+from benchmarks import command, copies, group, measure, query, selection, topology, verify
 from benchmarks.harness import ROOT
 
 BENCHMARKS = {
@@ -19,7 +19,6 @@ BENCHMARKS = {
     "measure": measure,
     "select": selection,
     "group": group,
-    "install": install,
 }
 
 if __name__ == "__main__":

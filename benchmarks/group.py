@@ -17,14 +17,14 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from _torch_peer.deadline import Deadline
 from _torch_peer.errors import PeerError
+from _torch_peer.evidence.explain import BY_ARGUMENT
 from _torch_peer.group import local
 from _torch_peer.group.agree import agree
 from _torch_peer.group.tally import Tally
 from _torch_peer.group.topology import Cell, GroupTopology
 from _torch_peer.group.tree import FAN_IN, Tree
-from _torch_peer.verify.rules import BY_ARGUMENT
+from _torch_peer.support.deadline import Deadline
 from benchmarks.harness import report
 
 GPUS_PER_HOST, GPUS_PER_RACK = 8, 72

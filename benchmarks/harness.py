@@ -5,18 +5,15 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from _torch_peer import machine_file
+from _torch_peer.describe import machine_file
 from _torch_peer.sim import machines, stand_ins
 
 ROOT = Path(__file__).parents[1]
-#: The release against which the cost of installing, and of testing a pair, is held.
-BASELINE = "5a1eadc"
 
 
 def nvswitch_machine(gpus: int, **simulation: Any) -> machine_file.Machine:
@@ -51,22 +48,6 @@ def run_on(machine: machine_file.Machine, code: str, *python_path: Path) -> Any:
     with simulation(machine, *python_path) as environment:
         output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     return json.loads(output.splitlines()[-1])
-
-
-def checkout_of(revision: str, folder: Path) -> Path:
-    """A copy of this repository's files as they were at a revision."""
-    folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return folder
-
-
-def install(checkout: Path, target: Path) -> float:
-    """Builds and installs beside the torch of this environment, and returns the seconds."""
-    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
-    start = time.perf_counter()
-    subprocess.run([*command, str(target), str(checkout)], check=True, capture_output=True)
-    return time.perf_counter() - start
 
 
 def call_on(machine: machine_file.Machine, function: Callable[[], Any], *python_path: Path) -> Any:

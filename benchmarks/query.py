@@ -47,7 +47,7 @@ import time
 start = time.perf_counter()
 import pytest
 loaded = time.perf_counter()
-import _torch_peer.pytest_plugin
+import _torch_peer.sim.pytest_plugin
 print((time.perf_counter() - loaded) / (loaded - start))
 """
 

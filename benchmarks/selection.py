@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch_peer
-from _torch_peer import machine_file
+from _torch_peer.describe import machine_file
 from _torch_peer.sim import machines
 from benchmarks.harness import call_on, report
 
@@ -48,7 +48,7 @@ def layouts(gpus: int) -> Iterator[tuple[str, machine_file.Machine]]:
     dice, everyone = random.Random(gpus), list(range(gpus))
     pcie = {"between": everyone, "access": True, "pcie_path": "SYS"}
     pairs = list(itertools.combinations(everyone, 2))
-    mesh = machines.load("dgx1-v100").topology._peer_links()
+    mesh = machines.load("dgx1-v100").topology.links()
 
     def bridge(pair: Any, count: int | None) -> dict[str, Any]:
         return {"between": pair, "kind": "nvlink", "count": count}

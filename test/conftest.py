@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 # Here, they are imported once for all the processes of the peer_machine marker.
-for module in ("expecttest", "pynvml", "torch._dynamo", "support", "ranks"):
+for module in ("expecttest", "pynvml", "torch._dynamo", "toolkit", "ranks"):
     importlib.import_module(module)
 
 TIME_LIMIT = 240

@@ -27,7 +27,7 @@ def torchrun_command(port, *options):
 
 def on_ranks(size, function, backend="gloo"):
     """Forked ranks, which start in a fraction of the time that torchrun's take."""
-    from support import Fork, scratch
+    from toolkit import Fork, scratch
 
     store_file = str(scratch() / "store")
 

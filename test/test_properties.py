@@ -9,18 +9,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import between, cli, forked, link, machine, simulate, simulated
+from toolkit import ROOT, between, cli, forked, link, machine, simulate, simulated
 
 import torch_peer
+from _torch_peer.evidence.cache import Cache
+from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.group.topology import Cell, GroupTopology, Summary, step_back
 from _torch_peer.sim import machines, stand_ins
-from _torch_peer.verify.cache import Cache
-from _torch_peer.verify.rules import Cause, Finding
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 thorough = settings(quick, max_examples=400)
 
-FIXTURES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("fixtures/*.json"))]
+FIXTURES = [path.read_bytes() for path in sorted(ROOT.glob("test/fixtures/*.json"))]
 ORDERS = st.sampled_from(["FASTEST_FIRST", "PCI_BUS_ID"])
 
 
@@ -183,8 +183,8 @@ def test_a_mutated_machine_file_loads_or_is_explained(data):
 def test_a_mutated_cache_file_is_a_miss_or_unchanged(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_PEER_CACHE_DIR", str(tmp_path))
     verdicts = [
-        (("a", "b"), Finding(Cause.WRONG_BYTES, "why", ("ipc_open",), "", 1.5)),
-        (("b", "a"), Finding(Cause.PASSED)),
+        (("a", "b"), Outcome(Cause.WRONG_BYTES, "why", ("ipc_open",), "", 1.5)),
+        (("b", "a"), Outcome(Cause.PASSED)),
     ]
     cache = Cache("0" * 32)
     cache.write(verdicts)

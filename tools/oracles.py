@@ -66,7 +66,7 @@ def _frameworks(needs: str, *wheels: str) -> Callable[[Path], None]:
         for requirement in wheels:
             path = _wheel(requirement, target)
             with zipfile.ZipFile(path) as wheel:
-                wheel.extractall(target, filter(_is_used, wheel.namelist()))
+                wheel.extractall(target, [name for name in wheel.namelist() if _is_used(name)])
             path.unlink()
 
     return fetch_all

@@ -12,7 +12,7 @@ from . import _extension  # noqa: F401  (first: it explains an unsupported torch
 import _torch_peer_autopatch
 from _torch_peer import __version__ as __version__
 from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
-from _torch_peer.fork import unforkable as _unforkable
+from _torch_peer.support.fork import unforkable as _unforkable
 
 from ._access import (
     can_device_access_peer,
@@ -33,7 +33,9 @@ __all__ = [
     "Fabric",
     "InvalidDeviceError",
     "Link",
+    "Measurement",
     "Measurements",
+    "Pcie",
     "PeerError",
     "PeerWarning",
     "Topology",
@@ -59,9 +61,9 @@ __all__ = [
 InvalidDeviceError.__module__ = PeerError.__module__ = PeerWarning.__module__ = __name__
 
 if _typing.TYPE_CHECKING:
-    from _torch_peer.measure.result import Measurements
-    from _torch_peer.model import Device, Fabric, Link, Topology
-    from _torch_peer.verdicts import Verdict, Verification
+    from _torch_peer.model.measurements import Measurement, Measurements
+    from _torch_peer.model.topology import Device, Fabric, Link, Pcie, Topology
+    from _torch_peer.model.verdicts import Verdict, Verification
 
     from . import compat as compat
     from . import distributed as distributed

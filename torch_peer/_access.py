@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from _torch_peer import _C
-from _torch_peer.arguments import Pair, parse_device
 from _torch_peer.errors import InvalidDeviceError, PeerError
-from _torch_peer.fork import unforkable
-
-from ._compile import fold, operators, question, untraced
-from ._device import DeviceLike, DeviceType, resolve, resolve_set
-from ._warm import with_warm_path
+from _torch_peer.support.arguments import Pair, parse_device
+from _torch_peer.support.fork import unforkable
+from torch_peer._compile import fold, operators, question, untraced
+from torch_peer._device import DeviceLike, DeviceType, resolve, resolve_set
+from torch_peer._warm import with_warm_path
 
 if TYPE_CHECKING:
-    from _torch_peer.backend import Backend
-    from _torch_peer.verify.rules import Finding
+    from _torch_peer.drivers.backend import Backend
+    from _torch_peer.evidence.rules import Outcome
 
 _NOT_GIVEN: Any = ...
 
@@ -77,25 +76,25 @@ def answer(devices: Sequence[object], device_type: object) -> bool:
     return result
 
 
-def standing_faults(backend: "Backend", indices: Iterable[int]) -> "dict[Pair, Finding]":
+def standing_faults(backend: "Backend", indices: Iterable[int]) -> "dict[Pair, Outcome]":
     """The caller may remember them: it hears of any change through `notices.listeners`."""
     with unforkable("an import"):
-        from _torch_peer import known
+        from _torch_peer.evidence import known
     faults = known.faults(backend, indices)
     known.watch(backend)
     return faults
 
 
 def _remembered_answer(
-    backend: "Backend", device: int, peer: int, faults: "dict[Pair, Finding]", epoch: int
+    backend: "Backend", device: int, peer: int, faults: "dict[Pair, Outcome]", epoch: int
 ) -> bool:
     """`epoch` is from before the faults were read, so that news cannot slip in between."""
     name = backend.device_type
     spelled = f"{name}:{device}", f"{name}:{peer}"
     if (device, peer) in faults:  # some drivers try the link to answer, so they are not asked
-        from _torch_peer import known
+        from _torch_peer.evidence import explain
 
-        known.warn_of(name, {(device, peer): faults[device, peer]})
+        explain.warn_of_vetoes(name, {(device, peer): faults[device, peer]})
         result: bool | None = False
     else:
         result = _C.lookup(*spelled)
@@ -191,9 +190,9 @@ def _reachable_pair(
         raise InvalidDeviceError(f"{action}: they are the same device")
     fault = standing_faults(backend, (a, b)).get((a, b))
     if fault and verb == "enable":
-        from _torch_peer import known
+        from _torch_peer.evidence import explain
 
-        raise PeerError(f"{action}: {known.reason_for(fault)}")
+        raise PeerError(f"{action}: {explain.reason_for(fault)}")
     if not fault and not answer((a, b), name):
         raise PeerError(f"{action}: the driver gives none; topology().link({a}, {b}) says why")
     return backend, a, b

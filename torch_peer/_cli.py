@@ -7,16 +7,16 @@ from functools import partial
 
 import torch
 
-from _torch_peer import cli, vendors
-from _torch_peer.backend import Backend
+from _torch_peer import cli
+from _torch_peer.drivers import vendors
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.choice import any_accelerator
 from _torch_peer.errors import NoDevicesError
-from _torch_peer.native import first_with_devices
-
-from ._access import can_device_access_peer, peer_access_matrix
-from ._backends import choice
-from ._describe import topology
-from ._patch import unpatched
-from ._torch_private import is_built_for
+from torch_peer._access import can_device_access_peer, peer_access_matrix
+from torch_peer._backends import choice
+from torch_peer._describe import topology
+from torch_peer._patch import unpatched
+from torch_peer._torch_private import is_built_for
 
 Comparison = tuple[str, Callable[[], object], Callable[[], object]]
 
@@ -32,9 +32,7 @@ def open_backend() -> Backend:
         # A report is wanted even of GPUs that this build of torch cannot use.
         with suppress(NoDevicesError):
             if torch.version.cuda:
-                return first_with_devices(
-                    v for v in vendors.ALL if not v.serves(vars(torch.version))
-                )
+                return any_accelerator(v for v in vendors.ALL if not v.serves(vars(torch.version)))
         raise
 
 
@@ -75,7 +73,9 @@ def _comparisons(backend: Backend) -> Iterator[Comparison]:
     yield "device count", partial(len, matrix), module.device_count
 
     def torch_uuid(index: int) -> object:
-        return vendor and vendor.uuid_text(bytes(module.get_device_properties(index).uuid.bytes))
+        return vendor and vendor.naming.uuid_text(
+            bytes(module.get_device_properties(index).uuid.bytes)
+        )
 
     for index in range(len(matrix)) if vendor else ():
         ours = partial(getattr, backend.identity(index), "uuid")

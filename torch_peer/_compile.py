@@ -9,12 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from _torch_peer import _C
-from _torch_peer.arguments import parse_device
 from _torch_peer.errors import PeerError
-
-from . import _device
-from ._backends import registry
-from ._torch_private import (
+from _torch_peer.support.arguments import parse_device
+from torch_peer import _device
+from torch_peer._backends import registry
+from torch_peer._torch_private import (
     constant_result,
     exporting_flag,
     graph_break,

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 import torch_peer
-from _torch_peer.deadline import Deadline
 from _torch_peer.errors import PeerError
-from _torch_peer.fork import unforkable
-
-from ._compile import fold, question, untraced
-from ._device import (
+from _torch_peer.support.deadline import Deadline
+from _torch_peer.support.fork import unforkable
+from torch_peer._compile import fold, question, untraced
+from torch_peer._device import (
     DeviceLike,
     DeviceType,
     as_tuple,
@@ -17,7 +16,7 @@ from ._device import (
     resolve_set,
     resolve_set_within,
 )
-from ._model import publish
+from torch_peer._model import publish
 
 
 @untraced
@@ -35,9 +34,8 @@ def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> "tor
         (True, 'nvlink', 1)
     """
     with unforkable("an import"):
-        from _torch_peer import usable
-
-        from ._backends import choice
+        from _torch_peer.describe import usable
+        from torch_peer._backends import choice
     publish("Topology")
     name = parse_type(device_type)
     # Once the driver runs here, fork is already lost, and only this process knows its mask.
@@ -67,14 +65,15 @@ def _fully_connected(devices: Sequence[object] | None, device_type: object) -> b
     if devices == ():
         return True
     with unforkable("an import"):
-        from _torch_peer import known, usable
-        from _torch_peer.model import all_fast
+        from _torch_peer.describe import usable
+        from _torch_peer.evidence import known
+        from _torch_peer.model.topology import all_fast
     backend, indices = resolve_set(devices, device_type)
     known.watch(backend)  # for compiled code
     machine = usable.topology(backend, indices)
     usable.warn_of_vetoes(machine)
-    links = machine._peer_links()
-    result = all_fast((link.access, link.kind) for link in links.values())
+    links = machine.links()
+    result = all_fast(links.values())
     if result is None:
         a, b = next(pair for pair, link in links.items() if link.kind == "unknown")
         name = backend.device_type
@@ -104,9 +103,9 @@ def _multicast(devices: Sequence[object] | None, device_type: object) -> bool:
     if devices == ():
         return False
     with unforkable("an import"):
-        from _torch_peer import known
-        from _torch_peer.multicast import forms_team
-        from _torch_peer.verify.rules import Request
+        from _torch_peer.evidence import known
+        from _torch_peer.evidence.request import Request
+        from _torch_peer.trials.multicast import forms_team
     deadline = Request.by_variable().deadline
     backend, indices = resolve_set_within(deadline, devices, device_type)
     known.watch(backend)  # for compiled code
@@ -126,7 +125,7 @@ def supports_fabric(device: DeviceLike = None) -> bool:
 @question("supports_fabric")
 def _fabric(devices: Sequence[object], device_type: object) -> bool:
     with unforkable("an import"):
-        from _torch_peer.fabric import working_fabric
-        from _torch_peer.helper.process import DEFAULT_TIMEOUT
+        from _torch_peer.describe.fabric import working_fabric
+        from _torch_peer.support import settings
     backend, (index,) = resolve(devices, device_type)
-    return working_fabric(backend, index, Deadline(DEFAULT_TIMEOUT))[0] is not None
+    return working_fabric(backend, index, Deadline(settings.DRIVER_START_SECONDS))[0] is not None

@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
 
 import torch
 
-from _torch_peer.arguments import parse_device
-from _torch_peer.deadline import Background, Deadline
 from _torch_peer.errors import InvalidDeviceError
-
-from ._backends import registry
+from _torch_peer.support.arguments import parse_device
+from _torch_peer.support.deadline import Background, Deadline
+from torch_peer._backends import registry
 
 if TYPE_CHECKING:
-    from _torch_peer.backend import Backend
+    from _torch_peer.drivers.backend import Backend
 
 DeviceLike: TypeAlias = (
     SupportsIndex | str | torch.device | torch.cuda.device | torch.xpu.device | None

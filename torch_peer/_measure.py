@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import SupportsIndex
 
 import torch_peer
-from _torch_peer.deadline import Background, Deadline, check_timeout
 from _torch_peer.errors import PeerError
-from _torch_peer.fork import unforkable
-
-from ._compile import untraced
-from ._device import DeviceLike, as_tuple, resolve_set, resolve_set_within
-from ._model import publish
+from _torch_peer.support.arguments import check_timeout
+from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.fork import unforkable
+from torch_peer._compile import untraced
+from torch_peer._device import DeviceLike, as_tuple, resolve_set, resolve_set_within
+from torch_peer._model import publish
 
 
 @untraced
@@ -35,16 +35,17 @@ def measure_links(
     """
     deadline = Deadline(check_timeout(timeout))
     with unforkable("an import"):
-        from _torch_peer.measure.result import Measurements
-        from _torch_peer.measure.run import measure
-        from _torch_peer.verify import rules
+        from _torch_peer.evidence import explain
+        from _torch_peer.evidence.request import Request
+        from _torch_peer.model.measurements import Measurements
+        from _torch_peer.trials.measure import measure
     publish("Measurements")
-    request = rules.Request.within(deadline)
+    request = Request.within(deadline)
     listed = as_tuple(devices)
     if listed == ():
         return Measurements(None, (), {})
     backend, indices = resolve_set_within(deadline, listed)
-    return measure(backend, indices, request, rules.BY_TIMEOUT_ARGUMENT)[0]
+    return measure(backend, indices, request, explain.BY_TIMEOUT_ARGUMENT)[0]
 
 
 @untraced
@@ -77,23 +78,26 @@ def select_devices(
     if listed == ():
         raise PeerError("among is empty, so there is no device to select")
     with unforkable("an import"):
-        from _torch_peer import known
-        from _torch_peer.describe import describe
+        from _torch_peer.describe.links import describe
+        from _torch_peer.evidence import explain, known
+        from _torch_peer.evidence.request import Request
         from _torch_peer.selection.choose import best_set, with_losses
-        from _torch_peer.verify import rules, run
+        from _torch_peer.trials.verify import judge_pairs
     if not verify:
         backend, indices = resolve_set(listed)
         faults = known.faults(backend, indices)
         machine = with_losses(backend, describe(backend, indices, faults), faults.values())
-        known.warn_of(backend.device_type, faults)
+        explain.warn_of_vetoes(backend.device_type, faults)
         return best_set(machine, size, faults)
-    request = rules.Request.by_variable()
+    request = Request.by_variable()
     backend, indices = resolve_set_within(request.deadline, listed)
     machine = Background(lambda: describe(backend, indices)).result(request.deadline)
-    findings = run.judge(backend, list(itertools.permutations(indices, 2)), request)
-    machine = with_losses(backend, machine, findings.values())
-    known.warn_of(backend.device_type, findings)
-    chosen = best_set(machine, size, {pair for pair, f in findings.items() if f.rule.vetoes})
+    outcomes = judge_pairs(backend, list(itertools.permutations(indices, 2)), request)
+    machine = with_losses(backend, machine, outcomes.values())
+    explain.warn_of_vetoes(backend.device_type, outcomes)
+    chosen = best_set(machine, size, {pair for pair, f in outcomes.items() if f.rule.vetoes})
     # It warns of pairs that could not be tested.
-    rules.permits([findings[pair] for pair in itertools.permutations(chosen, 2)], rules.BY_VARIABLE)
+    explain.answer(
+        [outcomes[pair] for pair in itertools.permutations(chosen, 2)], explain.BY_VARIABLE
+    )
     return chosen

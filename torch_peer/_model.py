@@ -2,20 +2,21 @@
 
 import importlib
 
-from _torch_peer.fork import unforkable
+from _torch_peer.support.fork import unforkable
 
-_MODULES = {
-    "model": ("Device", "Fabric", "Link", "Topology"),
+#: The modules of `_torch_peer.model`, with the public classes of each.
+_CLASSES = {
+    "topology": ("Device", "Fabric", "Link", "Pcie", "Topology"),
     "verdicts": ("Verdict", "Verification"),
-    "measure.result": ("Measurements",),
+    "measurements": ("Measurement", "Measurements"),
 }
 
 
 def publish(name: str) -> object:
     """A class. It and its like get their public names, which pickles hold and will not move."""
-    home = next(home for home, names in _MODULES.items() if name in names)
+    home = next(home for home, names in _CLASSES.items() if name in names)
     with unforkable("an import"):
-        module = importlib.import_module(f"_torch_peer.{home}")
-    for each in _MODULES[home]:
+        module = importlib.import_module(f"_torch_peer.model.{home}")
+    for each in _CLASSES[home]:
         getattr(module, each).__module__ = "torch_peer"
     return getattr(module, name)

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from _torch_peer import _C, notices
-from _torch_peer.fork import unforkable
-
-from ._access import _NOT_GIVEN, answer, given_peer
-from ._backends.registry import calling_torch
-from ._compile import fold, is_tracing, question
-from ._device import backend_of
-from ._verify import permits
-from ._warm import with_warm_path
+from _torch_peer import _C
+from _torch_peer.evidence import notices
+from _torch_peer.support.fork import unforkable
+from torch_peer._access import _NOT_GIVEN, answer, given_peer
+from torch_peer._backends.registry import calling_torch
+from torch_peer._compile import fold, is_tracing, question
+from torch_peer._device import backend_of
+from torch_peer._verify import permits
+from torch_peer._warm import with_warm_path
 
 NAME = "can_device_access_peer"
 #: The modules of torch to patch. None is torch.accelerator.
@@ -87,7 +87,7 @@ def unpatched(device_type: str) -> Callable[..., bool]:
 def _apply() -> None:
     global is_verifying
     with unforkable("an import"):
-        from ._protect import switch
+        from torch_peer._protect import switch
     is_verifying = any(handle._verify for handle in _handles)
     _replace_queries()
     _choose_paths()
@@ -166,7 +166,7 @@ def _must_refuse_all(devices: Sequence[object], device_type: object) -> bool:
     """If one such rank hears no and another yes, they choose different collectives, and hang."""
     if not any(name in sys.modules for name in asking_rank_by_rank):
         return False
-    from ._protect import avoided, collectives
+    from torch_peer._protect import avoided, collectives
 
     if collectives.job_has_veto is not None:
         return collectives.job_has_veto

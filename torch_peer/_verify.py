@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch_peer
-from _torch_peer.arguments import Pair
-from _torch_peer.deadline import Background, Deadline, check_timeout
-from _torch_peer.fork import unforkable
-
-from ._access import answer
-from ._compile import untraced
-from ._device import DeviceLike, as_tuple, resolve_set_within, resolve_within
-from ._model import publish
+from _torch_peer.support.arguments import Pair, check_timeout
+from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.fork import unforkable
+from torch_peer._access import answer
+from torch_peer._compile import untraced
+from torch_peer._device import DeviceLike, as_tuple, resolve_set_within, resolve_within
+from torch_peer._model import publish
 
 if TYPE_CHECKING:
-    from _torch_peer.backend import Backend
-    from _torch_peer.verify.rules import Finding, Request
+    from _torch_peer.drivers.backend import Backend
+    from _torch_peer.evidence.request import Request
+    from _torch_peer.evidence.rules import Outcome
 
 
 @untraced
@@ -44,15 +44,18 @@ def verify_peer_access(
     """
     deadline = Deadline(check_timeout(timeout))
     with unforkable("an import"):
-        from _torch_peer.verdicts import Verification
-        from _torch_peer.verify import rules, run
+        from _torch_peer.evidence import explain
+        from _torch_peer.evidence.request import Request
+        from _torch_peer.model.verdicts import Verification
+        from _torch_peer.trials.verify import judge_pairs
     publish("Verification")
-    request = rules.Request.within(deadline)._replace(refresh=refresh)
+    request = Request.within(deadline)._replace(refresh=refresh)
     listed = as_tuple(devices)
     if listed == ():
         return Verification(None, (), {})
     backend, indices = resolve_set_within(deadline, listed)
-    return run.verification(backend, indices, request, rules.BY_ARGUMENT)
+    outcomes = judge_pairs(backend, list(itertools.permutations(indices, 2)), request)
+    return explain.verification_of(backend.device_type, indices, outcomes, explain.BY_ARGUMENT)
 
 
 #: Turns a framework's ids into devices. It may ask a driver, so it runs within the deadline.
@@ -65,37 +68,37 @@ _used: "dict[Backend, set[int]]" = {}
 def request_by_variable() -> "Request":
     """For callers that ask again and again, and have no argument for a timeout."""
     with unforkable("an import"):
-        from _torch_peer.verify import rules
-    return rules.Request.by_variable()._replace(is_repeated=True)
+        from _torch_peer.evidence.request import Request
+    return Request.by_variable()._replace(is_repeated=True)
 
 
 def judge_for_job(
     backend: "Backend", pairs: Sequence[Pair], request: "Request", all_needed: Sequence[Pair] = ()
-) -> "dict[Pair, Finding]":
+) -> "dict[Pair, Outcome]":
     """A test takes a context on each of its GPUs, so one for each pair would take minutes.
 
     A job that goes pair by pair therefore has all its GPUs tested once it comes to a third.
     """
     with unforkable("an import"):
-        from _torch_peer import known
-        from _torch_peer.verify import run
+        from _torch_peer.evidence import known
+        from _torch_peer.trials.verify import judge_pairs
     devices = {end for pair in pairs for end in pair}
     used = _used.setdefault(backend, set())
     used.update(devices)
     along = _visible_pairs(backend) if len(devices) == 2 and len(used) > 2 else ()
-    findings = run.judge(backend, pairs, request, all_needed, along)
+    outcomes = judge_pairs(backend, pairs, request, all_needed, along)
     known.watch(backend)
-    return findings
+    return outcomes
 
 
 def has_nothing_to_test(backend: "Backend") -> bool:
     """Whether every visible pair has passed, or has no access."""
     with unforkable("an import"):
-        from _torch_peer.verify import run
+        from _torch_peer.trials.verify import not_passed
     request = request_by_variable()
-    open_pairs = run.not_passed(backend, _visible_pairs(backend), request)
+    open_pairs = not_passed(backend, _visible_pairs(backend), request)
     # Such a driver would touch the GPUs to answer, and they may not be this job's.
-    query_is_a_test = backend.vendor is not None and backend.vendor.transfer.query_crosses_link
+    query_is_a_test = backend.vendor is not None and backend.vendor.transfers.query_crosses_link
     if query_is_a_test and len(_used.get(backend, ())) < min(3, backend.device_count()):
         return not open_pairs
     claims = Background(lambda: any(backend.remembered_claim(*pair) for pair in open_pairs))
@@ -117,8 +120,7 @@ def permits(
     With `one_way`, only whether the first reaches the second.
     """
     with unforkable("an import"):
-        from _torch_peer import known
-        from _torch_peer.verify import rules
+        from _torch_peer.evidence import explain
     request = request_by_variable()
     devices = Background(lambda: translate(ids)).result(request.deadline)
     backend, indices = resolve_within(request.deadline, devices, device_type)
@@ -127,25 +129,25 @@ def permits(
     pairs = list(itertools.permutations(dict.fromkeys(indices), 2))
     needed = pairs[:1] if one_way else pairs
     # Both ways even so: the way back is usually asked next, and costs no more contexts.
-    findings = judge_for_job(backend, pairs, request, needed)
-    deciding = {pair: findings[pair] for pair in needed if pair in findings}
-    known.warn_of(backend.device_type, deciding)
-    return rules.permits(deciding.values(), rules.BY_VARIABLE)
+    outcomes = judge_for_job(backend, pairs, request, needed)
+    deciding = {pair: outcomes[pair] for pair in needed if pair in outcomes}
+    explain.warn_of_vetoes(backend.device_type, deciding)
+    return explain.answer(deciding.values(), explain.BY_VARIABLE)
 
 
 def proves(pairs: Sequence[tuple[object, object]], translate: Translate = list) -> list[bool]:
     """For each (accessor, owner), whether its transfers are verified. A device needs no test."""
     with unforkable("an import"):
-        from _torch_peer import known
-        from _torch_peer.verify import rules
+        from _torch_peer.evidence import explain
+        from _torch_peer.evidence.rules import Cause
     request = request_by_variable()
     ids = [end for pair in pairs for end in pair]
     devices = Background(lambda: translate(ids)).result(request.deadline)
     backend, ends = resolve_within(request.deadline, devices)
     resolved = list(zip(ends[::2], ends[1::2], strict=True))
-    findings = judge_for_job(
+    outcomes = judge_for_job(
         backend, [(a, b) for a, b in dict.fromkeys(resolved) if a != b], request
     )
-    known.warn_of(backend.device_type, findings)
-    rules.warn_untested(findings.values(), rules.BY_VARIABLE, "a pair counts as not verified")
-    return [a == b or findings[a, b].cause is rules.Cause.PASSED for a, b in resolved]
+    explain.warn_of_vetoes(backend.device_type, outcomes)
+    explain.warn_untested(outcomes.values(), explain.BY_VARIABLE, "a pair counts as not verified")
+    return [a == b or outcomes[a, b].cause is Cause.PASSED for a, b in resolved]

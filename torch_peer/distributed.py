@@ -5,16 +5,16 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from _torch_peer.backend import Backend
-from _torch_peer.deadline import Deadline, check_timeout
+from _torch_peer.drivers.backend import Backend
 from _torch_peer.errors import PeerError
+from _torch_peer.evidence import explain
 from _torch_peer.group.agree import agree
 from _torch_peer.group.topology import GroupTopology
-from _torch_peer.verify import rules
-
-from ._compile import untraced
-from ._device import DeviceLike, current_device_type, resolve_within
-from ._model import publish
+from _torch_peer.support.arguments import check_timeout
+from _torch_peer.support.deadline import Deadline
+from torch_peer._compile import untraced
+from torch_peer._device import DeviceLike, current_device_type, resolve_within
+from torch_peer._model import publish
 
 __all__ = ["GroupTopology", "group_topology"]
 
@@ -50,12 +50,12 @@ def group_topology(
         (False, ((0, 1, 2, 3), (4, 5, 6, 7)))
     """
     return _agree(
-        group, device, verify, Deadline(check_timeout(timeout)), rules.BY_TIMEOUT_ARGUMENT
+        group, device, verify, Deadline(check_timeout(timeout)), explain.BY_TIMEOUT_ARGUMENT
     )
 
 
 def _agree(
-    given: object, device: DeviceLike, verify: bool, deadline: Deadline, remedies: rules.Remedies
+    given: object, device: DeviceLike, verify: bool, deadline: Deadline, remedies: explain.Remedies
 ) -> GroupTopology:
     group = _checked(given)
     if device is None:

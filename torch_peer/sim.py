@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from _torch_peer.errors import PeerError
-from _torch_peer.host import simulation
+from _torch_peer.support.settings import simulation
 
 __all__ = ["Event", "events", "run"]
 

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from .. import __version__, built, log
-from ..deadline import Deadline, check_timeout
-from ..errors import MachineFileError, NoDevicesError, NoSuchSetError, PeerError
+from _torch_peer import __version__, built
+from _torch_peer.errors import MachineFileError, NoDevicesError, NoSuchSetError, PeerError
+from _torch_peer.support import log, settings
+from _torch_peer.support.arguments import check_timeout
+from _torch_peer.support.deadline import Deadline
 
 if TYPE_CHECKING:
-    from ..backend import Backend
+    from _torch_peer.drivers.backend import Backend
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # This very copy, whatever the current folder holds.
@@ -174,7 +176,7 @@ def main(
         if options.command == "simulate":
             show = [sys.executable, "-c", _SHOW, *["--verbose"] * options.verbose]
             return _simulate(options.machine, command or show)
-        from . import choice
+        from _torch_peer.cli import choice
 
         opener = open_backend or choice.open_backend
         with _logging(options.verbose):
@@ -237,7 +239,7 @@ def _logging(verbose: bool) -> Iterator[None]:
 
 
 def _simulate(machine: str, command: Sequence[str]) -> int:
-    from ..sim import launch, machines
+    from _torch_peer.sim import launch, machines
 
     try:
         loaded = machines.load_standard_input() if machine == "-" else machines.load(machine)
@@ -248,8 +250,8 @@ def _simulate(machine: str, command: Sequence[str]) -> int:
 
 
 def _run(command: Sequence[str], timeout: float | None) -> int:
-    from ..verify.rules import Request
-    from . import run
+    from _torch_peer.cli import run
+    from _torch_peer.evidence.request import Request
 
     try:
         by_variable = Request.by_variable().deadline  # which the command will read too
@@ -260,8 +262,8 @@ def _run(command: Sequence[str], timeout: float | None) -> int:
 
 
 def _selfcheck(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
-    from ..verify.rules import Request
-    from . import selfcheck
+    from _torch_peer.cli import selfcheck
+    from _torch_peer.evidence.request import Request
 
     try:
         Request.by_variable()
@@ -275,7 +277,7 @@ def _selfcheck(open_backend: "Callable[[], Backend]", options: argparse.Namespac
 
 def _report(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
     if options.verify or options.measure:
-        from . import node
+        from _torch_peer.cli import node
 
         timeout = options.timeout or 30.0 * options.verify + 60.0 * options.measure
         output, outcome, problem = node.report(
@@ -285,14 +287,14 @@ def _report(open_backend: "Callable[[], Backend]", options: argparse.Namespace) 
         if problem:
             _complain(problem)
         return _STATUSES[outcome]
-    from .. import known, machine_file
-    from ..helper.process import DEFAULT_TIMEOUT
-    from ..snapshot import snapshot
-    from . import dot, text
+    from _torch_peer.cli import dot, text
+    from _torch_peer.describe import machine_file
+    from _torch_peer.describe.snapshot import snapshot
+    from _torch_peer.evidence import known
 
     backend = open_backend()
     faults = known.faults(backend, range(backend.device_count()))
-    machine = snapshot(backend, Deadline(DEFAULT_TIMEOUT), faults)
+    machine = snapshot(backend, Deadline(settings.DRIVER_START_SECONDS), faults)
     if options.format == "json":
         _print(machine_file.dump(machine))
     elif options.format == "dot":
@@ -303,8 +305,8 @@ def _report(open_backend: "Callable[[], Backend]", options: argparse.Namespace) 
 
 
 def _check(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
-    from ..sim import machines
-    from . import node
+    from _torch_peer.cli import node
+    from _torch_peer.sim import machines
 
     known_good = None
     if options.expect is not None:  # not a pasted table, which has no identities to compare
@@ -320,8 +322,7 @@ def _check(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -
 
 
 def _select(open_backend: "Callable[[], Backend]", options: argparse.Namespace) -> int:
-    from .. import host
-    from . import layout, select
+    from _torch_peer.cli import layout, select
 
     arguments, doubt = (open_backend, options.count, options.timeout or 60.0), None
     if options.verify:
@@ -329,7 +330,7 @@ def _select(open_backend: "Callable[[], Backend]", options: argparse.Namespace) 
     else:
         line = select.by_what_is_known(*arguments)
     _print(line)
-    if host.simulation():
+    if settings.simulation():
         _complain(layout.SIMULATED)
     if doubt:
         _complain(f"the set rests on the driver's word, as it could not be tested: {doubt}")

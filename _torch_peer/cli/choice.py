@@ -5,10 +5,12 @@ import importlib.util
 import os
 from types import ModuleType
 
-from .. import log, plugins, vendors
-from ..backend import Backend
-from ..errors import NoDevicesError
-from ..native import NativeBackend, first_with_devices
+from _torch_peer.drivers import plugins, vendors
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.choice import any_accelerator, in_turn, is_built_for
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import NoDevicesError
+from _torch_peer.support import log, settings
 
 
 def torch_version() -> dict[str, object] | None:
@@ -33,24 +35,19 @@ def torch_side(why: str) -> ModuleType:
 
 def open_without_torch() -> NativeBackend:
     """That of the first vendor with devices, starting with the one that torch is built for."""
-    version = torch_version() or {}
-    in_turn = sorted(vendors.ALL, key=lambda vendor: not version.get(vendor.torch_build or ""))
-    return first_with_devices(in_turn)
+    return any_accelerator(in_turn(torch_version() or {}))
 
 
 def open_backend() -> Backend:
     """That of torch's accelerator, or else of the first type that has devices."""
     version = torch_version()
     if version is None:
-        return first_with_devices(vendors.ALL)
+        return any_accelerator(vendors.ALL)
     why = _why_torch_decides(version)
     if why is None:
         try:
             backend = open_without_torch()
-            why = (
-                version.get(backend.vendor.torch_build or "")
-                and backend.vendor.selection_by_torch()
-            )
+            why = is_built_for(version, backend.vendor) and backend.vendor.selection_by_torch()
             if not why:
                 return backend
         except NoDevicesError:
@@ -60,8 +57,8 @@ def open_backend() -> Backend:
 
 
 def _why_torch_decides(version: dict[str, object]) -> object:
-    if os.environ.get("TORCH_PEER_BACKEND"):
-        return "TORCH_PEER_BACKEND is set"
+    if os.environ.get(settings.BACKEND):
+        return f"{settings.BACKEND} is set"
     for device_type in {vendor.device_type for vendor in vendors.ALL}:
         if not any(vendor.serves(version) for vendor in vendors.of_type(device_type)):
             return f"it is built for {device_type} devices that only it can ask"

@@ -5,11 +5,11 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from ..arguments import Pair
-from ..machine_file import Machine
-from ..model import Link, Topology
-from ..vendors import FAST_LINKS
-from .labels import link_label, printable
+from _torch_peer.cli.labels import link_label, printable
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.model.topology import Link, Topology
+from _torch_peer.support.arguments import Pair
 
 _PALETTE = ("#1565c0", "#2e7d32", "#ef6c00", "#6a1b9a", "#00838f", "#5d4037", "#757575")
 _FAULT_COLOUR = "#c62828"
@@ -24,7 +24,7 @@ class _Edge(NamedTuple):
 
 
 def render(machine: Machine, faulty: Collection[Pair]) -> str:
-    edges = list(_edges(machine.topology._peer_links()))
+    edges = list(_edges(machine.topology.links()))
     # Labels on the edges would pile up where they cross, so colours and a key name them.
     colours = dict(zip(sorted({edge.label for edge in edges}), itertools.cycle(_PALETTE)))
     if faulty:

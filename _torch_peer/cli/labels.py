@@ -1,10 +1,10 @@
 """Short names that the commands share."""
 
-from ..model import Link
-from ..vendors import FAST_LINKS
+from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.model.topology import Link
 
 #: True if all is well, False if something is wrong, None if something could not be checked.
-Outcome = bool | None
+Health = bool | None
 
 #: The labels that any vendor may have, in the legend's order.
 COMMON = {

@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from .. import ranges
-from ..arguments import Pair
-from .labels import printable
+from _torch_peer.cli.labels import printable
+from _torch_peer.support import ranges
+from _torch_peer.support.arguments import Pair
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")

@@ -2,24 +2,25 @@
 
 from collections.abc import Callable
 
-from .. import machine_file, ranges
-from ..backend import Backend
-from ..fields import one_per_line
-from ..health import check as health
-from ..health.examine import Examination, examine
-from ..health.findings import NodeFinding
-from ..health.nccl import ignored_settings
-from ..model import ECHO, Topology
-from . import dot, measured, text
-from .labels import Outcome
-from .layout import listed, page, show_progress, wrap
+from _torch_peer.cli import dot, measured, text
+from _torch_peer.cli.labels import Health
+from _torch_peer.cli.layout import listed, page, show_progress, wrap
+from _torch_peer.describe import machine_file
+from _torch_peer.describe.fields import one_per_line
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.health import check as health
+from _torch_peer.health.examine import Examination, examine
+from _torch_peer.health.findings import Finding
+from _torch_peer.health.nccl import ignored_settings
+from _torch_peer.model.topology import ECHO, Topology
+from _torch_peer.support import ranges
 
 _STATUSES = {True: "healthy", False: "faulty", None: "inconclusive"}
 
 
 def report(
     open_backend: Callable[[], Backend], timeout: float, verifies: bool, measures: bool, form: str
-) -> tuple[str, Outcome, str | None]:
+) -> tuple[str, Health, str | None]:
     """The output, the outcome, and what kept the machine from being described."""
     node = examine(open_backend, timeout, verifies, measures, show_progress)
     if form == "json":
@@ -37,7 +38,7 @@ def report(
             ]
         faults = {pair: node.outcomes[pair] for pair in sorted(node.faulty)}
         output = text.render(node.machine, node.verification, faults, more)
-    found = node.measurements._found.values() if node.measurements else ()
+    found = node.measurements.values() if node.measurements else ()
     has_gaps = any(outcome.is_untested for outcome in node.outcomes.values())
     has_gaps = has_gaps or any(each.bandwidth is None for each in found)
     outcome = False if node.faulty else None if has_gaps or node.problem else True
@@ -50,7 +51,7 @@ def check(
     measures: bool,
     known_good: Topology | None,
     form: str,
-) -> tuple[str, Outcome]:
+) -> tuple[str, Health]:
     node = examine(open_backend, timeout, True, measures, show_progress, takes_readings=True)
     findings = health.findings(node, known_good)
     severities = {finding.severity for finding in findings}
@@ -58,7 +59,7 @@ def check(
     if form == "json":
         return _as_json(node, findings, _STATUSES[outcome]), outcome
     topology, verified = node.machine.topology, len(node.outcomes) - len(node.unverified)
-    claimed = sum(link.access for link in topology._peer_links().values())
+    claimed = sum(link.access for link in topology.links().values())
     count = len(topology.devices)
     summary = [
         f"{_STATUSES[outcome].upper()}: {count} {topology.device_type} device{'s' * (count > 1)}"
@@ -71,7 +72,7 @@ def check(
     return page(sections, node.machine.is_simulated), outcome
 
 
-def _findings(findings: list[NodeFinding]) -> list[str]:
+def _findings(findings: list[Finding]) -> list[str]:
     lines = []
     for finding in findings:
         about = listed(finding.pairs) or ranges.as_text(finding.devices)
@@ -88,7 +89,7 @@ def _way_forward(node: Examination) -> list[str]:
         f"    [{ranges.as_text(group)}]  {mask or ''}".rstrip() for group, mask in groups.items()
     ]
     if setting and node.machine.vendor:
-        library = node.machine.vendor.collectives.name
+        library = node.machine.vendor.transfers.collectives.name
         lines += [
             f"  Or, to use all GPUs and keep torch's copies and {library} off the faulty pairs:",
             "    torch-peer run -- COMMAND",
@@ -97,7 +98,7 @@ def _way_forward(node: Examination) -> list[str]:
     return lines if groups else []
 
 
-def _as_json(node: Examination, findings: list[NodeFinding], status: str) -> str:
+def _as_json(node: Examination, findings: list[Finding], status: str) -> str:
     machine, (groups, setting) = node.machine, health.way_forward(node)
     document = {
         "status": status,
@@ -116,14 +117,14 @@ def _as_json(node: Examination, findings: list[NodeFinding], status: str) -> str
             {
                 "from": a,
                 "to": b,
-                "nominal": machine.topology._rows[a][b].bandwidth,
+                "nominal": machine.topology.link(a, b).bandwidth,
                 "bandwidth": found.bandwidth,
                 "latency": found.latency,
                 "staged": found.staged,
-                "host_bandwidth": found._host_bandwidth,
+                "host_bandwidth": found.host_bandwidth,
                 "reason": found.reason,
             }
-            for (a, b), found in (node.measurements._found.items() if node.measurements else ())
+            for (a, b), found in (node.measurements.items() if node.measurements else ())
         ],
     }
     return one_per_line(document)

@@ -6,19 +6,20 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 
-from .. import host
-from ..deadline import Background, Deadline
-from ..errors import PeerError
-from ..native import NativeBackend
-from ..protect import gpus, limits
-from ..verify import rules
-from ..verify.cache import KeyPair
-from ..verify.rules import Cause, Finding
-from . import choice
-from .labels import printable
-from .layout import listed
+from _torch_peer.cli import choice
+from _torch_peer.cli.labels import printable
+from _torch_peer.cli.layout import listed
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import PeerError
+from _torch_peer.evidence import explain
+from _torch_peer.evidence.request import Request
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.protect import gpus, limits
+from _torch_peer.support import settings
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.deadline import Background, Deadline
 
-_PATCH = {"TORCH_PEER_PATCH": "verify"}
+_PATCH = {settings.PATCH: "verify"}
 # As a shell gives them.
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 
@@ -37,7 +38,7 @@ def run(command: Sequence[str], deadline: Deadline) -> int:
         summary, changes = f"no GPU was tested: {error}", {}
     limits.put_in_environment(changes)
     os.environ.update(_PATCH)
-    _say("SIMULATED: " * bool(host.simulation()) + summary)
+    _say("SIMULATED: " * bool(settings.simulation()) + summary)
     _say(f"running with {limits.as_text(changes | _PATCH)}")
 
     # Python ignores these, and the command would inherit that.
@@ -55,28 +56,28 @@ def _test(deadline: Deadline) -> tuple[str, dict[str, str]]:
     backend = Background(choice.open_without_torch).result(deadline, "the GPU driver did not start")
     index_of = Background(lambda: gpus.indices_by_key(backend)).result(deadline)
     # The job has not started, so a context cannot lock it out of an exclusive GPU.
-    request = rules.Request.within(deadline)._replace(may_take_exclusive=True)
-    findings = gpus.judge_visible(backend, range(backend.device_count()), request)
-    needed = gpus.limits_for(backend, findings, deadline)
-    return _summary(backend, index_of, findings), limits.changes_for(backend.vendor, needed)
+    request = Request.within(deadline)._replace(may_take_exclusive=True)
+    outcomes = gpus.judge_visible(backend, range(backend.device_count()), request)
+    needed = gpus.limits_for(backend, outcomes, deadline)
+    return _summary(backend, index_of, outcomes), limits.changes_for(backend.vendor, needed)
 
 
 def _summary(
-    backend: NativeBackend, index_of: Mapping[str, int], findings: Mapping[KeyPair, Finding]
+    backend: NativeBackend, index_of: Mapping[str, int], outcomes: Mapping[KeyPair, Outcome]
 ) -> str:
     count = backend.device_count()
     devices = f"{count} {backend.device_type} device{'s' * (count > 1)}"
-    claimed = {pair: f for pair, f in findings.items() if f.cause is not Cause.NO_ACCESS}
+    claimed = {pair: f for pair, f in outcomes.items() if f.cause is not Cause.NO_ACCESS}
     if not claimed:
         return f"{devices}, and no pair with peer access to test"
-    verified = sum(finding.cause is Cause.PASSED for finding in claimed.values())
+    verified = sum(outcome.cause is Cause.PASSED for outcome in claimed.values())
     parts = [f"{devices}, {verified} of {len(claimed)} pairs verified"]
     faulty = [(index_of[a], index_of[b]) for (a, b), f in claimed.items() if f.is_fault]
     if faulty:
         parts.append(f"faulty: {listed(faulty)} ('torch-peer' says why)")
-    untested = [finding for finding in claimed.values() if finding.is_untested]
+    untested = [outcome for outcome in claimed.values() if outcome.is_untested]
     if untested:
-        parts.append(f"untested: {rules.verdict_of(untested[0], rules.BY_FLAG).reason}")
+        parts.append(f"untested: {explain.verdict_of(untested[0], explain.BY_FLAG).reason}")
     return "; ".join(parts)
 
 

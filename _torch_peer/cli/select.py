@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from .. import known
-from ..backend import Backend
-from ..deadline import Background, Deadline
-from ..describe import describe
-from ..errors import PeerError
-from ..selection.choose import best_set, mask_line, with_losses
-from .layout import show_progress
+from _torch_peer.cli.layout import show_progress
+from _torch_peer.describe.links import describe
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.errors import PeerError
+from _torch_peer.evidence import explain, known
+from _torch_peer.selection.choose import best_set, mask_line, with_losses
+from _torch_peer.support.deadline import Background, Deadline
 
 
 def by_what_is_known(open_backend: Callable[[], Backend], count: int, timeout: float) -> str:
@@ -17,7 +17,7 @@ def by_what_is_known(open_backend: Callable[[], Backend], count: int, timeout: f
         indices = range(backend.device_count())
         faults = known.faults(backend, indices)
         machine = with_losses(backend, describe(backend, indices, faults), faults.values())
-        known.warn_of(backend.device_type, faults)
+        explain.warn_of_vetoes(backend.device_type, faults)
         return mask_line(backend, machine, best_set(machine, count, faults))
 
     return Background(line).result(Deadline(timeout))
@@ -27,8 +27,8 @@ def by_test(
     open_backend: Callable[[], Backend], count: int, timeout: float
 ) -> tuple[str, str | None]:
     """The line, and why some pair of the set is untested, if one is."""
-    from ..health.examine import examine
-    from ..verify.rules import BY_FLAG, verdict_of
+    from _torch_peer.evidence.explain import BY_FLAG, verdict_of
+    from _torch_peer.health.examine import examine
 
     node = examine(open_backend, timeout, True, False, show_progress)
     if node.problem:

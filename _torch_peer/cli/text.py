@@ -3,17 +3,28 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from .. import ranges, usable
-from ..arguments import Pair
-from ..describe import note_on
-from ..machine_file import Machine
-from ..model import ECHO, Device, Topology, islands
-from ..vendor import LOST
-from ..verdicts import Verification
-from ..verify import rules
-from ..verify.rules import Finding
-from .labels import legend, link_label, printable
-from .layout import DIM, GREEN, RED, YELLOW, explained, grouped, matrix, page, table, wrap
+from _torch_peer.cli.labels import legend, link_label, printable
+from _torch_peer.cli.layout import (
+    DIM,
+    GREEN,
+    RED,
+    YELLOW,
+    explained,
+    grouped,
+    matrix,
+    page,
+    table,
+    wrap,
+)
+from _torch_peer.describe import usable
+from _torch_peer.describe.links import note_on
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.evidence import explain
+from _torch_peer.evidence.rules import Outcome
+from _torch_peer.model.topology import ECHO, Device, Topology, islands
+from _torch_peer.model.verdicts import Verification
+from _torch_peer.support import ranges
+from _torch_peer.support.arguments import Pair
 
 _VERDICT_CELLS = {
     "verified": "ok",
@@ -28,7 +39,7 @@ _VERDICT_CELLS = {
 def render(
     machine: Machine,
     verification: Verification | None,
-    faults: Mapping[Pair, Finding],
+    faults: Mapping[Pair, Outcome],
     more: Sequence[list[str]] = (),
 ) -> str:
     """A test has a matrix of its own. Without one, the known `faults` show in that of the links."""
@@ -77,7 +88,7 @@ def _devices(machine: Topology) -> list[str]:
 
 def _notes(machine: Machine) -> list[str]:
     vendor, topology = machine.vendor, machine.topology
-    name = vendor.fabric.name if vendor and vendor.fabric else "Fabric"
+    name = vendor.links.fabric.name if vendor and vendor.links.fabric else "Fabric"
     fabrics = grouped(
         (f"{name} {device.fabric.cluster_uuid}, clique {device.fabric.clique_id}", device.index)
         for device in topology.devices
@@ -86,7 +97,7 @@ def _notes(machine: Machine) -> list[str]:
     lines = [
         f"  {fabric}: devices {ranges.as_text(members)}" for fabric, members in fabrics.items()
     ]
-    notes = ((note_on(vendor, traits), index) for index, traits in enumerate(topology._traits))
+    notes = ((note_on(vendor, topology.traits(d.index)), d.index) for d in topology.devices)
     for note, members in grouped((note, index) for note, index in notes if note).items():
         subject = "Each of devices" if len(members) > 1 else "Device"
         lines += wrap(f"{subject} {ranges.as_text(members)} {note}", 2)
@@ -121,7 +132,7 @@ def _place(device: Device) -> tuple[str, ...]:
 
 
 def _nominal(machine: Machine) -> list[str]:
-    links = machine.topology._peer_links().values()
+    links = machine.topology.links().values()
     rates = grouped((link_label(link), link.bandwidth) for link in links if link.bandwidth)
     shown = ", ".join(f"{label} {span(values, 4)}" for label, values in sorted(rates.items()))
     return [rates_title("Nominal GB/s, one way", machine), *wrap(shown, 2)] if rates else []
@@ -129,10 +140,10 @@ def _nominal(machine: Machine) -> list[str]:
 
 def _links(machine: Topology) -> list[str]:
     cells = {}
-    for pair, link in machine._peer_links().items():
+    for pair, link in machine.links().items():
         colour = YELLOW if link.kind in ("pcie", "unknown") else GREEN
         cells[pair] = (link_label(link), colour) if link.access else ("!" + link_label(link), RED)
-    meanings = legend(list(machine._peer_links().values()))
+    meanings = legend(list(machine.links().values()))
     if any(cell.startswith("!") for cell, _ in cells.values()):
         meanings = {"!": "no peer access", **meanings}
     return [
@@ -144,23 +155,23 @@ def _links(machine: Topology) -> list[str]:
 
 
 def _groups(machine: Topology, verification: Verification | None) -> list[str]:
-    links = machine._peer_links()
-    vetoed = frozenset() if verification is None else verification._vetoed
-    working = [index for index, traits in enumerate(machine._traits) if LOST not in traits]
+    links = machine.links()
+    vetoed = {pair for pair in links if verification is not None and verification.is_vetoed(pair)}
+    working = [device.index for device in machine.devices if not machine.is_lost(device.index)]
     groups = islands(working, lambda a, b: links[a, b].access and (a, b) not in vetoed)
     listed = "  ".join(f"[{ranges.as_text(group)}]" for group in groups)
     return ["Groups whose members all reach each other", *wrap(listed, 2)]
 
 
 def _refusals(machine: Topology) -> list[str]:
-    links = machine._peer_links().items()
+    links = machine.links().items()
     return explained("No access", ((link.reason, pair) for pair, link in links if link.reason))
 
 
-def _known_faults(faults: Mapping[Pair, Finding]) -> list[str]:
+def _known_faults(faults: Mapping[Pair, Outcome]) -> list[str]:
     reasons = []
     for pair, fault in faults.items():
-        verdict = rules.verdict_of(fault, rules.BY_VARIABLE)
+        verdict = explain.verdict_of(fault, explain.BY_VARIABLE)
         reasons.append((f"{verdict.status}, found {_age(fault)} ago: {verdict.reason}", pair))
     lines = explained("Known faults: the driver gives access, and a test has failed", reasons)
     if lines:
@@ -168,8 +179,8 @@ def _known_faults(faults: Mapping[Pair, Finding]) -> list[str]:
     return lines
 
 
-def _age(finding: Finding) -> str:
-    seconds = time.time() - finding.found_at
+def _age(outcome: Outcome) -> str:
+    seconds = time.time() - outcome.found_at
     for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if (count := int(seconds // length)) > 0:
             return f"{count} {unit}{'s' * (count > 1)}"

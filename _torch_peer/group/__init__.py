@@ -1,0 +1,1 @@
+"""Gives all ranks of a process group one answer about their links."""

@@ -6,23 +6,23 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
-from .. import known
-from ..backend import Backend
-from ..deadline import Background, Deadline
-from ..errors import PeerError
-from ..log import warn
-from ..native import NativeBackend
-from ..verify import rules
-from ..verify.cache import KeyPair
-from ..verify.evidence import Evidence, evidence_for
-from ..verify.rules import Cause, Finding
-from ..verify.run import judge_claimed
-from . import local
-from .domains import Standing
-from .exchange import OUT_OF_STEP, Round, name_ranks, run_round
-from .fabric_test import FabricTest
-from .local import Member, Row
-from .topology import Cell, GroupTopology, Summary, step_back
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import PeerError
+from _torch_peer.evidence import explain, known
+from _torch_peer.evidence.request import Request
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.evidence.store import Evidence, evidence_for
+from _torch_peer.group import local
+from _torch_peer.group.domains import Standing
+from _torch_peer.group.exchange import OUT_OF_STEP, Round, name_ranks, run_round
+from _torch_peer.group.fabric_test import FabricTest
+from _torch_peer.group.local import Member, Row
+from _torch_peer.group.topology import Cell, GroupTopology, Summary, step_back
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.log import warn
+from _torch_peer.trials.verify import judge_claimed
 
 #: Finds this rank's back end and index by a deadline, and says whether it is the current device.
 OwnDevice = Callable[[Deadline], tuple[Backend, int, bool]]
@@ -37,7 +37,7 @@ def agree(
     own_device: OwnDevice,
     verify: bool,
     deadline: Deadline,
-    remedies: rules.Remedies,
+    remedies: explain.Remedies,
 ) -> GroupTopology:
     def steps(current: Round) -> tuple[list[Summary], list[Summary]]:
         return _Call(current, rank, own_device, bool(verify), remedies).steps()
@@ -50,13 +50,13 @@ def agree(
             f"{name_ranks(ranks)} have the same current device, so no link between them was "
             f"examined: {remedy}"
         )
-    untested = (Finding(Cause(cause), why) for each in distinct for cause, why in each.untested)
-    rules.warn_untested(
+    untested = (Outcome(Cause(cause), why) for each in distinct for cause, why in each.untested)
+    explain.warn_untested(
         untested, remedies, "peer access within the group rests on the driver's word"
     )
     peers = GroupTopology(summaries)
-    if any(summary.has_veto for summary in distinct) and (veto := peers._first_veto()):
-        known.warn_of_veto("rank {} to rank {}".format(*veto), peers.reason(*veto))
+    if any(summary.has_veto for summary in distinct) and (veto := peers.first_veto()):
+        explain.warn_of_veto("rank {} to rank {}".format(*veto), peers.reason(*veto))
     return peers
 
 
@@ -69,7 +69,7 @@ class _Call:
         rank: int,
         own_device: OwnDevice,
         verify: bool,
-        remedies: rules.Remedies,
+        remedies: explain.Remedies,
     ) -> None:
         self._round, self._rank = current, rank
         self._own_device, self._verify, self._remedies = own_device, verify, remedies
@@ -81,7 +81,7 @@ class _Call:
         #: Each rank's name on the fabric, and the faults that it knows of with other such names.
         self._on_fabric: dict[int, tuple[str, dict[str, Any]]] = {}
         #: Those that any rank of this host knows of its own GPU.
-        self._faults: dict[KeyPair, Finding] = {}
+        self._faults: dict[KeyPair, Outcome] = {}
         self._row: Row = {}
         self._evidence: Evidence | None = None
         self._standing: Standing | None = None
@@ -122,7 +122,7 @@ class _Call:
             self._round.post(f"on {self._me.fabric}", [self._me.name_on_fabric, by_owner])
         return self._verify
 
-    def _own_faults(self) -> dict[KeyPair, Finding]:
+    def _own_faults(self) -> dict[KeyPair, Outcome]:
         faults = known.faults_by_key(self._backend)
         return {pair: fault for pair, fault in faults.items() if self._me.key in pair}
 
@@ -139,13 +139,13 @@ class _Call:
     def _share_claims(self) -> bool:
         """Returns whether there is a fabric to think about."""
         self._look_around()
-        among: dict[KeyPair, Finding] = {}
+        among: dict[KeyPair, Outcome] = {}
         if isinstance(backend := self._backend, NativeBackend):
             self._evidence = Background(lambda: evidence_for(backend)).result(self._round.last_wait)
             # The tester may not know of a fault that this rank could not write to the cache.
             keys = {member.key for member in self._near.values()}
             among = self._evidence.faults_among(keys)
-        faults = [(*pair, finding) for pair, finding in among.items()]
+        faults = [(*pair, outcome) for pair, outcome in among.items()]
         self._round.post(f"claims {self._me.host}", [self._row, faults])
         if self._me.fabric:
             seen = local.gpus_seen(self._me, self._row)
@@ -171,14 +171,14 @@ class _Call:
             pair for pair, rank in local.probers(self._near, rows).items() if rank == self._rank
         ]
         addresses = {m.key: m.pci_address for m in self._near.values() if m.pci_address}
-        request = rules.Request.within(self._deadline)
-        findings = judge_claimed(self._backend, ours, addresses, request)
-        self._round.post(f"findings {self._me.host}", [(*p, f) for p, f in findings.items()])
+        request = Request.within(self._deadline)
+        outcomes = judge_claimed(self._backend, ours, addresses, request)
+        self._round.post(f"outcomes {self._me.host}", [(*p, f) for p, f in outcomes.items()])
 
     def _summarise(self) -> Summary:
-        untested: list[Finding] = []
+        untested: list[Outcome] = []
         if self._verify:
-            posts = self._round.read(f"findings {self._me.host}").values()
+            posts = self._round.read(f"outcomes {self._me.host}").values()
             untested = self._apply(self._learn([entry for post in posts for entry in post]))
         else:
             self._look_around()
@@ -190,7 +190,7 @@ class _Call:
         doubt = None if self._verify or not me.fabric else _NOT_ASKED
         if standing.doubt:
             untested.append(self._impersonal(standing.doubt))
-            doubt = rules.verdict_of(untested[-1], self._remedies).reason
+            doubt = explain.verdict_of(untested[-1], self._remedies).reason
         return Summary(
             me.device_type,
             me.vendor,
@@ -211,40 +211,40 @@ class _Call:
         ranks_by_name = defaultdict(list)
         for rank, (name, _) in self._on_fabric.items():
             ranks_by_name[name].append(rank)
-        at_fault: dict[int, Finding] = {}
+        at_fault: dict[int, Outcome] = {}
         for name, faults in self._on_fabric.values():
             for owner in faults.keys() & ranks_by_name.keys():
                 ends = ranks_by_name[name] + ranks_by_name[owner]
-                at_fault |= dict.fromkeys(ends, Finding.from_json(faults[owner]))
+                at_fault |= dict.fromkeys(ends, Outcome.from_json(faults[owner]))
         if fault := at_fault.get(self._rank):
             return Standing((), f"is in a pair that failed an earlier fabric test: {fault.reason}")
         return Standing([rank for rank in self._on_fabric if rank not in at_fault])
 
-    def _apply(self, findings: dict[KeyPair, Finding]) -> list[Finding]:
-        """Puts the findings into this rank's row, and returns those that tested nothing."""
+    def _apply(self, outcomes: dict[KeyPair, Outcome]) -> list[Outcome]:
+        """Puts the outcomes into this rank's row, and returns those that tested nothing."""
         untested = []
         for peer, cell in self._row.items():
-            if cell.claimed and (finding := findings.get((self._me.key, peer))):
-                finding = finding if finding.is_fault else self._impersonal(finding)
-                untested += [finding] if finding.is_untested else []
-                verdict = rules.verdict_of(finding, self._remedies)
+            if cell.claimed and (outcome := outcomes.get((self._me.key, peer))):
+                outcome = outcome if outcome.is_fault else self._impersonal(outcome)
+                untested += [outcome] if outcome.is_untested else []
+                verdict = explain.verdict_of(outcome, self._remedies)
                 reason = f"{cell.reason}; transfer test: {verdict.status}"
                 reason += f": {verdict.reason}" if verdict.reason else ""
-                is_vetoed = cell.is_vetoed or finding.rule.vetoes
+                is_vetoed = cell.is_vetoed or outcome.rule.vetoes
                 self._row[peer] = cell._replace(
                     access=not is_vetoed, reason=reason, is_vetoed=is_vetoed
                 )
         return untested
 
-    def _impersonal(self, finding: Finding) -> Finding:
+    def _impersonal(self, outcome: Outcome) -> Outcome:
         """With ranks in place of GPUs' keys, since every host may have the same obstacle."""
-        reason = finding.reason
         for position, member in enumerate(self._near.values()):
-            reason = reason and reason.replace(f"GPU {member.key}", f"local rank {position}'s GPU")
-        return finding._replace(reason=reason)
+            if member.key == outcome.gpu:
+                return outcome.calling_its_gpu(f"local rank {position}'s GPU")
+        return outcome
 
-    def _learn(self, entries: Sequence[Any]) -> dict[KeyPair, Finding]:
-        findings = [((a, b), Finding.from_json(fields)) for a, b, fields in entries]
+    def _learn(self, entries: Sequence[Any]) -> dict[KeyPair, Outcome]:
+        outcomes = [((a, b), Outcome.from_json(fields)) for a, b, fields in entries]
         if self._evidence:
-            self._evidence.merge(findings)
-        return dict(findings)
+            self._evidence.merge(outcomes)
+        return dict(outcomes)

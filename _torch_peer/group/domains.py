@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..arguments import Pair
-from ..verify.rules import Cause, Finding
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.support.arguments import Pair
 
 MAX_STARS = 3
 IMPORT_CHECK = "fabric_import"
 
-_UNREACHED = Finding(Cause.OBSTRUCTED, "no rank of the rest of the fabric could be tested with it")
+_UNREACHED = Outcome(Cause.OBSTRUCTED, "no rank of the rest of the fabric could be tested with it")
 _PASSES = (Cause.PASSED, Cause.PARTLY_PASSED)
 
 
@@ -24,7 +24,7 @@ class Standing(NamedTuple):
     domain: Sequence[int]
     problem: str | None = None
     #: Why its place rests on the driver's word.
-    doubt: Finding | None = None
+    doubt: Outcome | None = None
     #: A refusal, if the fabric has several domains.
     split: str | None = None
 
@@ -35,8 +35,8 @@ class Domains:
     def __init__(
         self,
         pods: Sequence[Sequence[int]],
-        obstacles: Mapping[int, Finding],
-        earlier_faults: Mapping[Pair, Finding],
+        obstacles: Mapping[int, Outcome],
+        earlier_faults: Mapping[Pair, Outcome],
         gpu_of: Callable[[int], Hashable] = int,
     ) -> None:
         """`obstacles` are the ranks that have no memory to offer. Ranks may share a GPU."""
@@ -73,11 +73,11 @@ class Domains:
                 stars += 1
                 yield _both_ways([(self._ready[hub], self._ready[pod]) for pod in others])
 
-    def record(self, results: Mapping[Pair, Finding]) -> None:
-        for pair, finding in results.items():
+    def record(self, results: Mapping[Pair, Outcome]) -> None:
+        for pair, outcome in results.items():
             if not (pair in self._results and self._results[pair].is_fault):
-                self._results[pair] = finding
-            if len(finding.checks) > 1:  # the import worked
+                self._results[pair] = outcome
+            if len(outcome.checks) > 1:  # the import worked
                 first, second = sorted(self._pieces(pair))
                 self._parents[second] = first
 
@@ -110,31 +110,31 @@ class Domains:
     def _pieces(self, pair: Pair) -> list[int]:
         return [self._piece(self._pod_of[rank]) for rank in pair]
 
-    def _refusals(self) -> dict[Pair, Finding]:
+    def _refusals(self) -> dict[Pair, Outcome]:
         """Those that part two pieces. Within a piece, a refusal is a fault like any other."""
         return {
-            pair: finding
-            for pair, finding in self._results.items()
-            if (finding.cause, finding.checks) == (Cause.LINK_ERROR, (IMPORT_CHECK,))
+            pair: outcome
+            for pair, outcome in self._results.items()
+            if (outcome.cause, outcome.checks) == (Cause.LINK_ERROR, (IMPORT_CHECK,))
             and len(set(self._pieces(pair))) == 2
         }
 
-    def _at_fault(self, refusals: Mapping[Pair, Finding]) -> dict[int, Finding]:
+    def _at_fault(self, refusals: Mapping[Pair, Outcome]) -> dict[int, Outcome]:
         """The ranks on those of a fault's GPUs that never passed in that role, or else on both."""
         gpu_of = self._gpu_of
         faults = {p: f for p, f in self._results.items() if f.is_fault and p not in refusals}
-        passes = [pair for pair, finding in self._results.items() if finding.cause in _PASSES]
+        passes = [pair for pair, outcome in self._results.items() if outcome.cause in _PASSES]
         passed = {end for pair in passes for end in enumerate(map(gpu_of, pair))}
         at_fault = {gpu_of(rank): f for rank, f in self._obstacles.items() if f.is_fault}
-        for pair, finding in faults.items():
+        for pair, outcome in faults.items():
             gpus = [gpu_of(rank) for rank in pair]
             for gpu in [end[1] for end in enumerate(gpus) if end not in passed] or gpus:
-                at_fault.setdefault(gpu, finding)
+                at_fault.setdefault(gpu, outcome)
         return {rank: at_fault[gpu_of(rank)] for rank in self._pod_of if gpu_of(rank) in at_fault}
 
-    def _doubt(self, rank: int, is_joined: bool) -> Finding | None:
+    def _doubt(self, rank: int, is_joined: bool) -> Outcome | None:
         """None if it has wholly passed both as accessor and as owner."""
-        own = {pair: finding for pair, finding in self._results.items() if rank in pair}
+        own = {pair: outcome for pair, outcome in self._results.items() if rank in pair}
         roles = {pair.index(rank) for pair, f in own.items() if f.cause is Cause.PASSED}
         if len(roles) == 2 and is_joined:
             return None

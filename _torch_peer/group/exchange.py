@@ -20,10 +20,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from ..deadline import Background, Deadline
-from ..errors import PeerError
-from .tally import Tally
-from .tree import Tree, peek
+from _torch_peer.errors import PeerError
+from _torch_peer.group.tally import Tally
+from _torch_peer.group.tree import Tree, peek
+from _torch_peer.support.deadline import Background, Deadline
 
 Result = TypeVar("Result")
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from ..deadline import Deadline
-from ..verify.evidence import Evidence
-from ..verify.rules import Finding
-from .local import Member
+from _torch_peer.evidence.rules import Outcome
+from _torch_peer.evidence.store import Evidence
+from _torch_peer.group.local import Member
+from _torch_peer.support.deadline import Deadline
 
 
 class FabricEvidence:
@@ -19,13 +19,13 @@ class FabricEvidence:
         #: By owner, as of the start of this test.
         self.faults = {owner: f for (accessor, owner), f in known.items() if accessor == me.key}
 
-    def settle(self, owner: str, finding: Finding) -> Finding:
+    def settle(self, owner: str, outcome: Outcome) -> Outcome:
         """A visit's result, or the earlier fault that it leaves standing."""
-        if finding.is_fault or owner not in self.faults:
-            return finding
-        self.keep({owner: finding})
-        return self._evidence.settle({(self._key, owner): finding})[self._key, owner]
+        if outcome.is_fault or owner not in self.faults:
+            return outcome
+        self.keep({owner: outcome})
+        return self._evidence.settle({(self._key, owner): outcome})[self._key, owner]
 
-    def keep(self, findings: Mapping[str, Finding]) -> None:
-        if self._evidence.record({(self._key, owner): f for owner, f in findings.items()}):
+    def keep(self, outcomes: Mapping[str, Outcome]) -> None:
+        if self._evidence.record({(self._key, owner): f for owner, f in outcomes.items()}):
             self._evidence.save(self._deadline)

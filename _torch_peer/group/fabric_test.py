@@ -5,26 +5,32 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from .. import vendors
-from ..arguments import Pair
-from ..deadline import Deadline
-from ..errors import DriverError, HelperDiedError, HelperKilledError, WrongBytesError
-from ..verify import worker
-from ..verify.evidence import Evidence
-from ..verify.probe import Step, StepError, engine_trial, preparation
-from ..verify.rules import Cause, Finding, Pace, passed
-from ..verify.session import Session
-from ..verify.transfers import CHECK_BYTES, CHECKS, Check, finding_of
-from .domains import IMPORT_CHECK, Domains, Standing
-from .exchange import Round
-from .fabric_evidence import FabricEvidence
-from .local import Member
+from _torch_peer.drivers import vendors
+from _torch_peer.errors import (
+    THE_GPU,
+    DriverError,
+    HelperDiedError,
+    HelperKilledError,
+    WrongBytesError,
+)
+from _torch_peer.evidence.rules import Cause, Outcome, passed
+from _torch_peer.evidence.store import Evidence
+from _torch_peer.group.domains import IMPORT_CHECK, Domains, Standing
+from _torch_peer.group.exchange import Round
+from _torch_peer.group.fabric_evidence import FabricEvidence
+from _torch_peer.group.local import Member
+from _torch_peer.helper import worker
+from _torch_peer.helper.session import Session
+from _torch_peer.helper.steps import Pace, Step, StepError, engine_trial, filling_step, preparation
+from _torch_peer.support.arguments import Pair
+from _torch_peer.support.deadline import Deadline
+from _torch_peer.trials.transfers import CHECK_BYTES, CHECKS, Check, outcome_of
 
 # It starts with the owner's pattern. The rest is divided among those who write to it.
 _BUFFER_BYTES = 2 << 20
 _SLOT = 0
 
-_OWNER_GONE = Finding(Cause.OBSTRUCTED, "the helper process of its partner had ended")
+_OWNER_GONE = Outcome(Cause.OBSTRUCTED, "the helper process of its partner had ended")
 
 
 class FabricTest:
@@ -36,7 +42,7 @@ class FabricTest:
         self._round, self._rank, self._me, self._deadline = current, rank, me, deadline
         self._evidence = evidence
         self._known: FabricEvidence
-        self._earlier_faults: dict[Pair, Finding] = {}
+        self._earlier_faults: dict[Pair, Outcome] = {}
         #: The first holds the memory that it offers. The last visits, until something spoils it.
         self._sessions: list[Session] = []
         self._is_spoilt = self._is_offer_gone = False
@@ -63,10 +69,10 @@ class FabricTest:
             self._start_helper()
             pattern = _new_pattern(CHECK_BYTES)
             export = worker.offer_to_fabric, (_SLOT, pattern)
-            handle = self._run(Step(f"exporting memory of GPU {self._me.key}", export))
+            handle = self._run(Step(f"exporting memory of {THE_GPU}", export, gpu=self._me.key))
             offer |= {"handle": handle.hex(), "pattern": pattern}
         except StepError as failure:
-            offer["obstacle"] = finding_of(failure)
+            offer["obstacle"] = outcome_of(failure)
         self._post("offers", offer)
         return True
 
@@ -123,13 +129,13 @@ class FabricTest:
     def _read_offers(self) -> None:
         offers = self._offers = self._read("offers")
         obstacles = {
-            rank: Finding.from_json(offer["obstacle"])
+            rank: Outcome.from_json(offer["obstacle"])
             for rank, offer in offers.items()
             if "obstacle" in offer
         }
         ranks = {offer["name"]: rank for rank, offer in offers.items()}
         self._earlier_faults = {
-            (accessor, ranks[owner]): Finding.from_json(fields)
+            (accessor, ranks[owner]): Outcome.from_json(fields)
             for accessor, offer in offers.items()
             for owner, fields in offer["faults"].items()
             if owner in ranks
@@ -142,21 +148,21 @@ class FabricTest:
         results = {}
         for accessor, (_, visits) in posts.items():
             for owner, fields in visits:
-                finding = Finding.from_json(fields)
+                outcome = Outcome.from_json(fields)
                 # Memory whose process has ended cannot be reached over the best of links.
-                is_excused = finding.cause is Cause.LINK_ERROR and posts[owner][0]
+                is_excused = outcome.cause is Cause.LINK_ERROR and posts[owner][0]
                 instead = self._earlier_faults.get((accessor, owner), _OWNER_GONE)
-                results[accessor, owner] = instead if is_excused else finding
+                results[accessor, owner] = instead if is_excused else outcome
         self._domains.record(results)
         own = ((b, f) for (a, b), f in results.items() if a == self._rank)
         self._known.keep({self._gpu_of(b): f for b, f in own if f.is_fault and not f.found_at})
 
-    def _visit(self, owner: int, writers: list[int]) -> Finding:
+    def _visit(self, owner: int, writers: list[int]) -> Outcome:
         if self._is_spoilt:  # its next partner shows which end was at fault
             try:
                 self._start_helper()
             except StepError as failure:
-                return finding_of(failure)
+                return outcome_of(failure)
         offer = self._offers[owner]
         size = min(CHECK_BYTES, (_BUFFER_BYTES - CHECK_BYTES) // len(writers) // 4 * 4)
         offset = CHECK_BYTES + writers.index(self._rank) * size
@@ -175,8 +181,8 @@ class FabricTest:
             self._is_spoilt = not (is_refusal or isinstance(failure.error, WrongBytesError))
             has_ended = isinstance(failure.error, (HelperDiedError, HelperKilledError))
             self._is_offer_gone |= has_ended and len(self._sessions) == 1
-            return finding_of(failure, begun)
-        return passed(begun, self._broken_engines)
+            return outcome_of(failure, begun)
+        return passed(begun, self._broken_engines, self._me.key)
 
     def _write(self, check: Check, offset: int, pattern: worker.Pattern) -> None:
         """Reads have passed by now, so one can judge the write, and the owner need not."""
@@ -189,7 +195,7 @@ class FabricTest:
 
     def _move(self, check: Check, writing: bool, offset: int, pattern: worker.Pattern) -> None:
         filling = worker.fill, (_SLOT, [(pattern, not writing)], offset)
-        self._run(Step(f"filling the buffer of GPU {self._me.key}", filling))
+        self._run(filling_step(self._me.key, filling))
         moving = worker.transfer, (_SLOT, check.engine, writing, offset, pattern[2])
         self._run(Step(check.action, moving, Pace.QUICK, True))
 

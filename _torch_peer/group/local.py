@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 from typing import NamedTuple
 
-from .. import host
-from ..backend import Backend
-from ..deadline import Deadline
-from ..describe import links_from, links_past_mask
-from ..errors import PeerError
-from ..fabric import working_fabric
-from ..model import Link
-from ..verify.cache import KeyPair
-from .topology import Cell
+from _torch_peer.describe.fabric import working_fabric
+from _torch_peer.describe.links import links_from, links_past_mask
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface.links import wiring_of
+from _torch_peer.errors import PeerError
+from _torch_peer.group.topology import Cell
+from _torch_peer.model.topology import Link
+from _torch_peer.support import host
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.deadline import Deadline
 
 #: By the peer's key.
 Row = dict[str, Cell]
@@ -90,11 +91,11 @@ def _past_mask(
         )
         return dict.fromkeys(masked, Cell(False, reason))
     identity = backend.identity(own)
-    with backend.wiring({own: identity}) as wiring:
-        isolation = vendor.isolation(wiring.printed_uuid(own) or "")
+    with wiring_of(backend.vendor, {own: identity}) as wiring:
+        isolation = vendor.transfers.isolation(wiring.printed_uuid(own) or "")
     if isolation:
         return dict.fromkeys(masked, Cell(False, f"this rank's GPU has no peers: {isolation}"))
-    mask = " and ".join(name for name in vendor.unmask() if name in os.environ) or "a mask"
+    mask = " and ".join(name for name in vendor.masking.unmask() if name in os.environ) or "a mask"
     reason = (
         f"the peer's GPU is on this host, but stays hidden from this rank even without {mask}: "
         "a cgroup or container withholds it (as with Slurm's --gpus-per-task), or it is a "

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .. import vendors
-from ..errors import PeerError
-from ..model import Link, all_fast
+from _torch_peer.drivers import vendors
+from _torch_peer.errors import PeerError
+from _torch_peer.model.topology import Link, all_fast
 
 
 class Cell(NamedTuple):
@@ -83,10 +83,10 @@ class GroupTopology:
         self.islands: tuple[tuple[int, ...], ...] = self._find_islands()
         self.all_peers: bool = len(self.islands) == 1
         self.fully_connected: bool | None = self.all_peers and all_fast(
-            (cell.access, cell.kind or "unknown")
+            self.link(rank, peer)
             for ranks in self._ranks_by_host()
             for rank in ranks
-            for cell in (self._cell(rank, peer) for peer in ranks)
+            for peer in ranks
         )
 
     def can_access(self, rank: int, peer: int) -> bool:
@@ -113,6 +113,15 @@ class GroupTopology:
         ours, theirs = (self._domains[self._checked(r)] for r in (rank, peer))
         return ours is not None and ours == theirs
 
+    @property
+    def size(self) -> int:
+        """How many ranks the group has."""
+        return len(self._summaries)
+
+    def vendor(self, rank: int) -> str | None:
+        """Who made a rank's GPU. None unless one of our own back ends answers for it."""
+        return self._summaries[self._checked(rank)].vendor
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, GroupTopology):
             return NotImplemented
@@ -127,7 +136,7 @@ class GroupTopology:
             f"fully_connected={self.fully_connected}, {len(self.islands)} islands>"
         )
 
-    def _first_veto(self) -> tuple[int, int] | None:
+    def first_veto(self) -> tuple[int, int] | None:
         """Two ranks between which the drivers claim access in vain."""
         for rank, summary in enumerate(self._summaries):
             for peer in range(len(self._summaries)) if summary.has_veto else ():
@@ -157,7 +166,7 @@ class GroupTopology:
     def _over_fabric(self, rank: int, peer: int, apart: str) -> Cell:
         ours, theirs = self._summaries[rank], self._summaries[peer]
         vendor = vendors.BY_NAME.get(ours.vendor or "")
-        if not vendor or not (terms := vendor.fabric):
+        if not vendor or not (terms := vendor.links.fabric):
             return Cell(False, apart)
         if self._domains[rank] is not None and self._domains[rank] == self._domains[peer]:
             doubt = ours.fabric_doubt or theirs.fabric_doubt

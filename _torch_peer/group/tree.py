@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from .tally import Tally
+from _torch_peer.group.tally import Tally
 
 # Wider means fewer requests for the last rank to arrive, and more bytes.
 FAN_IN = 24

@@ -1,0 +1,1 @@
+"""Judges whether a node is healthy, for `torch-peer check`."""

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..errors import PeerError
-from ..model import Topology
-from ..protect import limits
-from ..selection import choose
-from ..vendor import LOST
-from ..verify.advice import FOR_A_LOST_GPU
-from ..verify.rules import BY_FLAG, Cause, verdict_of
-from . import expected, nccl, speeds, wiring
-from .examine import Examination
-from .findings import NodeFinding, merged, of_pair
-from .readings import Readings
+from _torch_peer.errors import PeerError
+from _torch_peer.evidence.advice import FOR_A_LOST_GPU
+from _torch_peer.evidence.explain import BY_FLAG, verdict_of
+from _torch_peer.evidence.rules import Cause
+from _torch_peer.health import expected, nccl, speeds, wiring
+from _torch_peer.health.examine import Examination
+from _torch_peer.health.findings import Finding, merged, of_pair
+from _torch_peer.health.readings import Readings
+from _torch_peer.model.topology import Topology
+from _torch_peer.protect import limits
+from _torch_peer.selection import choose
 
 _CODES = {
     Cause.WRONG_BYTES: "transfer_corrupt",
@@ -32,11 +32,11 @@ class WayForward(NamedTuple):
     nccl_setting: str | None
 
 
-def findings(node: Examination, known_good: Topology | None) -> list[NodeFinding]:
+def findings(node: Examination, known_good: Topology | None) -> list[Finding]:
     lost = list(_lost(node))
     found = [*_transfers(node), *_measurements(node)]
     if node.problem:
-        found.append(NodeFinding("unread", node.problem, _AGAIN))
+        found.append(Finding("unread", node.problem, _AGAIN))
     else:
         found += _of_description(node, known_good)
     found += nccl.ignored_settings(node.machine.vendor) if node.machine.vendor else ()
@@ -55,7 +55,7 @@ def way_forward(node: Examination) -> WayForward:
             groups[group] = choose.mask_line(node.backend, topology, group)
     # Whether a pair is used is not a matter of NCCL's level once its GPU is lost.
     faulty = {pair for pair in node.faulty if node.outcomes[pair].cause is not Cause.LOST_GPU}
-    faulty = {pair for pair in faulty if topology._rows[pair[0]][pair[1]].access}
+    faulty = {pair for pair in faulty if topology.link(*pair).access}
     good = node.outcomes.keys() - node.unverified
     if vendor is None:
         return WayForward(groups, None)
@@ -63,9 +63,9 @@ def way_forward(node: Examination) -> WayForward:
     return WayForward(groups, limits.as_text(needed) or None)
 
 
-def _lost(node: Examination) -> Iterator[NodeFinding]:
-    traits = enumerate(node.machine.topology._traits)
-    lost = {index for index, its_own in traits if LOST in its_own}
+def _lost(node: Examination) -> Iterator[Finding]:
+    topology = node.machine.topology
+    lost = {device.index for device in topology.devices if topology.is_lost(device.index)}
     readings = node.after or node.before
     for address, listed in readings.off_the_bus.items() if readings else ():
         lost.update(listed)
@@ -73,11 +73,11 @@ def _lost(node: Examination) -> Iterator[NodeFinding]:
             evidence = (
                 f"the card at {address} has fallen off the bus, and the driver does not list it"
             )
-            yield NodeFinding(
+            yield Finding(
                 "masked_gpu_lost" if node.machine.masks else "gpu_lost", evidence, FOR_A_LOST_GPU
             )
     if lost:
-        yield NodeFinding(
+        yield Finding(
             "gpu_lost",
             "the GPU has stopped responding, or fallen off the bus",
             FOR_A_LOST_GPU,
@@ -85,21 +85,21 @@ def _lost(node: Examination) -> Iterator[NodeFinding]:
         )
 
 
-def _of_description(node: Examination, known_good: Topology | None) -> Iterator[NodeFinding]:
+def _of_description(node: Examination, known_good: Topology | None) -> Iterator[Finding]:
     topology, readings = node.machine.topology, node.before or Readings({}, {}, {}, {})
     if node.before is None:
-        yield NodeFinding("unread", "the driver did not give the state of the GPUs", _AGAIN)
+        yield Finding("unread", "the driver did not give the state of the GPUs", _AGAIN)
     yield from wiring.findings(node.machine, readings.switch_links)
     for index, why in readings.unread_fabrics.items():
         if not why.is_not_offered:
-            yield NodeFinding("unread", f"its state could not be read: {why}", _AGAIN, (index,))
+            yield Finding("unread", f"its state could not be read: {why}", _AGAIN, (index,))
     if known_good:
         # A GPU that has a trait in place of a fabric has a finding of its own.
-        unsure = {d.index for d in topology.devices if topology._traits[d.index] and not d.fabric}
+        unsure = {d.index for d in topology.devices if topology.traits(d.index) and not d.fabric}
         yield from expected.findings(topology, known_good, unsure | set(readings.unread_fabrics))
 
 
-def _transfers(node: Examination) -> Iterator[NodeFinding]:
+def _transfers(node: Examination) -> Iterator[Finding]:
     for pair, outcome in node.outcomes.items():
         if outcome.is_fault:
             remedy = outcome.advice or "read the kernel log"
@@ -108,15 +108,15 @@ def _transfers(node: Examination) -> Iterator[NodeFinding]:
             yield of_pair("untested", str(verdict_of(outcome, BY_FLAG).reason), _AGAIN, pair)
 
 
-def _measurements(node: Examination) -> Iterator[NodeFinding]:
+def _measurements(node: Examination) -> Iterator[Finding]:
     if node.measurements is None:
         return
     faulty = node.faulty
-    for pair, found in node.measurements._found.items():
+    for pair, found in node.measurements.items():
         if found.reason and pair not in faulty:
             yield of_pair("unmeasured", found.reason, _AGAIN, pair)
     yield from speeds.findings(node.machine.topology, node.measurements)
     if node.before and node.after:
         yield from speeds.rising_errors(node.before.error_counts, node.after.error_counts)
     else:
-        yield NodeFinding("unread", "the driver did not give its error counters", _AGAIN)
+        yield Finding("unread", "the driver did not give its error counters", _AGAIN)

@@ -4,9 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
-from ..model import Device, Link, Topology
-from .findings import NodeFinding, of_pair
-from .wiring import is_narrower
+from _torch_peer.health.findings import Finding, of_pair
+from _torch_peer.health.wiring import is_narrower
+from _torch_peer.model.topology import Device, Link, Topology
 
 _REMEDY = (
     "read the kernel log, and look at the card and its settings; if the change is intended, save a "
@@ -14,9 +14,7 @@ _REMEDY = (
 )
 
 
-def findings(
-    actual: Topology, expected: Topology, unsure: Collection[int]
-) -> Iterator[NodeFinding]:
+def findings(actual: Topology, expected: Topology, unsure: Collection[int]) -> Iterator[Finding]:
     """`unsure` has the devices whose fabric is not known."""
     partners = _partners(actual, expected)
     yield from _gpus(actual, expected, partners)
@@ -27,12 +25,12 @@ def findings(
         ours, theirs = _fabric(actual, index, sure), _fabric(expected, partner, sure.values())
         if ours != theirs:
             evidence = f"it is {ours}, and expected to be {theirs}"
-            yield NodeFinding("unexpected_fabric", evidence, _REMEDY, (index,))
+            yield Finding("unexpected_fabric", evidence, _REMEDY, (index,))
     same_slots = {
         i for i, p in partners.items() if actual.devices[i].pcie == expected.devices[p].pcie
     }
     for a, b in itertools.permutations(partners, 2):
-        link, wanted = actual._rows[a][b], expected._rows[partners[a]][partners[b]]
+        link, wanted = actual.link(a, b), expected.link(partners[a], partners[b])
         if link.access != wanted.access:
             evidence = "it has access, and was expected to have none"
             evidence = evidence if link.access else f"it was expected to have access: {link.reason}"
@@ -62,36 +60,36 @@ def _slots(machine: Topology) -> dict[tuple[str | None, int], int]:
     return slots
 
 
-def _gpus(actual: Topology, expected: Topology, partners: dict[int, int]) -> Iterator[NodeFinding]:
+def _gpus(actual: Topology, expected: Topology, partners: dict[int, int]) -> Iterator[Finding]:
     ours, theirs = (f"{len(m.devices)} {m.device_type}" for m in (actual, expected))
     if ours != theirs:
         gone = [d.pci_address for d in expected.devices if d.index not in partners.values()]
         where = f"; missing: {', '.join(filter(None, gone))}" if partners and any(gone) else ""
         evidence = f"there are {ours} devices, and {theirs} devices are expected{where}"
         extra = tuple(d.index for d in actual.devices if partners and d.index not in partners)
-        yield NodeFinding("unexpected_gpus", evidence, f"look for a mask; {_REMEDY}", extra)
+        yield Finding("unexpected_gpus", evidence, f"look for a mask; {_REMEDY}", extra)
     for index, partner in partners.items():
         name, wanted = actual.devices[index].name, expected.devices[partner].name
         if name and wanted and name != wanted:
             evidence = f"it is named {name!r}, and expected to be {wanted!r}"
-            yield NodeFinding("unexpected_gpus", evidence, _REMEDY, (index,))
+            yield Finding("unexpected_gpus", evidence, _REMEDY, (index,))
 
 
-def _pcie(device: Device, wanted: Device) -> Iterator[NodeFinding]:
+def _pcie(device: Device, wanted: Device) -> Iterator[Finding]:
     ours, theirs, about = device.pcie, wanted.pcie, (device.index,)
     if not theirs:
         return
     if not ours or (theirs.width and not ours.width):
         remedy = "make sure that /sys/bus/pci can be read"
-        yield NodeFinding("unread", "its PCIe link could not be read", remedy, about)
+        yield Finding("unread", "its PCIe link could not be read", remedy, about)
         return
     if is_narrower(ours, theirs) or is_narrower(theirs, ours):
         evidence = f"its PCIe width is x{ours.width}, and expected to be x{theirs.width}"
-        yield NodeFinding("unexpected_pcie", evidence, _REMEDY, about)
+        yield Finding("unexpected_pcie", evidence, _REMEDY, about)
     if _both_known_and_unequal(ours.max_generation, theirs.max_generation):
         generations = f"{ours.max_generation}, and expected to be {theirs.max_generation}"
         evidence = f"its highest PCIe generation is {generations}"
-        yield NodeFinding("unexpected_pcie", evidence, _REMEDY, about)
+        yield Finding("unexpected_pcie", evidence, _REMEDY, about)
 
 
 def _both_known_and_unequal(ours: object, theirs: object) -> bool:

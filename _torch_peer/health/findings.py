@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from ..arguments import Pair
+from _torch_peer.support.arguments import Pair
 
 Severity = Literal["fault", "inconclusive", "note"]
 
@@ -42,7 +42,7 @@ SEVERITIES: dict[str, Severity] = {
 }
 
 
-class NodeFinding(NamedTuple):
+class Finding(NamedTuple):
     code: str
     evidence: str
     remedy: str
@@ -55,17 +55,17 @@ class NodeFinding(NamedTuple):
         return SEVERITIES[self.code]
 
 
-def of_pair(code: str, evidence: str, remedy: str, pair: Pair) -> NodeFinding:
-    return NodeFinding(code, evidence, remedy, pair, (pair,))
+def of_pair(code: str, evidence: str, remedy: str, pair: Pair) -> Finding:
+    return Finding(code, evidence, remedy, pair, (pair,))
 
 
-def merged(findings: Iterable[NodeFinding]) -> Iterator[NodeFinding]:
+def merged(findings: Iterable[Finding]) -> Iterator[Finding]:
     """Those that say the same become one."""
-    alike: dict[tuple[str, str, str], list[NodeFinding]] = {}
+    alike: dict[tuple[str, str, str], list[Finding]] = {}
     for finding in findings:
         alike.setdefault(finding[:3], []).append(finding)
     order = list(SEVERITIES)
     for words, group in sorted(alike.items(), key=lambda item: order.index(item[0][0])):
         devices = {device for finding in group for device in finding.devices}
         pairs = {pair for finding in group for pair in finding.pairs}
-        yield NodeFinding(*words, tuple(sorted(devices)), tuple(sorted(pairs)))
+        yield Finding(*words, tuple(sorted(devices)), tuple(sorted(pairs)))

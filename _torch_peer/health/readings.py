@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from .. import sysfs
-from ..backend import Backend
-from ..describe import places_of
-from ..errors import DriverError
-from ..vendor import ErrorCount
+from _torch_peer.describe.links import places_of
+from _torch_peer.drivers import sysfs
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface.links import ErrorCount, wiring_of
+from _torch_peer.errors import DriverError
 
 #: Each one's file, label and tolerance. A replay, of which DCGM allows 80, is a correctable error.
 _PCIE_COUNTERS = {
@@ -30,7 +30,7 @@ def read(backend: Backend) -> Readings:
     if vendor is None:
         return Readings({}, {}, {}, {})
     identities = {index: backend.identity(index) for index in range(backend.device_count())}
-    with backend.wiring(identities) as wiring:
+    with wiring_of(backend.vendor, identities) as wiring:
         counts = {index: wiring.error_counts(index) for index in identities}
         links = {index: wiring.switch_links(index) for index in identities}
         failures = {index: wiring.failure(index) for index in identities}
@@ -39,10 +39,12 @@ def read(backend: Backend) -> Readings:
             found = [n for at in place.at_slot if (n := sysfs.number(at, file, label)) is not None]
             counts[index] |= {name: ErrorCount(sum(found), tolerance)} if found else {}
     # A driver may leave a lost GPU out of its list. The kernel still has it.
-    cards: dict[str, list[int]] = {a: [] for m in vendor.kernel_modules for a in sysfs.bound_to(m)}
+    cards: dict[str, list[int]] = {
+        a: [] for m in vendor.naming.kernel_modules for a in sysfs.bound_to(m)
+    }
     for index, identity in identities.items():
         if identity.pci_address:
-            cards.setdefault(vendor.card_address(identity.pci_address), []).append(index)
+            cards.setdefault(vendor.naming.card_address(identity.pci_address), []).append(index)
     return Readings(
         counts,
         {index: count for index, count in links.items() if count},

@@ -3,12 +3,12 @@
 import statistics
 from collections.abc import Iterator, Mapping
 
-from ..arguments import Pair
-from ..measure.result import Measurements
-from ..model import Link, Topology
-from ..vendor import ErrorCount
-from ..vendors import FAST_LINKS
-from .findings import NodeFinding, of_pair
+from _torch_peer.drivers.interface.links import ErrorCount
+from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.health.findings import Finding, of_pair
+from _torch_peer.model.measurements import Measurements
+from _torch_peer.model.topology import Link, Topology
+from _torch_peer.support.arguments import Pair
 
 #: Healthy links reach 74 to 96% of nominal, and like pairs differ by up to a quarter.
 _LEAST_SHARE = 0.7
@@ -18,15 +18,15 @@ _IDLE = "measure again with the GPUs idle"
 _ON_PCIE = "check for ACS on the PCIe bridges, and whether the IOMMU translates"
 
 
-def findings(topology: Topology, measured: Measurements) -> Iterator[NodeFinding]:
-    links = topology._peer_links()
-    direct = {p: m for p, m in measured._found.items() if not m.staged and not m.reason}
+def findings(topology: Topology, measured: Measurements) -> Iterator[Finding]:
+    links = topology.links()
+    direct = {p: m for p, m in measured.items() if not m.staged and not m.reason}
     like: dict[object, list[float]] = {}
     for pair, found in direct.items():
         like.setdefault(_likeness(topology, pair, links[pair]), []).append(found.bandwidth or 0)
     usual = {key: statistics.median_high(rates) for key, rates in like.items()}
     for pair, found in direct.items():
-        link, rate, host = links[pair], found.bandwidth or 0, found._host_bandwidth or 0
+        link, rate, host = links[pair], found.bandwidth or 0, found.host_bandwidth or 0
         fast, others = FAST_LINKS.get(link.kind), usual[_likeness(topology, pair, link)]
         advice = fast.advice if fast else _ON_PCIE if link.kind == "pcie" else "read the kernel log"
         remedy = f"{_IDLE}; {advice}"
@@ -62,11 +62,11 @@ def _likeness(topology: Topology, pair: Pair, link: Link) -> object:
 
 def rising_errors(
     before: Mapping[int, Mapping[str, ErrorCount]], after: Mapping[int, Mapping[str, ErrorCount]]
-) -> Iterator[NodeFinding]:
+) -> Iterator[Finding]:
     for device, counts in before.items():
         for name, (first, tolerance) in counts.items():
             last = after.get(device, counts).get(name, counts[name]).value
             if last - first > tolerance:
                 evidence = f"its count of {name} rose by {last - first} during the measurement"
                 remedy = "read the kernel log; reseat the card, and its bridge or riser"
-                yield NodeFinding("errors_rising", evidence, remedy, (device,))
+                yield Finding("errors_rising", evidence, remedy, (device,))

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 
-from .. import ranges
-from ..describe import note_on
-from ..machine_file import Machine
-from ..model import Device, Pcie, Topology, islands
-from ..vendor import FastLink, Vendor
-from ..vendors import FAST_LINKS
-from .findings import NodeFinding, of_pair
+from _torch_peer.describe.links import note_on
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.drivers.interface.links import FastLink
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.health.findings import Finding, of_pair
+from _torch_peer.model.topology import Device, Pcie, Topology, islands
+from _torch_peer.support import ranges
 
 # Bridges join at most four cards, so a spare card beside so few is nothing unusual.
 _MOST_BRIDGED = 4
 _RESEAT = "reseat the card and any riser, and look at the slot's settings in the firmware"
 
 
-def findings(machine: Machine, switch_links: Mapping[int, int]) -> Iterator[NodeFinding]:
+def findings(machine: Machine, switch_links: Mapping[int, int]) -> Iterator[Finding]:
     topology, vendor = machine.topology, machine.vendor
     yield from _links(topology, vendor)
     for device in topology.devices:
@@ -28,16 +29,14 @@ def findings(machine: Machine, switch_links: Mapping[int, int]) -> Iterator[Node
             yield from _peer_limit(vendor, topology, device)
 
 
-def _links(topology: Topology, vendor: Vendor | None) -> Iterator[NodeFinding]:
+def _links(topology: Topology, vendor: Vendor | None) -> Iterator[Finding]:
     isolated = set()
     for device in topology.devices:
-        if vendor and (why := vendor.isolation(device.uuid or "")):
+        if vendor and (why := vendor.transfers.isolation(device.uuid or "")):
             isolated.add(device.index)
             remedy = "nothing, if that is intended"
-            yield NodeFinding(
-                "isolated", f"its links are not judged: {why}", remedy, (device.index,)
-            )
-    for pair, link in topology._peer_links().items():
+            yield Finding("isolated", f"its links are not judged: {why}", remedy, (device.index,))
+    for pair, link in topology.links().items():
         if link.kind in FAST_LINKS and not link.access:
             evidence = f"a link of the kind {link.kind} is up, but {link.reason}"
             remedy = f"undo any driver setting against peer access; {FAST_LINKS[link.kind].advice}"
@@ -48,14 +47,15 @@ def _links(topology: Topology, vendor: Vendor | None) -> Iterator[NodeFinding]:
             )
 
 
-def _traits(vendor: Vendor, topology: Topology, device: Device) -> Iterator[NodeFinding]:
-    for trait in topology._traits[device.index]:
-        if known := vendor.trait_findings.get(trait):
+def _traits(vendor: Vendor, topology: Topology, device: Device) -> Iterator[Finding]:
+    for trait in topology.traits(device.index):
+        known = vendor.links.traits.get(trait)
+        if known and known.finding:
             evidence = f"the GPU {note_on(vendor, [trait])}"
-            yield NodeFinding(known.code, evidence, known.remedy, (device.index,))
+            yield Finding(known.finding, evidence, known.remedy, (device.index,))
 
 
-def _pcie_width(device: Device, like: list[Device]) -> Iterator[NodeFinding]:
+def _pcie_width(device: Device, like: list[Device]) -> Iterator[Finding]:
     """A narrow slot lowers the maximum too, and so is not found."""
     own = device.pcie
     if own and own.width and own.max_width and own.width < own.max_width:
@@ -63,7 +63,7 @@ def _pcie_width(device: Device, like: list[Device]) -> Iterator[NodeFinding]:
         wider = [other.pcie.width for other in like if other.pcie and is_narrower(own, other.pcie)]
         evidence += f", and a like GPU has x{wider[0]}" if wider else ""
         code = "pcie_narrow" if wider else "pcie_below_maximum"
-        yield NodeFinding(code, evidence, _RESEAT, (device.index,))
+        yield Finding(code, evidence, _RESEAT, (device.index,))
 
 
 def is_narrower(link: Pcie, other: Pcie) -> bool:
@@ -75,40 +75,46 @@ def is_narrower(link: Pcie, other: Pcie) -> bool:
 
 def _on_switch(topology: Topology, device: int) -> dict[int, FastLink]:
     """Its peers through a switch."""
-    row = enumerate(FAST_LINKS.get(link.kind) for link in topology._rows[device])
+    row = [(peer, FAST_LINKS.get(link.kind)) for peer, link in topology.links_from(device).items()]
     return {peer: fast for peer, fast in row if fast and fast.hub}
 
 
 def _links_down(
     topology: Topology, device: Device, like: list[Device], counts: Mapping[int, int]
-) -> Iterator[NodeFinding]:
+) -> Iterator[Finding]:
     peers, own = _on_switch(topology, device.index), counts.get(device.index)
     most = max((counts.get(other.index, 0) for other in like if other.index in peers), default=0)
     if own and own < most:
         fast = next(iter(peers.values()))
         evidence = f"it has {own} links to the {fast.hub}, and like GPUs have {most}"
-        yield NodeFinding("links_down", evidence, fast.advice, (device.index,))
+        yield Finding("links_down", evidence, fast.advice, (device.index,))
 
 
-def _fallback(topology: Topology, device: Device, like: list[Device]) -> Iterator[NodeFinding]:
-    rows = topology._rows
-    if any(link.kind in FAST_LINKS for link in rows[device.index]):
+def _fallback(topology: Topology, device: Device, like: list[Device]) -> Iterator[Finding]:
+    if any(link.kind in FAST_LINKS for link in topology.links_from(device.index).values()):
         return
-    over_pcie = [other.index for other in like if rows[device.index][other.index].kind == "pcie"]
-    cards = [card[0] for card in islands(over_pcie, lambda a, b: rows[a][b].kind == "same_card")]
-    joined = max(islands(cards, lambda a, b: rows[a][b].kind in FAST_LINKS), key=len, default=[])
+    over_pcie = [
+        other.index for other in like if topology.link(device.index, other.index).kind == "pcie"
+    ]
+    cards = [
+        card[0] for card in islands(over_pcie, lambda a, b: topology.link(a, b).kind == "same_card")
+    ]
+    joined = max(
+        islands(cards, lambda a, b: topology.link(a, b).kind in FAST_LINKS), key=len, default=[]
+    )
     if len(joined) > 1:
-        kind = rows[joined[0]][joined[1]].kind
+        kind = topology.link(joined[0], joined[1]).kind
         if FAST_LINKS[kind].hub or len(joined) > _MOST_BRIDGED:
             evidence = f"it has only PCIe, while the like GPUs {ranges.as_text(joined)} have {kind}"
-            yield NodeFinding(
-                "fell_back_to_pcie", evidence, FAST_LINKS[kind].advice, (device.index,)
-            )
+            yield Finding("fell_back_to_pcie", evidence, FAST_LINKS[kind].advice, (device.index,))
 
 
-def _peer_limit(vendor: Vendor, topology: Topology, device: Device) -> Iterator[NodeFinding]:
-    peers, limit = sum(link.access for link in topology._rows[device.index]), vendor.peer_limit
+def _peer_limit(vendor: Vendor, topology: Topology, device: Device) -> Iterator[Finding]:
+    peers, limit = (
+        sum(link.access for link in topology.links_from(device.index).values()),
+        vendor.links.peer_limit,
+    )
     if limit and peers > limit and not _on_switch(topology, device.index):
         evidence = f"the driver claims {peers} peers for it, and can connect only {limit} at a time"
         remedy = f"give a job that enables every pair at most {limit + 1} GPUs"
-        yield NodeFinding("peer_limit", evidence, remedy, (device.index,))
+        yield Finding("peer_limit", evidence, remedy, (device.index,))

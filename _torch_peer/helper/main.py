@@ -47,7 +47,7 @@ def _stand_alone(parent: int, dependencies: list[str]) -> None:
     __import__("_torch_peer")
     sys.path[:] = path + dependencies
 
-    from _torch_peer.fork import die_with_parent
+    from _torch_peer.support.fork import die_with_parent
 
     die_with_parent()  # one that is stuck in the driver would never see its socket close
     if os.getppid() != parent:

@@ -13,19 +13,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from .. import log, vendors
-from ..deadline import Deadline
-from ..errors import DeadlineError, HelperDiedError, HelperKilledError, NoHelperError, PeerError
+from _torch_peer.drivers import vendors
+from _torch_peer.errors import (
+    DeadlineError,
+    HelperDiedError,
+    HelperKilledError,
+    NoHelperError,
+    PeerError,
+)
+from _torch_peer.support import log, settings
+from _torch_peer.support.deadline import Deadline
 
 #: A function of this package, and its arguments.
 Call = tuple[Callable[..., Any], tuple[object, ...]]
 
-# Starting the driver on a large idle machine can take this long.
-DEFAULT_TIMEOUT = 120.0
-
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "main.py")
-# Where sys.executable is the user's program, this keeps its copy from starting more copies.
-_MARK = "_TORCH_PEER_IS_HELPER"
 _OUTPUT_KEPT = 1500
 
 
@@ -37,9 +39,9 @@ class Helper:
         self._received = b""
         self._output = b""
         self._status: int | None = None
-        merged: dict[str, str | None] = {**os.environ, **changes, _MARK: "1"}
+        merged: dict[str, str | None] = {**os.environ, **changes, settings.IS_HELPER: "1"}
         for vendor in vendors.ALL:
-            merged |= vendor.helper_variables()
+            merged |= vendor.transfers.helper_variables()
         environment = {name: value for name, value in merged.items() if value is not None}
         try:
             with ExitStack() as ours, ExitStack() as theirs:
@@ -132,7 +134,7 @@ def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, soc
 
 
 def _spawn(environment: Mapping[str, str], requests: int, output: int) -> int:
-    if not sys.executable or getattr(sys, "frozen", False) or _MARK in os.environ:
+    if not sys.executable or getattr(sys, "frozen", False) or settings.IS_HELPER in os.environ:
         raise ValueError(f"sys.executable is {sys.executable!r}, which is not a Python interpreter")
     is_verbose = log.logger().isEnabledFor(logging.DEBUG)
     # -S: no start-up hooks of site-packages, which could import anything.

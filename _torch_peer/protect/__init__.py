@@ -1,0 +1,1 @@
+"""Keeps a job's collective library, such as NCCL, off faulty pairs."""

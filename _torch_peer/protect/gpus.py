@@ -3,18 +3,21 @@
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
-from .. import known, log, vendors
-from ..deadline import Background, Deadline
-from ..describe import describe
-from ..errors import PeerError
-from ..helper import process
-from ..model import Topology
-from ..native import NativeBackend, handles_by_key
-from ..verify import rules, run
-from ..verify.cache import KeyPair
-from ..verify.rules import Cause, Finding, Request
-from . import limits
-from .limits import Limits
+from _torch_peer.describe.links import describe
+from _torch_peer.drivers import vendors
+from _torch_peer.drivers.native import NativeBackend, handles_by_key
+from _torch_peer.errors import PeerError
+from _torch_peer.evidence import known
+from _torch_peer.evidence.request import Request
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.helper import process
+from _torch_peer.model.topology import Topology
+from _torch_peer.protect import limits
+from _torch_peer.protect.limits import Limits
+from _torch_peer.support import log
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.trials.verify import judge_claimed, judge_pairs
 
 # Of the timeout, for describing the links once a fault has been found.
 _DESCRIBING_SECONDS = 3.0
@@ -29,39 +32,41 @@ def claims_past_mask(
 ) -> tuple[dict[str, str], list[KeyPair]]:
     """The PCI addresses of those GPUs that only a mask hides, if anything, and their claims."""
     call = _claims, (backend.vendor.name, keys, set(known.faults_by_key(backend)))
-    addresses, claimed = process.call_once(call, backend.vendor.unmask(), deadline)
+    addresses, claimed = process.call_once(call, backend.vendor.masking.unmask(), deadline)
     return addresses, claimed
 
 
 def judge_visible(
     backend: NativeBackend, indices: Sequence[int], request: Request
-) -> dict[KeyPair, Finding]:
-    findings = run.judge(backend, list(itertools.permutations(indices, 2)), _leaving_time(request))
-    return {(backend.key(a) or "", backend.key(b) or ""): f for (a, b), f in findings.items()}
+) -> dict[KeyPair, Outcome]:
+    outcomes = judge_pairs(
+        backend, list(itertools.permutations(indices, 2)), _leaving_time(request)
+    )
+    return {(backend.key(a) or "", backend.key(b) or ""): f for (a, b), f in outcomes.items()}
 
 
-def judge_claimed(
+def judge_past_mask(
     backend: NativeBackend,
     claimed: Sequence[KeyPair],
     addresses: Mapping[str, str],
     request: Request,
-) -> dict[KeyPair, Finding]:
-    return run.judge_claimed(backend, claimed, addresses, _leaving_time(request))
+) -> dict[KeyPair, Outcome]:
+    return judge_claimed(backend, claimed, addresses, _leaving_time(request))
 
 
-def _leaving_time(request: rules.Request) -> rules.Request:
+def _leaving_time(request: Request) -> Request:
     return request._replace(deadline=request.deadline.with_reserve(_DESCRIBING_SECONDS))
 
 
 def limits_for(
-    backend: NativeBackend, findings: Mapping[KeyPair, Finding], deadline: Deadline
+    backend: NativeBackend, outcomes: Mapping[KeyPair, Outcome], deadline: Deadline
 ) -> Limits:
-    vetoed = {pair for pair, finding in findings.items() if finding.rule.vetoes}
+    vetoed = {pair for pair, outcome in outcomes.items() if outcome.rule.vetoes}
     if not vetoed:
         return limits.NO_LIMITS
-    if not backend.vendor.collectives.levels:
+    if not backend.vendor.transfers.collectives.levels:
         return limits.STRICTEST
-    keys = list(dict.fromkeys(key for pair in findings for key in pair))
+    keys = list(dict.fromkeys(key for pair in outcomes for key in pair))
     try:
         topology = _topology_of(backend, keys, deadline.with_reserve(0.2))
     except PeerError as error:
@@ -69,7 +74,7 @@ def limits_for(
         return limits.STRICTEST
     position = {key: number for number, key in enumerate(keys)}
     faulty = {(position[a], position[b]) for a, b in vetoed}
-    passed = (pair for pair, finding in findings.items() if finding.cause is Cause.PASSED)
+    passed = (pair for pair, outcome in outcomes.items() if outcome.cause is Cause.PASSED)
     good = {(position[a], position[b]) for a, b in passed}
     return limits.against(backend.vendor, topology, faulty, good)
 
@@ -80,7 +85,7 @@ def _topology_of(backend: NativeBackend, keys: Sequence[str], deadline: Deadline
         indices = [visible[key] for key in keys]
         return Background(lambda: describe(backend, indices)).result(deadline)
     call = _describe, (backend.vendor.name, keys)
-    topology: Topology = process.call_once(call, backend.vendor.unmask(), deadline)
+    topology: Topology = process.call_once(call, backend.vendor.masking.unmask(), deadline)
     return topology
 
 

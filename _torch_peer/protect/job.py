@@ -8,18 +8,21 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import host, known, log
-from ..backend import Backend
-from ..deadline import Background, Deadline
-from ..errors import NoDevicesError, PeerError
-from ..group.exchange import Round, run_round
-from ..native import NativeBackend
-from ..verify import rules, run
-from ..verify.cache import KeyPair
-from ..verify.evidence import evidence_for
-from ..verify.rules import Finding
-from . import gpus, limits
-from .limits import Limits
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface.links import wiring_of
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import NoDevicesError, PeerError
+from _torch_peer.evidence import explain, known
+from _torch_peer.evidence.request import Request
+from _torch_peer.evidence.rules import Outcome
+from _torch_peer.evidence.store import evidence_for
+from _torch_peer.group.exchange import Round, run_round
+from _torch_peer.protect import gpus, limits
+from _torch_peer.protect.limits import Limits
+from _torch_peer.support import host, log
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.trials.verify import no_test_for
 
 #: Finds this rank's back end and index by a deadline, and says whether the job named that index.
 OwnDevice = Callable[[Deadline], tuple[Backend, int, bool]]
@@ -33,7 +36,7 @@ class Agreement(NamedTuple):
     #: The ranks that need changes, and whose library has read its variables already.
     late_ranks: tuple[int, ...] = ()
     is_first_of_host: bool = False
-    untested: tuple[Finding, ...] = ()
+    untested: tuple[Outcome, ...] = ()
 
 
 class _Rank(NamedTuple):
@@ -103,7 +106,7 @@ class _Call:
         except NoDevicesError:
             return
         if not isinstance(backend, NativeBackend):
-            self._agreement = Agreement({}, untested=(run.no_test_for(backend),))
+            self._agreement = Agreement({}, untested=(no_test_for(backend),))
             return
         self._backend = backend
         me = Background(lambda: _introduce(backend, index, is_named)).result(self._deadline)
@@ -123,22 +126,22 @@ class _Call:
         backend = self._backend
         if backend is None:
             return limits.NO_LIMITS
-        findings = self._judge(backend)
-        needed = gpus.limits_for(backend, findings, self._deadline)
+        outcomes = self._judge(backend)
+        needed = gpus.limits_for(backend, outcomes, self._deadline)
         if across_fabric := self._faults_across_fabric():
-            findings |= across_fabric
+            outcomes |= across_fabric
             needed = limits.STRICTEST
         present = limits.in_force(backend.vendor)
         if limits.were_set_by_us():  # as by 'torch-peer run', on this host alone
             needed = limits.strictest_of([needed, present])
         self._round.post(f"levels {self._fabric or self._host}", [needed.level, present.level])
 
-        vetoes = [_in_words(pair, found) for pair, found in findings.items() if found.rule.vetoes]
-        untested = [found for found in findings.values() if found.is_untested]
+        vetoes = [_in_words(pair, found) for pair, found in outcomes.items() if found.rule.vetoes]
+        untested = [found for found in outcomes.values() if found.is_untested]
         self._round.post(f"found {self._host}", [vetoes[:1], untested[:1]])
         return needed._replace(level=None)
 
-    def _judge(self, backend: NativeBackend) -> dict[KeyPair, Finding]:
+    def _judge(self, backend: NativeBackend) -> dict[KeyPair, Outcome]:
         """Each pair is tested by the first rank that can see it, masks aside."""
         near = {r: other for r, other in self._near.items() if other.vendor == backend.vendor.name}
         keys = _gpus_of_job(list(near.values()))
@@ -146,23 +149,23 @@ class _Call:
         if len(keys) < 2 or any(set(other.visible) >= set(keys) for other in earlier):
             return {}
         reported = [entry for other in near.values() for entry in other.faults]
-        evidence_for(backend).merge(((a, b), Finding.from_json(f)) for a, b, f in reported)
-        request = rules.Request.within(self._deadline)
+        evidence_for(backend).merge(((a, b), Outcome.from_json(f)) for a, b, f in reported)
+        request = Request.within(self._deadline)
         visible = gpus.indices_by_key(backend)
         if visible.keys() >= set(keys) and not earlier:
             return gpus.judge_visible(backend, [visible[key] for key in keys], request)
         addresses, claimed = gpus.claims_past_mask(backend, keys, self._deadline)
         if any(other.gpu in addresses for other in earlier):
             return {}
-        return gpus.judge_claimed(backend, claimed, addresses, request)
+        return gpus.judge_past_mask(backend, claimed, addresses, request)
 
-    def _faults_across_fabric(self) -> dict[KeyPair, Finding]:
+    def _faults_across_fabric(self) -> dict[KeyPair, Outcome]:
         """Those that a group's test has left standing, from this rank's GPU to another rank's."""
         me = self._near[self._rank]
         if not (me.fabric and me.faults):
             return {}
         names = set(self._round.read(f"on {me.fabric}").values())
-        return {(a, b): Finding.from_json(fields) for a, b, fields in me.faults if b in names}
+        return {(a, b): Outcome.from_json(fields) for a, b, fields in me.faults if b in names}
 
     def _settle(self, for_whole_job: Limits) -> bool:
         """Returns whether it is too late for this rank."""
@@ -176,10 +179,10 @@ class _Call:
         changes = limits.changes_for(self._backend.vendor, for_whole_job._replace(level=level))
 
         faults: list[str] = []
-        untested: list[Finding] = []
+        untested: list[Outcome] = []
         for vetoes, doubts in self._round.read(f"found {self._host}").values():
             faults += vetoes
-            untested += map(Finding.from_json, doubts)
+            untested += map(Outcome.from_json, doubts)
         is_first = self._rank == min(self._near)
         self._agreement = Agreement(changes, next(iter(faults), None), (), is_first, (*untested,))
         return bool(changes) and self._has_started
@@ -195,11 +198,11 @@ def _introduce(backend: NativeBackend, index: int, is_named: bool) -> _Rank:
 
 def _fabric_of(backend: NativeBackend, index: int, deadline: Deadline) -> str | None:
     def read() -> str | None:
-        with backend.wiring({index: backend.identity(index)}) as wiring:
+        with wiring_of(backend.vendor, {index: backend.identity(index)}) as wiring:
             fabric = wiring.fabric(index)
         return None if fabric is None else f"{fabric.cluster_uuid}/{fabric.clique_id}"
 
-    if backend.vendor.fabric is None:
+    if backend.vendor.links.fabric is None:
         return None
     try:
         return Background(read).result(deadline.at_most(deadline.left() / 4))
@@ -208,5 +211,5 @@ def _fabric_of(backend: NativeBackend, index: int, deadline: Deadline) -> str | 
         return None
 
 
-def _in_words(pair: KeyPair, veto: Finding) -> str:
-    return f"from GPU {pair[0]} to GPU {pair[1]}, {known.reason_for(veto)}"
+def _in_words(pair: KeyPair, veto: Outcome) -> str:
+    return f"from GPU {pair[0]} to GPU {pair[1]}, {explain.reason_for(veto)}"

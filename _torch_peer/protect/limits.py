@@ -11,10 +11,11 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..arguments import Pair
-from ..model import Topology
-from ..vendor import Vendor
-from ..vendors import FAST_LINKS
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.model.topology import Topology
+from _torch_peer.support import settings
+from _torch_peer.support.arguments import Pair
 
 LEVEL, DISABLE = "NCCL_P2P_LEVEL", "NCCL_P2P_DISABLE"
 SWITCH_REDUCTIONS, WINDOWS = "NCCL_NVLS_ENABLE", "NCCL_WIN_ENABLE"
@@ -22,8 +23,6 @@ SWITCH_REDUCTIONS, WINDOWS = "NCCL_NVLS_ENABLE", "NCCL_WIN_ENABLE"
 ONE = r"\s*\+?(0*1(?![0-9])|0+1[89]|0[xX]0*1(?![0-9a-fA-F]))"
 ZERO = r"\s*0+\s*"
 
-# Tells child processes that the limits in their environment answer a fault.
-_MARK = "_TORCH_PEER_SET_LIMITS"
 #: What a level means when it is given as a number. Higher numbers mean the last.
 _NUMBERED_LEVELS = ("LOC", "PIX", "PXB", "PHB", "SYS")
 
@@ -56,30 +55,30 @@ def against(
     """What keeps the library off the faulty pairs, and on as many good ones as a level can."""
     if not faulty:
         return NO_LIMITS
-    if not vendor.collectives.levels:
+    if not vendor.transfers.collectives.levels:
         return STRICTEST
     lowest_faulty = min(_level_of(vendor, topology, pair) for pair in faulty)
     good_levels = (_level_of(vendor, topology, pair) for pair in good)
     level = max((level for level in good_levels if level < lowest_faulty), default=0)
-    kinds = {topology._rows[a][b].kind for a, b in faulty}
-    switched = {kind for kind, link in vendor.fast_links.items() if link.hub}
+    kinds = {topology.link(a, b).kind for a, b in faulty}
+    switched = {kind for kind, link in vendor.links.fast_links.items() if link.hub}
     may_be_switched = bool(switched) and not kinds.isdisjoint({"unknown", *switched})
     return Limits(level, may_be_switched, no_windows=True)
 
 
 def _level_of(vendor: Vendor, topology: Topology, pair: Pair) -> int:
     """The lowest at which NCCL might use a link."""
-    link = topology._rows[pair[0]][pair[1]]
+    link = topology.link(*pair)
     if link.kind != "pcie":
         return int(link.kind in FAST_LINKS)
     # To NCCL, all that lies within one NUMA node of sysfs is at most PHB.
     is_one_node = len({topology.devices[end].numa_node for end in pair}) == 1
     is_phb = link.pcie_path == "NODE" or (link.pcie_path == "SYS" and is_one_node)
-    return vendor.collectives.levels.index("PHB" if is_phb else link.pcie_path or "PIX")
+    return vendor.transfers.collectives.levels.index("PHB" if is_phb else link.pcie_path or "PIX")
 
 
 def variables(vendor: Vendor, limits: Limits) -> dict[str, str]:
-    library = vendor.collectives
+    library = vendor.transfers.collectives
     if not library.levels:  # it has one switch, for everything
         return {library.peer_switch: "0"} if library.peer_switch and limits != NO_LIMITS else {}
     found = {}
@@ -94,8 +93,8 @@ def variables(vendor: Vendor, limits: Limits) -> dict[str, str]:
     return found
 
 
-def as_text(settings: dict[str, str]) -> str:
-    return " ".join(f"{name}={value}" for name, value in settings.items())
+def as_text(values: dict[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def changes_for(vendor: Vendor, limits: Limits) -> dict[str, str]:
@@ -108,29 +107,29 @@ def changes_for(vendor: Vendor, limits: Limits) -> dict[str, str]:
 
 def put_in_environment(changes: dict[str, str]) -> None:
     if changes:
-        os.environ.update({**changes, _MARK: "1"})
+        os.environ.update({**changes, settings.SET_LIMITS: "1"})
 
 
 def were_set_by_us() -> bool:
     """In this process, or in one that started it."""
-    return _MARK in os.environ
+    return settings.SET_LIMITS in os.environ
 
 
 def in_force(vendor: Vendor) -> Limits:
     """What the library would read if it started now."""
-    library = vendor.collectives
+    library = vendor.transfers.collectives
     if not library.levels:
         is_off = re.fullmatch(ZERO, os.environ.get(library.peer_switch, ""))
         return STRICTEST if is_off else NO_LIMITS
-    settings = {**_configured(library.name), **os.environ}
-    text = settings.get(LEVEL, "")
+    values = {**_configured(library.name), **os.environ}
+    text = values.get(LEVEL, "")
     if number := re.match("[0-9]{1,9}", text):
         text = _NUMBERED_LEVELS[min(int(number[0]), len(_NUMBERED_LEVELS) - 1)]
     level = library.levels.index(text) if text in library.levels else None
     return Limits(
-        0 if re.match(ONE, settings.get(DISABLE, "")) else level,
-        bool(re.fullmatch(ZERO, settings.get(SWITCH_REDUCTIONS, ""))),
-        bool(re.fullmatch(ZERO, settings.get(WINDOWS, ""))),
+        0 if re.match(ONE, values.get(DISABLE, "")) else level,
+        bool(re.fullmatch(ZERO, values.get(SWITCH_REDUCTIONS, ""))),
+        bool(re.fullmatch(ZERO, values.get(WINDOWS, ""))),
     )
 
 
@@ -140,11 +139,11 @@ def _configured(library_name: str) -> dict[str, str]:
     own_file = os.environ.get("NCCL_CONF_FILE", "")
     with suppress(KeyError):  # a user whom the container does not list
         own_file = own_file or f"{pwd.getpwuid(os.getuid()).pw_dir}/.{name}"
-    settings: dict[str, str] = {}
+    values: dict[str, str] = {}
     for path in (own_file, f"/etc/{name}"):
         with suppress(OSError), open(path, errors="replace", newline="\n") as file:
             for line in file:
                 variable, has_value, value = line.removesuffix("\n").partition("=")
                 if has_value:
-                    settings.setdefault(variable, value)
-    return settings
+                    values.setdefault(variable, value)
+    return values

@@ -1,0 +1,1 @@
+"""Picks the best set of GPUs that all reach each other."""

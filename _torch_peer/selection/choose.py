@@ -1,20 +1,18 @@
 """Which GPUs to take."""
 
-import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from .. import ranges
-from ..arguments import Pair
-from ..backend import Backend
-from ..errors import NoSuchSetError, PeerError
-from ..model import Link, Topology
-from ..native import NativeBackend
-from ..vendor import LOST
-from ..vendors import FAST_LINKS
-from ..verify.rules import Cause, Finding
-from .cliques import largest_size
-from .search import Weights, best_clique, graph_of
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import NoSuchSetError, PeerError
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.model.topology import LOST, Link, Topology
+from _torch_peer.selection.cliques import largest_size
+from _torch_peer.selection.search import Weights, best_clique, graph_of
+from _torch_peer.support import ranges
+from _torch_peer.support.arguments import Pair
 
 
 def best_set(machine: Topology, count: int, avoided: Collection[Pair] = ()) -> tuple[int, ...]:
@@ -40,14 +38,13 @@ def groups(machine: Topology, avoided: Collection[Pair] = ()) -> list[tuple[int,
     return found
 
 
-def with_losses(backend: Backend, machine: Topology, findings: Iterable[Finding]) -> Topology:
+def with_losses(backend: Backend, machine: Topology, outcomes: Iterable[Outcome]) -> Topology:
     """The machine, with the GPUs marked that a test has found to be lost."""
-    keys = {finding.gpu for finding in findings if finding.cause is Cause.LOST_GPU}
-    traits = (
-        (*own, LOST) if keys and LOST not in own and backend.key(device.index) in keys else own
-        for device, own in zip(machine.devices, machine._traits, strict=True)
-    )
-    return dataclasses.replace(machine, _traits=tuple(traits))
+    keys = {outcome.gpu for outcome in outcomes if outcome.cause is Cause.LOST_GPU}
+    if not keys:
+        return machine
+    lost = [device.index for device in machine.devices if backend.key(device.index) in keys]
+    return machine.with_trait(LOST, lost)
 
 
 def mask_line(backend: Backend, machine: Topology, indices: Sequence[int]) -> str:
@@ -56,12 +53,11 @@ def mask_line(backend: Backend, machine: Topology, indices: Sequence[int]) -> st
         raise PeerError(f"no variable is known that hides the devices of {backend.source}")
     devices = {device.index: device for device in machine.devices}
     handles = [backend.handles[index] for index in indices]
-    return "=".join(backend.vendor.mask_for(handles, [devices[index] for index in indices]))
+    return "=".join(backend.vendor.masking.mask_for(handles, [devices[index] for index in indices]))
 
 
 def _working(machine: Topology) -> list[int]:
-    both = zip(machine.devices, machine._traits, strict=True)
-    return sorted(device.index for device, traits in both if LOST not in traits)
+    return sorted(device.index for device in machine.devices if not machine.is_lost(device.index))
 
 
 def _best_among(
@@ -77,7 +73,7 @@ def _best_among(
 
 
 def _weights(machine: Topology, among: Sequence[int], avoided: Collection[Pair]) -> Weights:
-    usable = {p: k for p, k in machine._peer_links().items() if k.access and p not in avoided}
+    usable = {p: k for p, k in machine.links().items() if k.access and p not in avoided}
     speeds = _speeds(usable)
     weights: list[list[int | None]] = [[None] * len(among) for _ in among]
     for (row, a), (column, b) in itertools.permutations(enumerate(among), 2):

@@ -5,8 +5,8 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from .. import log
-from .cliques import clique_of, colouring, members
+from _torch_peer.selection.cliques import clique_of, colouring, members
+from _torch_peer.support import log
 
 #: None where there is no edge.
 Weights = Sequence[Sequence[int | None]]

@@ -1,0 +1,1 @@
+"""The simulator's Python side: it starts programs on stand-ins for the vendors' libraries."""

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..machine_file import Machine
-from ..model import Device, Link, islands
-from ..vendors import kfd
-from . import rates
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.drivers.vendors.amd import kfd
+from _torch_peer.model.topology import Device, Link, islands
+from _torch_peer.sim import rates
 
 _CPU = {
     "cpu_cores_count": 1,
@@ -48,18 +48,16 @@ def write(root: Path, machine: Machine) -> None:
     _put(root / "system_properties", {"platform_oem": 0, "platform_id": 0, "platform_rev": 0})
     indices = range(len(topology.devices))
     _node(root, 0, _CPU, [_edge(0, index + 1, kfd.PCIE, 20) for index in indices], [])
-    hives = islands(indices, lambda a, b: topology._rows[a][b].kind in ("xgmi", "same_card"))
+    hives = islands(indices, lambda a, b: topology.link(a, b).kind in ("xgmi", "same_card"))
     hive_of = {member: hive[0] + 1 for hive in hives if len(hive) > 1 for member in hive}
     for device in topology.devices:
         number = device.index + 1
-        if (
-            "hidden" in topology._traits[device.index]
-        ):  # as under a cgroup, its files cannot be read
+        if "hidden" in topology.traits(device.index):  # as under a cgroup, its files cannot be read
             (root / f"nodes/{number}").mkdir()
             continue
         edges = [
             _link(number, peer + 1, link, speeds[device.index, peer].bandwidth)
-            for peer, link in enumerate(topology._rows[device.index])
+            for peer, link in topology.links_from(device.index).items()
             if peer != device.index
         ]
         in_hive = [edge for edge in edges if edge and edge["type"] == kfd.XGMI]
@@ -81,7 +79,7 @@ def _identity(device: Device) -> dict[str, int]:
 
 
 def _link(node: int, peer: int, link: Link, gigabytes: float) -> dict[str, int] | None:
-    if link.kind == "pcie" and not link.access and link._refusal != "no_dma":
+    if link.kind == "pcie" and not link.access and link.refusal != "no_dma":
         return None
     kind, weight = {
         "same_card": (kfd.XGMI, 13),

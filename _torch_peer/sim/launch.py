@@ -8,9 +8,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..errors import PeerError
-from ..machine_file import Machine
-from .stand_ins import link_libraries, write_machine
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.errors import PeerError
+from _torch_peer.sim.stand_ins import link_libraries, write_machine
 
 _CACHE_VARIABLE = "TORCH_PEER_CACHE_DIR"
 

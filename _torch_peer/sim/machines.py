@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from .. import machine_file
-from ..errors import MachineFileError
-from ..fields import suggestion
-from ..machine_file import Machine
-from . import stand_ins
+from _torch_peer.describe import machine_file
+from _torch_peer.describe.fields import suggestion
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.errors import MachineFileError
+from _torch_peer.sim import stand_ins
 
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -70,7 +70,7 @@ def _parse_file_or_table(data: bytes) -> Machine:
     except MachineFileError as error:
         if len(data) > machine_file.MAX_BYTES:
             raise
-        from . import pasted
+        from _torch_peer.sim import pasted
 
         reading = pasted.read(data)
         if reading is None and b"{" not in data[:40]:

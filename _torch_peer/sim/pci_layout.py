@@ -3,9 +3,9 @@
 import itertools
 from typing import NamedTuple
 
-from ..model import PCIE_PATHS, Device, Pcie, Topology, islands
-from ..pci import nominal_rate
-from ..vendor import Vendor
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.pci import nominal_rate
+from _torch_peer.model.topology import PCIE_PATHS, Device, Pcie, Topology, islands
 
 _LINKS = [Pcie(g, w, g, w) for w in (16, 8, 4, 2, 1, 12, 32) for g in range(1, 7)]
 
@@ -28,13 +28,13 @@ class Layout:
         self.cards: dict[str, Device] = {}
         for device in topology.devices:
             if device.pci_address:
-                self.cards.setdefault(vendor.card_address(device.pci_address), device)
+                self.cards.setdefault(vendor.naming.card_address(device.pci_address), device)
         #: The link above a switch's upstream port, where the file implies one.
         self.uplinks: dict[str, Pcie] = {}
         nodes, host_bridges, outer, inner = map(self._groups, ("NODE", "PHB", "PXB", "PIX"))
         # Where sysfs is the only source of paths, it can tell SYS from NODE only by the nodes.
-        needs_nodes = not vendor.reports_pcie_paths and any(
-            link.pcie_path == "SYS" for row in topology._rows for link in row
+        needs_nodes = not vendor.links.reports_pcie_paths and any(
+            link.pcie_path == "SYS" for link in topology.links().values()
         )
         self.slots: dict[int, Slot] = {}
         for device in self.cards.values():
@@ -73,11 +73,11 @@ class Layout:
     def _groups(self, farthest: str) -> dict[int, tuple[int, ...]]:
         near = PCIE_PATHS[: PCIE_PATHS.index(farthest) + 1]
         cards = [device.index for device in self.cards.values()]
-        groups = islands(cards, lambda a, b: self._topology._rows[a][b].pcie_path in near)
+        groups = islands(cards, lambda a, b: self._topology.link(a, b).pcie_path in near)
         return {member: tuple(group) for group in groups for member in group}
 
     def _set_uplink(self, port: str, members: tuple[int, ...]) -> None:
-        rows = (enumerate(self._topology._rows[member]) for member in members)
+        rows = (self._topology.links_from(member).items() for member in members)
         leaving = [link for row in rows for peer, link in row if peer not in members]
         rates = [link.bandwidth or 0 for link in leaving if link.kind == "pcie" and link.access]
         if rates and all(rates):

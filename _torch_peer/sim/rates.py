@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ..arguments import Pair
-from ..machine_file import Machine
-from ..model import Link
-from ..pci import nominal_rate
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.drivers.pci import nominal_rate
+from _torch_peer.model.topology import Link
+from _torch_peer.support.arguments import Pair
 
 #: The nominal GB/s of one link.
 _PER_LINK = {"nvlink": 25.0, "nvswitch": 25.0, "xgmi": 50.0, "xelink": 26.0}
@@ -24,7 +24,7 @@ class Speeds(NamedTuple):
 
 
 def speeds(machine: Machine) -> dict[Pair, Speeds]:
-    links = machine.topology._peer_links()
+    links = machine.topology.links()
     given = {k.kind: k.bandwidth / k.count for k in links.values() if k.bandwidth and k.count}
     slots = [nominal_rate(device.pcie) for device in machine.topology.devices]
 

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from .. import host, machine_file, plugins
-from ..machine_file import Machine
-from ..model import Device, Link
+from _torch_peer.describe import machine_file
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.drivers import plugins
+from _torch_peer.model.topology import Device, Link
+from _torch_peer.support import settings
 
 _FILE = "registered.json"
 
@@ -22,13 +24,13 @@ def install(folder: Path, machine: Machine) -> Path:
 
 class Replay:
     def __init__(self) -> None:
-        data = Path(host.simulation() or "", _FILE).read_bytes()
+        data = Path(settings.simulation() or "", _FILE).read_bytes()
         self._machine = machine_file.parse(data).topology
         if any(link.atomics is not None for link in self._links_with_access()):
             self.supports_peer_atomics = lambda a, b: bool(self._machine.link(a, b).atomics)
 
     def _links_with_access(self) -> list[Link]:
-        return [link for link in self._machine._peer_links().values() if link.access]
+        return [link for link in self._machine.links().values() if link.access]
 
     def device_count(self) -> int:
         return len(self._machine.devices)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from .. import built
-from ..host import SIMULATION_VARIABLE
-from ..machine_file import Machine
-from ..model import Device
-from . import rates, registered, sysfs_tree
+from _torch_peer import built
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.model.topology import Device
+from _torch_peer.sim import rates, registered, sysfs_tree
+from _torch_peer.support import settings
 
 # All are always present, so that no real GPU shows through.
 _DRIVERS = {
@@ -70,7 +70,7 @@ def _ahead_of(base: Mapping[str, str], name: str, value: object) -> str:
 
 def write_machine(folder: Path, machine: Machine) -> dict[str, str]:
     """Writes what csrc/sim/machine.cpp reads, and returns the variables that point to it."""
-    variables = {SIMULATION_VARIABLE: str(folder.resolve())}
+    variables = {settings.SIMULATION: str(folder.resolve())}
     if machine.vendor is None:
         packages = registered.install(folder, machine)
         variables["PYTHONPATH"] = _ahead_of(os.environ, "PYTHONPATH", packages)
@@ -92,16 +92,16 @@ def _words(machine: Machine) -> list[object]:
         cluster = (
             bytes.fromhex(device.fabric.cluster_uuid.replace("-", "")) if device.fabric else b""
         )
-        traits = topology._traits[device.index] + ("mig",) * (device.uuid or "").startswith("MIG-")
-        words += [vendor.uuid_bytes(device.uuid), device.name or "", _pci_number(device)]
+        traits = topology.traits(device.index) + ("mig",) * (device.uuid or "").startswith("MIG-")
+        words += [vendor.naming.uuid_bytes(device.uuid), device.name or "", _pci_number(device)]
         words += [bool(device.fabric), cluster, device.fabric.clique_id if device.fabric else 0]
         words += [machine.free_mib.get(device.index, 16 << 10) << 20, ",".join(traits)]
     speeds = rates.speeds(machine)
     for device in devices:
-        for peer, link in enumerate(topology._rows[device.index]):
+        for peer, link in topology.links_from(device.index).items():
             words += [link.access, bool(link.atomics), link.count or 0]
             words += [round(speed * 1e6) for speed in speeds.get((device.index, peer), (0,) * 5)]
-            words += [link.kind, link.pcie_path or "", link._refusal or ""]
+            words += [link.kind, link.pcie_path or "", link.refusal or ""]
             words += [machine.faults.get((device.index, peer), "")]
     for call in calls:
         words += [call["function"], call.get("error", 0), call.get("device", -1)]

@@ -7,12 +7,13 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from .. import ranges, sysfs
-from ..machine_file import Machine
-from ..model import Device, Pcie
-from ..vendor import Vendor
-from . import kfd_tree
-from .pci_layout import Layout, Slot
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.drivers import sysfs
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.model.topology import Device, Pcie
+from _torch_peer.sim import kfd_tree
+from _torch_peer.sim.pci_layout import Layout, Slot
+from _torch_peer.support import ranges
 
 _BAR1_BYTES = 256 << 20
 _GPU_CLASS, _NIC_CLASS, _BRIDGE_CLASS = "0x030200", "0x020700", "0x060400"
@@ -35,10 +36,10 @@ def write(root: Path, machine: Machine) -> None:
         kfd_tree.write(root / "class/kfd/kfd/topology", machine)
         for device in topology.devices:
             _put(root.parent / f"dev/dri/renderD{128 + device.index}", "")
-    for module in vendor.kernel_modules:
+    for module in vendor.naming.kernel_modules:
         (root / "bus/pci/drivers" / module).mkdir(parents=True)
     version = machine.simulation.get("driver_version", 13000)
-    _put(root / "module" / vendor.kernel_modules[0] / "version", f"simulated-{version}")
+    _put(root / "module" / vendor.naming.kernel_modules[0] / "version", f"simulated-{version}")
     layout = Layout(vendor, topology)
     folders = {a: _add_card(root, machine, vendor, layout, a) for a in layout.cards}
     for port, link in layout.uplinks.items():
@@ -46,7 +47,11 @@ def write(root: Path, machine: Machine) -> None:
     for device in topology.devices:
         if device.pci_address:
             _add_state(
-                root, machine, vendor, device, folders[vendor.card_address(device.pci_address)]
+                root,
+                machine,
+                vendor,
+                device,
+                folders[vendor.naming.card_address(device.pci_address)],
             )
     for name, slot in layout.nics().items():
         (root / "class/infiniband" / name).mkdir()
@@ -58,14 +63,14 @@ def write(root: Path, machine: Machine) -> None:
 def _add_card(root: Path, machine: Machine, vendor: Vendor, layout: Layout, address: str) -> Path:
     device = layout.cards[address]
     slot = layout.slots[device.index]
-    own_bridges = [layout.new_address() for _ in range(2)] if vendor.own_bridge_makers else []
+    own_bridges = [layout.new_address() for _ in range(2)] if vendor.links.own_bridge_makers else []
     folder = _plug(root, slot, [*own_bridges, address], _GPU_CLASS)
-    _link(root / "bus/pci/drivers" / vendor.kernel_modules[0] / address, folder)
+    _link(root / "bus/pci/drivers" / vendor.naming.kernel_modules[0] / address, folder)
     if device.cpus:
         _put(folder / "local_cpulist", ranges.as_text(device.cpus))
     outermost = folder.parents[1] if own_bridges else folder
     if own_bridges:
-        _put(outermost / "vendor", f"{vendor.own_bridge_makers[0]:#06x}")
+        _put(outermost / "vendor", f"{vendor.links.own_bridge_makers[0]:#06x}")
         _put_link(folder, Pcie(1, 1, 1, 1))  # as Intel's cards show, whatever their slot gives
     if device.pcie:
         # The card itself could use sixteen lanes. Its slot sets the limit.
@@ -80,7 +85,7 @@ def _add_card(root: Path, machine: Machine, vendor: Vendor, layout: Layout, addr
 
 def _add_state(root: Path, machine: Machine, vendor: Vendor, device: Device, card: Path) -> None:
     """What one of a card's devices adds to its folder."""
-    traits = machine.topology._traits[device.index]
+    traits = machine.topology.traits(device.index)
     if "acs" in traits:
         for bridge in card.parents[: len(card.relative_to(root / "devices").parts) - 2]:
             (bridge / "config").write_bytes(_config_with_acs())
@@ -90,7 +95,7 @@ def _add_state(root: Path, machine: Machine, vendor: Vendor, device: Device, car
         _put(card / "iommu_group/type", "DMA-FQ")
     # csrc/sim/link_faults.cpp raises the number that ends each of these files.
     link_counter, label = root / f"counters/of-link{device.index}", ""
-    if any(link.kind == "xelink" for link in machine.topology._rows[device.index]):
+    if any(link.kind == "xelink" for link in machine.topology.links_from(device.index).values()):
         link_counter = card / f"i915.iaf.{device.index}/sd.0/port.1/link_degrades"
     elif vendor.name == "amd":
         link_counter, label = card / "ras/xgmi_wafl_err_count", "ue: 0\nce: "

@@ -1,5 +1,5 @@
 // The part of HIP and hiprtc that we use, under AMD's names.
-// test/test_declarations.py checks each of HIP's declarations against hip_runtime_api.h.
+// test/oracles/test_declarations.py checks each of HIP's declarations against hip_runtime_api.h.
 #pragma once
 
 #include <cstddef>

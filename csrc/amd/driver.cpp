@@ -34,7 +34,7 @@ std::string find_hip() {
     if (function && dladdr(function, &found) && found.dli_fname) return found.dli_fname;
     throw Error(Kind::kAbsent, "torch's libc10_hip.so does not lead to HIP");
   }
-  // _torch_peer/vendors/amd.py sets it for helpers.
+  // _torch_peer/drivers/vendors/amd/transfers.py sets it for helpers.
   if (const char* callers = std::getenv("_TORCH_PEER_HIP")) {
     // HIP opens comgr by a versioned name, which in a wheel only a copy that is already loaded has.
     const std::string path = callers;

@@ -1,5 +1,5 @@
 // The part of Level Zero that we use, under Intel's names.
-// test/test_declarations.py checks each declaration against ze_api.h.
+// test/oracles/test_declarations.py checks each declaration against ze_api.h.
 #pragma once
 
 #include <cstddef>

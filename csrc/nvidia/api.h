@@ -1,5 +1,5 @@
 // The part of the CUDA driver API that we use, under NVIDIA's names.
-// test/test_declarations.py checks each declaration against cuda.h.
+// test/oracles/test_declarations.py checks each declaration against cuda.h.
 #pragma once
 
 #include <cstddef>

@@ -1,5 +1,5 @@
 // HIP: start-up, the three masks, device queries and peer access.
-// test/test_amd_oracles.py holds its answers and error codes against the real runtime's.
+// test/oracles/test_amd_oracles.py holds its answers and error codes against the real runtime's.
 #include <unistd.h>
 
 #include <algorithm>

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from _torch_peer.backend import Backend, no_devices
-from _torch_peer.errors import InvalidDeviceError, PeerError
-from _torch_peer.fork import unforkable
-from _torch_peer.vendor import Identity
-
-from .registry import calling_torch
+from _torch_peer.drivers.backend import Backend, no_devices
+from _torch_peer.drivers.interface.naming import Identity
+from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError
+from _torch_peer.support.fork import unforkable
+from torch_peer._backends.registry import calling_torch
 
 REQUIRED_METHODS = ("device_count", "can_device_access_peer")
 
@@ -40,7 +39,7 @@ class Adapter(Backend):
         self.device_type = device_type
         self.source = source
         self._target = target
-        self._no_devices = f"{source} counts none"
+        self._why_not_native: str | None = None
 
     def _call(self, method: str, *arguments: int) -> Any:
         # Positionally: each vendor names the parameters differently.
@@ -65,7 +64,10 @@ class Adapter(Backend):
         with vendor_errors(f"device_count of {self.source}"):
             count = operator.index(self._call("device_count"))
         if count <= 0:
-            raise no_devices(self.device_type, self._no_devices)
+            counts_none = f"{self.source} counts none"
+            if self._why_not_native:
+                raise NoDevicesError(f"{self._why_not_native}, and {counts_none}")
+            raise no_devices(self.device_type, counts_none)
         return count
 
     def can_access(self, device: int, peer: int) -> bool:
@@ -101,7 +103,7 @@ class Adapter(Backend):
 
 
 class TorchFallback(Adapter):
-    def __init__(self, device_type: str, why_not_native: object = None) -> None:
+    def __init__(self, device_type: str, why_not_native: str | None = None) -> None:
         module = getattr(torch, device_type, None)
         if not all(hasattr(module, method) for method in REQUIRED_METHODS):
             raise InvalidDeviceError(
@@ -111,8 +113,7 @@ class TorchFallback(Adapter):
             )
         super().__init__(device_type, module, f"torch.{device_type}")
         self.has_guarded_current_device = device_type == "cuda"
-        if why_not_native:
-            self._no_devices = f"{why_not_native}, and {self._no_devices}"
+        self._why_not_native = why_not_native
 
     def _call(self, method: str, *arguments: int) -> Any:
         with unforkable(self.source):

@@ -6,21 +6,25 @@ from typing import Any
 
 import torch
 
-from _torch_peer import log, plugins, vendors
-from _torch_peer.backend import Backend, no_devices
-from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError
-from _torch_peer.fork import unforkable
-from _torch_peer.native import NativeBackend, missing_library
-from _torch_peer.vendor import Vendor
-
-from .._torch_private import is_built_for
-from .adapter import REQUIRED_METHODS, Adapter, TorchFallback, vendor_errors
-from .cuda import CudaBackend
-from .registry import opened, registered
-from .xpu import UnmatchedError, XpuBackend
+from _torch_peer.drivers import plugins, vendors
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.choice import candidates, first_with_devices
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError, UnservedError
+from _torch_peer.support import log, settings
+from _torch_peer.support.fork import unforkable
+from torch_peer._backends.adapter import REQUIRED_METHODS, Adapter, TorchFallback, vendor_errors
+from torch_peer._backends.cuda import CudaBackend
+from torch_peer._backends.registry import opened, registered
+from torch_peer._backends.xpu import XpuBackend
+from torch_peer._torch_private import is_built_for
 
 # The device types whose state in torch a native back end must follow.
-_JOINED_TO_TORCH: dict[str, Callable[[Vendor], Backend]] = {"cuda": CudaBackend, "xpu": XpuBackend}
+_JOINED_TO_TORCH: dict[str, Callable[[Vendor], NativeBackend]] = {
+    "cuda": CudaBackend,
+    "xpu": XpuBackend,
+}
 
 
 def adapt(device_type: str, backend: Any) -> Backend:
@@ -38,53 +42,32 @@ def _refuse_host(device_type: str) -> None:
         )
 
 
-def _torch_is_forced() -> bool:
-    choice = os.environ.get("TORCH_PEER_BACKEND", "")
-    if choice not in ("", "torch"):
-        raise PeerError(f"TORCH_PEER_BACKEND must be 'torch' or unset, not {choice!r}")
-    return choice == "torch"
-
-
 def backend_for(device_type: str) -> Backend:
-    if device_type in registered and not _torch_is_forced():
+    if device_type in registered and not settings.torch_is_forced():
         return registered[device_type]
     return opened.get(device_type) or opened.setdefault(device_type, _open(device_type))
 
 
 def _own_vendors(device_type: str) -> list[Vendor]:
     """Those of the extension's vendors that have the first turn."""
-    if _torch_is_forced() or device_type in (*registered, *plugins.announced()):
-        return []
-    return [vendor for vendor in vendors.of_type(device_type) if vendor.serves(vars(torch.version))]
+    return [] if device_type in registered else candidates(device_type, vars(torch.version))
 
 
-def _open_native(device_type: str, candidates: list[Vendor]) -> Backend:
-    """The first vendor that has devices. Torch answers if none of them has a library here."""
-    without_devices: list[NoDevicesError] = []
-    why_not: list[PeerError] = []
-    for vendor in candidates:
-        try:
-            if problem := missing_library(vendor):
-                why_not.append(problem)
-            else:
-                return _JOINED_TO_TORCH.get(device_type, NativeBackend)(vendor)
-        except NoDevicesError as error:
-            without_devices.append(error)
-        except UnmatchedError as error:
-            why_not.append(error)
-    if without_devices:
-        raise NoDevicesError("; ".join(map(str, without_devices)))
-    log.debug("Leaving %s to torch: %s", device_type, why_not[0])
-    if not hasattr(torch, device_type):
-        raise no_devices(device_type, why_not[0])
-    return TorchFallback(device_type, why_not[0])
+def _open_native(device_type: str, own_vendors: list[Vendor]) -> Backend:
+    try:
+        return first_with_devices(own_vendors, _JOINED_TO_TORCH.get(device_type, NativeBackend))
+    except UnservedError as error:
+        log.debug("Leaving %s to torch: %s", device_type, error)
+        if not hasattr(torch, device_type):
+            raise
+        return TorchFallback(device_type, str(error))
 
 
 def _open(device_type: str) -> Backend:
     _refuse_host(device_type)
-    if candidates := _own_vendors(device_type):
-        return _open_native(device_type, candidates)
-    entry = None if _torch_is_forced() else plugins.announced().get(device_type)
+    if own_vendors := _own_vendors(device_type):
+        return _open_native(device_type, own_vendors)
+    entry = None if settings.torch_is_forced() else plugins.announced().get(device_type)
     if entry is None:
         return TorchFallback(device_type)
     with unforkable("an import"), vendor_errors(f"loading the back end {entry.value}"):

@@ -6,14 +6,13 @@ from contextlib import ExitStack, suppress
 import torch
 
 from _torch_peer import _C
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError, ErrorKind, PeerError
-from _torch_peer.fork import unforkable
-from _torch_peer.native import NativeBackend
-from _torch_peer.vendor import Vendor
-
-from .._torch_private import has_expandable_segments
-from .adapter import grant_by_copy, vendor_errors
-from .torch_start import start_through_torch
+from _torch_peer.support.fork import unforkable
+from torch_peer._backends.adapter import grant_by_copy, vendor_errors
+from torch_peer._backends.torch_start import start_through_torch
+from torch_peer._torch_private import has_expandable_segments
 
 
 class CudaBackend(NativeBackend):
@@ -63,7 +62,9 @@ class CudaBackend(NativeBackend):
             if pair in self._enabled:
                 _C.disable_peer(vendor, device, peer)
                 self._enabled.pop(pair).close()
-            elif not self.vendor.enabling_leaves_traces and _is_enabled(vendor, device, peer):
+            elif not self.vendor.transfers.enabling_leaves_traces and _is_enabled(
+                vendor, device, peer
+            ):
                 raise PeerError(f"{refusal}: torch or another library enabled it, and relies on it")
 
     def _allocator_with_grants(self) -> str | None:

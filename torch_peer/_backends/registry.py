@@ -3,12 +3,13 @@
 import threading
 from typing import TYPE_CHECKING
 
-from _torch_peer import _C, notices
+from _torch_peer import _C
 from _torch_peer.errors import InvalidDeviceError
-from _torch_peer.fork import unforkable
+from _torch_peer.evidence import notices
+from _torch_peer.support.fork import unforkable
 
 if TYPE_CHECKING:
-    from _torch_peer.backend import Backend
+    from _torch_peer.drivers.backend import Backend
 
 registered: dict[str, "Backend"] = {}
 opened: dict[str, "Backend"] = {}
@@ -39,7 +40,7 @@ def register_backend(device_type: str, backend: object) -> None:
         registered.pop(device_type, None)
     else:
         with unforkable("an import"):
-            from .choice import adapt
+            from torch_peer._backends.choice import adapt
         registered[device_type] = adapt(device_type, backend)
     _registrations += 1
     _forget([device_type])
@@ -57,12 +58,12 @@ notices.listeners.append(lambda: _forget(list(opened)))
 
 def backend_for(device_type: str) -> "Backend":
     with unforkable("an import"):
-        from . import choice
+        from torch_peer._backends import choice
     return choice.backend_for(device_type)
 
 
 def default_type() -> str:
     """The type of a bare index."""
     with unforkable("an import"):
-        from . import choice
+        from torch_peer._backends import choice
     return choice.default_type()

@@ -5,12 +5,11 @@ from contextlib import suppress
 import torch
 
 from _torch_peer import _C
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.native import all_handles
 from _torch_peer.errors import DriverError, PeerError
-from _torch_peer.fork import unforkable
-from _torch_peer.native import all_handles
-from _torch_peer.vendor import Vendor
-
-from .._torch_private import is_in_bad_fork
+from _torch_peer.support.fork import unforkable
+from torch_peer._torch_private import is_in_bad_fork
 
 
 def start_through_torch(vendor: Vendor) -> None:

@@ -2,17 +2,12 @@
 
 import torch
 
-from _torch_peer.errors import PeerError
-from _torch_peer.native import NativeBackend, all_handles
-from _torch_peer.vendor import Vendor
-
-from .._torch_private import is_built_for
-from .adapter import vendor_errors
-from .torch_start import start_through_torch
-
-
-class UnmatchedError(PeerError):
-    """Torch lists devices that the extension cannot tell among its own."""
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.native import NativeBackend, all_handles
+from _torch_peer.errors import UnservedError
+from torch_peer._backends.adapter import vendor_errors
+from torch_peer._backends.torch_start import start_through_torch
+from torch_peer._torch_private import is_built_for
 
 
 class XpuBackend(NativeBackend):
@@ -37,11 +32,11 @@ class XpuBackend(NativeBackend):
 def _torch_handles(vendor: Vendor) -> list[int]:
     """SYCL may filter and reorder the driver's devices, so the two are joined by UUID."""
     start_through_torch(vendor)
-    ours = {vendor.uuid(handle): handle for handle in all_handles(vendor)}
+    ours = {vendor.naming.uuid(handle): handle for handle in all_handles(vendor)}
     with vendor_errors("listing torch's xpu devices"):
         count = torch.xpu.device_count()
         raw = [bytes(torch.xpu.get_device_properties(index).uuid.bytes) for index in range(count)]
-    theirs = [vendor.uuid_text(uuid) for uuid in raw if any(uuid)]
+    theirs = [vendor.naming.uuid_text(uuid) for uuid in raw if any(uuid)]
     if not theirs or len(set(theirs)) < count or not ours.keys() >= set(theirs):
-        raise UnmatchedError("torch's xpu devices have no match in the driver's list")
+        raise UnservedError("torch's xpu devices have no match in the driver's list")
     return [ours[uuid] for uuid in theirs]

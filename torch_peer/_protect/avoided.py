@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterable
 
-from _torch_peer import known, log
 from _torch_peer.errors import PeerError
-
-from .._access import standing_faults
-from .._backends import registry
-from .._verify import has_nothing_to_test, judge_for_job, request_by_variable
+from _torch_peer.evidence import explain
+from _torch_peer.support import log
+from torch_peer._access import standing_faults
+from torch_peer._backends import registry
+from torch_peer._verify import has_nothing_to_test, judge_for_job, request_by_variable
 
 #: Whether an untested pair is tested before it is used.
 is_verifying = False
@@ -37,18 +37,18 @@ def _decide(device_type: str, indices: list[int]) -> bool:
     request = request_by_variable() if is_verifying else None
     try:
         backend = registry.backend_for(device_type)
-        findings = standing_faults(backend, indices)
+        outcomes = standing_faults(backend, indices)
         if request:
-            from _torch_peer.verify import rules
-
-            findings |= judge_for_job(backend, list(itertools.permutations(indices, 2)), request)
+            outcomes |= judge_for_job(backend, list(itertools.permutations(indices, 2)), request)
     except PeerError as error:  # the way through the host is always right
         log.warn_once("copies", f"copies go through the host, as the driver failed: {error}")
         return True
-    known.warn_of(device_type, findings)
-    is_vetoed = any(finding.rule.vetoes for finding in findings.values())
+    explain.warn_of_vetoes(device_type, outcomes)
+    is_vetoed = any(outcome.rule.vetoes for outcome in outcomes.values())
     if request and not is_vetoed:
-        rules.warn_untested(findings.values(), rules.BY_VARIABLE, "copies go directly over a pair")
+        explain.warn_untested(
+            outcomes.values(), explain.BY_VARIABLE, "copies go directly over a pair"
+        )
     return is_vetoed
 
 

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from _torch_peer import known, log
-from _torch_peer.backend import Backend
-from _torch_peer.deadline import Deadline
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import NoDevicesError, PeerError
-from _torch_peer.fork import unforkable
-from _torch_peer.native import NativeBackend
-
-from .. import _torch_private
-from .._backends import registry
-from .._device import resolve_within
-from .._verify import judge_for_job, request_by_variable
-from . import avoided
+from _torch_peer.evidence import explain, known
+from _torch_peer.support import log
+from _torch_peer.support.deadline import Deadline
+from _torch_peer.support.fork import unforkable
+from torch_peer import _torch_private
+from torch_peer._backends import registry
+from torch_peer._device import resolve_within
+from torch_peer._protect import avoided
+from torch_peer._verify import judge_for_job, request_by_variable
 
 Function = Callable[..., Any]
 
@@ -141,14 +141,14 @@ def _limit_own_library(indices: Sequence[int], device_type: str = "cuda") -> Non
     if not isinstance(backend, NativeBackend):
         return
     if avoided.is_verifying:
-        findings = judge_for_job(backend, list(itertools.permutations(indices, 2)), request)
+        outcomes = judge_for_job(backend, list(itertools.permutations(indices, 2)), request)
     else:
-        findings = known.faults(backend, indices)
-    by_key = {(backend.key(a) or "", backend.key(b) or ""): f for (a, b), f in findings.items()}
+        outcomes = known.faults(backend, indices)
+    by_key = {(backend.key(a) or "", backend.key(b) or ""): f for (a, b), f in outcomes.items()}
     needed = gpus.limits_for(backend, by_key, request.deadline)
     if changes := limits.changes_for(backend.vendor, needed):
-        (a, b), veto = next(item for item in findings.items() if item[1].rule.vetoes)
-        fault = f"from {device_type}:{a} to {device_type}:{b}, {known.reason_for(veto)}"
+        (a, b), veto = next(item for item in outcomes.items() if item[1].rule.vetoes)
+        fault = f"from {device_type}:{a} to {device_type}:{b}, {explain.reason_for(veto)}"
         if _has_started:
             raise PeerError(_TOO_LATE.format(fault=fault, who="this process"))
         _set(changes, fault)
@@ -204,7 +204,6 @@ def _agree(group: _torch_private.NewGroup, device_type: str) -> None:
     with unforkable("an import"):
         from _torch_peer.group.exchange import name_ranks
         from _torch_peer.protect import job
-        from _torch_peer.verify import rules
 
     def own_device(deadline: Deadline) -> tuple[Backend, int, bool]:
         if not torch.get_device_module(device_type).is_available():
@@ -228,7 +227,7 @@ def _agree(group: _torch_private.NewGroup, device_type: str) -> None:
         raise PeerError(_TOO_LATE.format(fault=fault, who=name_ranks(list(agreed.late_ranks))))
     job_has_veto = agreed.fault is not None
     _set(agreed.changes, agreed.fault if agreed.is_first_of_host else None)
-    rules.warn_untested(agreed.untested, rules.BY_VARIABLE, "NCCL may use a pair")
+    explain.warn_untested(agreed.untested, explain.BY_VARIABLE, "NCCL may use a pair")
 
 
 def _warn_of_known_faults(device_type: str) -> None:

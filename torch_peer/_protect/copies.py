@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private
-from . import avoided, staging
+from torch_peer import _torch_private
+from torch_peer._protect import avoided, staging
 
 _ON_HOST = -1
 

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from _torch_peer import notices
-
-from .. import _torch_private
-from . import avoided, collectives
-from .copies import CopyGuard
+from _torch_peer.evidence import notices
+from torch_peer import _torch_private
+from torch_peer._protect import avoided, collectives
+from torch_peer._protect.copies import CopyGuard
 
 _guards = [CopyGuard(name) for name in ("cuda", "xpu") if _torch_private.is_built_for(name)]
 #: Each is an owner, a name, and the function that it had.

@@ -1,5 +1,5 @@
 """Other projects' peer-access helpers, under their own names and signatures."""
 
-from . import sglang, vllm
+from torch_peer.compat import sglang, vllm
 
 __all__ = ["sglang", "vllm"]

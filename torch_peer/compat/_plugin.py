@@ -13,14 +13,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from _torch_peer import log
 from _torch_peer.errors import PeerError
-from _torch_peer.verify import rules
-
-from .. import _patch
-from .._device import DeviceLike
-from ..distributed import GroupTopology, _agree
-from . import _shared
+from _torch_peer.evidence import explain
+from _torch_peer.evidence.request import Request
+from _torch_peer.support import log
+from torch_peer import _patch
+from torch_peer._device import DeviceLike
+from torch_peer.compat import _shared
+from torch_peer.distributed import GroupTopology, _agree
 
 Function = Callable[..., Any]
 
@@ -111,9 +111,9 @@ def agree(group: Any, device: DeviceLike, verify: bool) -> GroupTopology | None:
     """None on every rank if it fails: the framework would have started without us."""
     known = _agreed.setdefault(group or dist.group.WORLD, {})
     if verify not in known:
-        deadline = rules.Request.by_variable().deadline
+        deadline = Request.by_variable().deadline
         try:
-            known[verify] = _agree(group, device, verify, deadline, rules.BY_VARIABLE)
+            known[verify] = _agree(group, device, verify, deadline, explain.BY_VARIABLE)
         except PeerError as error:
             known[verify] = None
             log.warn(f"peer access is unknown, so the framework is told not to use it: {error}")
@@ -123,7 +123,7 @@ def agree(group: Any, device: DeviceLike, verify: bool) -> GroupTopology | None:
 def has_veto(group: Any, device: DeviceLike, verify: bool) -> bool:
     """A collective. Whether the group must not use peer memory that the drivers offer."""
     peers = agree(group, device, verify)
-    return peers is None or peers._first_veto() is not None
+    return peers is None or peers.first_veto() is not None
 
 
 def on_fast_links(physical_ids: Sequence[int], verify: bool) -> bool:

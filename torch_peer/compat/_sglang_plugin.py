@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from . import _plugin, _shared, sglang
-from ._plugin import module, recognised
+from torch_peer.compat import _plugin, _shared, sglang
+from torch_peer.compat._plugin import module, recognised
 
 _FUSION_IS_UNAVAILABLE = "_flashinfer_allreduce_unavailable"
 

@@ -7,20 +7,23 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from _torch_peer import known, log, usable, vendors
+from _torch_peer.describe import usable
+from _torch_peer.drivers.choice import with_physical_ids
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError, InvalidDeviceError, PeerError
-from _torch_peer.native import NativeBackend
+from _torch_peer.evidence import explain, known
+from _torch_peer.evidence.rules import Outcome
 from _torch_peer.protect import gpus
-from _torch_peer.vendor import Vendor
-from _torch_peer.verify import rules, run
-from _torch_peer.verify.cache import KeyPair
-
-from .._access import answer
-from .._backends import choice, registry
-from .._compile import untraced
-from .._device import resolve, resolve_within
-from .._verify import Translate, permits, proves, request_by_variable
-from ..distributed import GroupTopology
+from _torch_peer.support import log
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.trials.verify import no_test_for
+from torch_peer._access import answer
+from torch_peer._backends import choice, registry
+from torch_peer._compile import untraced
+from torch_peer._device import resolve, resolve_within
+from torch_peer._verify import Translate, permits, proves, request_by_variable
+from torch_peer.distributed import GroupTopology
 
 
 @untraced
@@ -63,28 +66,24 @@ def has_peers(group: "dist.ProcessGroup") -> bool:
 def on_one_fabric(peers: GroupTopology) -> bool:
     """And with no veto between any two ranks."""
     ranks = (rank for island in peers.islands for rank in island)
-    return all(peers.same_fabric(0, rank) for rank in ranks) and not peers._first_veto()
+    return all(peers.same_fabric(0, rank) for rank in ranks) and not peers.first_veto()
 
 
 def in_one_clique(peers: GroupTopology) -> bool:
     return on_one_fabric(peers) or (
         peers.all_peers
         and all(
-            summary.vendor == "nvidia"
+            peers.vendor(rank) == "nvidia"
             and peers.same_host(0, rank)
             and peers.link(0, rank).kind in ("nvswitch", "same_card")
-            for rank, summary in enumerate(peers._summaries)
+            for rank in range(peers.size)
         )
     )
 
 
 def physical_vendor() -> Vendor:
     """Whose physical ids the frameworks mean."""
-    version = vars(torch.version)
-    candidates = vendors.of_type("cuda")
-    built_for = [vendor for vendor in candidates if version.get(vendor.torch_build or "")]
-    present = (vendor for vendor in candidates if vendor.has_physical_gpus())
-    return built_for[0] if built_for else next(present, candidates[0])
+    return with_physical_ids("cuda", vars(torch.version))
 
 
 def visible_indices(physical_ids: Sequence[int]) -> list[int]:
@@ -92,7 +91,7 @@ def visible_indices(physical_ids: Sequence[int]) -> list[int]:
     backend = registry.backend_for("cuda")
     visible = {backend.key(index): index for index in range(backend.device_count())}
     try:
-        keys = physical_vendor().physical_keys(physical_ids)
+        keys = physical_vendor().masking.physical_keys(physical_ids)
     except DriverError as error:
         raise PeerError(f"physical GPU ids cannot be read: {error}") from error
     for physical_id, key in zip(physical_ids, keys, strict=True):
@@ -113,7 +112,7 @@ def all_wired_by_fast_links(physical_ids: Sequence[int]) -> bool:
     if len(set(physical_ids)) < len(physical_ids):
         raise InvalidDeviceError(f"a GPU is listed more than once in {list(physical_ids)}")
     try:
-        return physical_vendor().all_on_fast_links(physical_ids)
+        return physical_vendor().masking.all_on_fast_links(physical_ids)
     except DriverError as error:
         log.logger().warning("Assuming that there is no NVLink or XGMI: %s", error)
         return False
@@ -123,28 +122,30 @@ def _has_veto(physical_ids: Sequence[int], verify: bool) -> bool:
     if len(physical_ids) < 2 or not (verify or known.may_have_faults()):
         return False
     vendor = physical_vendor()
-    id_of = dict(zip(vendor.physical_keys(physical_ids), physical_ids, strict=True))
+    id_of = dict(zip(vendor.masking.physical_keys(physical_ids), physical_ids, strict=True))
     if verify:
-        findings = _tested(list(id_of))
+        outcomes = _tested(list(id_of))
     elif choice.is_started("cuda"):
-        findings = known.faults_by_key(registry.backend_for("cuda"))
+        outcomes = known.faults_by_key(registry.backend_for("cuda"))
     else:
-        findings = usable.faults_in_helper(vendor)
-    for (a, b), finding in findings.items():
-        if finding.rule.vetoes and a in id_of and b in id_of:
-            known.warn_of_veto(f"GPU {id_of[a]} to GPU {id_of[b]}", known.reason_for(finding))
+        outcomes = usable.faults_in_helper(vendor)
+    for (a, b), outcome in outcomes.items():
+        if outcome.rule.vetoes and a in id_of and b in id_of:
+            explain.warn_of_veto(f"GPU {id_of[a]} to GPU {id_of[b]}", explain.reason_for(outcome))
             return True
-    rules.warn_untested(findings.values(), rules.BY_VARIABLE, "a link rests on the driver's word")
+    explain.warn_untested(
+        outcomes.values(), explain.BY_VARIABLE, "a link rests on the driver's word"
+    )
     return False
 
 
-def _tested(keys: Sequence[str]) -> dict[KeyPair, rules.Finding]:
+def _tested(keys: Sequence[str]) -> dict[KeyPair, Outcome]:
     request = request_by_variable()
     backend, _ = resolve_within(request.deadline, (), "cuda")
     if not isinstance(backend, NativeBackend):
-        return {(keys[0], keys[1]): run.no_test_for(backend)}
+        return {(keys[0], keys[1]): no_test_for(backend)}
     visible = gpus.indices_by_key(backend)
     if visible.keys() >= set(keys):
         return gpus.judge_visible(backend, [visible[key] for key in keys], request)
     addresses, claimed = gpus.claims_past_mask(backend, keys, request.deadline)
-    return gpus.judge_claimed(backend, claimed, addresses, request)
+    return gpus.judge_past_mask(backend, claimed, addresses, request)

@@ -5,8 +5,8 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _plugin, _shared, vllm
-from ._plugin import module, recognised
+from torch_peer.compat import _plugin, _shared, vllm
+from torch_peer.compat._plugin import module, recognised
 
 _COMMUNICATORS = "vllm.distributed.device_communicators"
 #: vLLM tries these all-reduces beside its custom one, and within a host they ask no helper.

@@ -3,9 +3,9 @@
 import torch
 import torch.distributed as dist
 
-from ..distributed import group_topology
-from . import _shared
-from ._shared import can_actually_p2p
+from torch_peer.compat import _shared
+from torch_peer.compat._shared import can_actually_p2p
+from torch_peer.distributed import group_topology
 
 __all__ = [
     "can_actually_p2p",

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from _torch_peer.errors import InvalidDeviceError
-
-from ..distributed import group_topology
-from . import _shared
-from ._shared import can_actually_p2p
+from torch_peer.compat import _shared
+from torch_peer.compat._shared import can_actually_p2p
+from torch_peer.distributed import group_topology
 
 __all__ = [
     "_can_p2p",

@@ -18,11 +18,11 @@ from typing import Any
 
 import pytest
 
-from ...errors import PeerError
-from ...machine_file import Machine
-from .. import launch, machines, stand_ins
-from . import Job
-from .server import mark_of, names_of
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.errors import PeerError
+from _torch_peer.sim import launch, machines, stand_ins
+from _torch_peer.sim.marker import Job
+from _torch_peer.sim.marker.server import mark_of, names_of
 
 # With this process's path, which `python -m pytest` and `pytest` set differently.
 _START = """import sys; sys.path[:] = {path!r}

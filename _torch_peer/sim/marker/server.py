@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 import pytest
 
-from ...fork import die_with_parent
-from .. import stand_ins
-from . import Job
+from _torch_peer.sim import stand_ins
+from _torch_peer.sim.marker import Job
+from _torch_peer.support.fork import die_with_parent
 
 # The first pytest selects, distributes, debugs and reports.
 _OPTIONS: dict[str, Any] = {

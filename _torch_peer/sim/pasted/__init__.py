@@ -1,10 +1,10 @@
 """Reads the link tables that vendors' tools print, as people paste them."""
 
-from ...errors import MachineFileError
-from . import amd, intel, nvidia
-from .grids import find_grids, refuse_lost_gpus, stray_row
-from .reading import Reading
-from .text import clean_lines
+from _torch_peer.errors import MachineFileError
+from _torch_peer.sim.pasted import amd, intel, nvidia
+from _torch_peer.sim.pasted.grids import find_grids, refuse_lost_gpus, stray_row
+from _torch_peer.sim.pasted.reading import Reading
+from _torch_peer.sim.pasted.text import clean_lines
 
 TOOLS = "nvidia-smi topo -m, rocm-smi --showtopo, amd-smi topology or xpu-smi topology -m"
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ...arguments import Pair
-from ...errors import MachineFileError
-from ...vendors import kfd
-from .grids import Grid, the_same
-from .reading import Reading
-from .text import Line
+from _torch_peer.drivers.vendors.amd import kfd
+from _torch_peer.errors import MachineFileError
+from _torch_peer.sim.pasted.grids import Grid, the_same
+from _torch_peer.sim.pasted.reading import Reading
+from _torch_peer.sim.pasted.text import Line
+from _torch_peer.support.arguments import Pair
 
 _TITLES = re.compile(r"(?i)\b([a-z][a-z -]{1,30}?)(?: between two GPUs| TABLE:)|= (Bandwidth) =")
 #: For each table that is read: the end of its title, its cells, and its diagonal.

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...arguments import Pair
-from ...errors import MachineFileError
-from ...machine_file import MAX_DEVICES
-from .text import Line
+from _torch_peer.describe.machine_file import MAX_DEVICES
+from _torch_peer.errors import MachineFileError
+from _torch_peer.sim.pasted.text import Line
+from _torch_peer.support.arguments import Pair
 
 _LABEL = re.compile(r"GPU ?\d{1,3}/\d|GPU\d{1,3}|[0-9a-fA-F]{4}(?::[0-9a-fA-F]{2}){2}\.[0-7]")
 _LINK_WORDS = r"NV\d|PIX|PXB|PHB|NODE|SYS|SOC|XL|MDF|XGMI|PCIE|ENABLED"

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from .grids import Grid, the_same
-from .places import PATH, add_places, infer_path
-from .reading import Reading
-from .text import Line
+from _torch_peer.sim.pasted.grids import Grid, the_same
+from _torch_peer.sim.pasted.places import PATH, add_places, infer_path
+from _torch_peer.sim.pasted.reading import Reading
+from _torch_peer.sim.pasted.text import Line
 
 
 def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...arguments import Pair
-from ...errors import MachineFileError
-from .grids import Grid, the_same
-from .places import PATH, add_places, infer_path, path_named
-from .reading import Reading
-from .text import Line
+from _torch_peer.errors import MachineFileError
+from _torch_peer.sim.pasted.grids import Grid, the_same
+from _torch_peer.sim.pasted.places import PATH, add_places, infer_path, path_named
+from _torch_peer.sim.pasted.reading import Reading
+from _torch_peer.sim.pasted.text import Line
+from _torch_peer.support.arguments import Pair
 
 _REFUSALS = {
     "OK": None,

@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ... import ranges
-from ...model import PCIE_PATHS
-from .grids import Grid, Row, is_prose
-from .reading import Reading
-from .text import Line
+from _torch_peer.model.topology import PCIE_PATHS
+from _torch_peer.sim.pasted.grids import Grid, Row, is_prose
+from _torch_peer.sim.pasted.reading import Reading
+from _torch_peer.sim.pasted.text import Line
+from _torch_peer.support import ranges
 
 #: SOC is the old word for SYS.
 PATH = "PIX|PXB|PHB|NODE|SYS|SOC"

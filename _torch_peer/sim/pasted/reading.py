@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...arguments import Pair
-from ...machine_file import FORMAT
+from _torch_peer.describe.machine_file import FORMAT
+from _torch_peer.support.arguments import Pair
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Asking the vendors' drivers, and Linux. It reports what they say, and judges nothing."""

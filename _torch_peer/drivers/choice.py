@@ -1,0 +1,83 @@
+"""The one choice of a vendor: which of them may answer here, and the first that has devices."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from _torch_peer import _C
+from _torch_peer.drivers import plugins, vendors
+from _torch_peer.drivers.backend import no_devices
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import DriverError, ErrorKind, NoDevicesError, UnservedError
+from _torch_peer.support import log, settings
+
+#: The names in torch.version, which say what torch was built for. It is empty without torch.
+TorchBuild = Mapping[str, object]
+
+
+def is_built_for(build: TorchBuild, vendor: Vendor) -> bool:
+    """Whether torch itself can use this vendor's GPUs."""
+    return bool(vendor.torch_build and build.get(vendor.torch_build))
+
+
+def in_turn(build: TorchBuild) -> list[Vendor]:
+    """All vendors, starting with the one that torch is built for."""
+    return sorted(vendors.ALL, key=lambda vendor: not is_built_for(build, vendor))
+
+
+def candidates(device_type: str, build: TorchBuild) -> list[Vendor]:
+    """Those that may answer for a device type. None do where torch or a plug-in comes first."""
+    if settings.torch_is_forced() or device_type in plugins.announced():
+        return []
+    return [vendor for vendor in vendors.of_type(device_type) if vendor.serves(build)]
+
+
+def first_with_devices(
+    to_try: Iterable[Vendor], open_backend: Callable[[Vendor], NativeBackend] = NativeBackend
+) -> NativeBackend:
+    """Starts the vendors' drivers in turn, until one lists a device.
+
+    Raises:
+        NoDevicesError: if a driver has started, and none lists any.
+        UnservedError: if no driver could even be asked, so that torch may know better.
+    """
+    problems: list[NoDevicesError] = []
+    for vendor in to_try:
+        try:
+            _bind_library(vendor)
+            return open_backend(vendor)
+        except NoDevicesError as error:
+            problems.append(error)
+    message = "; ".join(map(str, problems))
+    if all(isinstance(problem, UnservedError) for problem in problems):
+        raise UnservedError(message)
+    raise NoDevicesError(message)
+
+
+def _bind_library(vendor: Vendor) -> None:
+    """It does not start the driver. A failure other than absence shows when that starts."""
+    try:
+        log.debug("Bound %s for %s", _C.library_path(vendor.name), vendor.name)
+    except DriverError as error:
+        if error.kind == ErrorKind.ABSENT:
+            log.debug("No library for %s: %s", vendor.name, error)
+            raise UnservedError(*no_devices(vendor.device_type, error).args) from None
+
+
+def any_accelerator(to_try: Iterable[Vendor]) -> NativeBackend:
+    """As `first_with_devices`, for a caller that has named no device type."""
+    try:
+        return first_with_devices(to_try)
+    except NoDevicesError as error:
+        raise NoDevicesError(f"no accelerator was found: {error}") from None
+
+
+def with_physical_ids(device_type: str, build: TorchBuild) -> Vendor:
+    """The vendor whose physical ids a framework means. No driver is started."""
+    of_type = vendors.of_type(device_type)
+    for vendor in of_type:
+        if is_built_for(build, vendor):
+            return vendor
+    for vendor in of_type:
+        if vendor.masking.has_physical_gpus():
+            return vendor
+    return of_type[0]

@@ -1,0 +1,54 @@
+"""How bytes move between a vendor's GPUs: in our trials, and in its library for collectives."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from _torch_peer.drivers.interface.masking import Changes
+from _torch_peer.drivers.interface.vendor import Part
+
+
+class Collectives(NamedTuple):
+    """The vendor's library for collectives: a build of NCCL, or one that has a single switch."""
+
+    name: str = ""
+    #: The words that it takes for NCCL_P2P_LEVEL. The second means the vendor's fast links.
+    levels: tuple[str, ...] = ()
+    #: If it has no levels, the variable that turns peer access off when it is 0.
+    peer_switch: str = ""
+
+
+class Transfers(Part):
+    """By default, a helper maps another's memory, and copies to and from it."""
+
+    #: The name of the check that maps the owner's memory, and what it does.
+    map_check: str = "map"
+    map_action: str = "mapping the owner's memory"
+    engines: tuple[str, ...] = ("copy",)
+    #: Whether memory is shared within one process, and not between two.
+    in_one_process: bool = False
+    #: Whether the driver answers the plain query by trying a transfer.
+    query_crosses_link: bool = False
+    #: Whether a failure to map the owner's memory says anything about the link.
+    mapping_tries_link: bool = True
+    #: Whether the driver copies through the host between GPUs that are not enabled as peers.
+    driver_stages_copies: bool = False
+    #: These change how a transfer is made, so a pass under other values does not count.
+    variables: tuple[str, ...] = ()
+    #: Whether enabling a pair changes anything that disabling it does not put back.
+    enabling_leaves_traces = False
+    collectives = Collectives()
+
+    def helper_variables(self) -> Changes:
+        """What every helper needs in order to bind the same library as this process."""
+        return {}
+
+    def isolation(self, printed_name: str) -> str | None:
+        """Why this device cannot share memory with another process's, if it cannot."""
+        return None
+
+    def check_safe_to_test(self, handle: int) -> None:
+        """Raises PeerError if a test that goes wrong here could harm other jobs."""
+
+    def advice_for(self, error_name: str, pci_addresses: Sequence[str]) -> str | None:
+        """What to try about one particular error."""
+        return None

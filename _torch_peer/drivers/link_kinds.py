@@ -1,0 +1,8 @@
+"""The fast kinds of link of all vendors together, for code that has a link and not its vendor."""
+
+from _torch_peer.drivers import vendors
+from _torch_peer.drivers.interface.links import FastLink
+
+FAST_LINKS: dict[str, FastLink] = {}
+for _vendor in vendors.ALL:
+    FAST_LINKS.update(_vendor.links.fast_links)

@@ -1,0 +1,79 @@
+"""The back end over one of the extension's vendors."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from _torch_peer import _C
+from _torch_peer.drivers.backend import Backend, no_devices
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.errors import DriverError, ErrorKind, if_offered
+from _torch_peer.support import log
+
+if TYPE_CHECKING:
+    from _torch_peer.drivers.interface.naming import Identity
+
+
+def all_handles(vendor: Vendor) -> range:
+    """Starts the driver, and lists its devices by their numbers in the extension."""
+    try:
+        count = _C.device_count(vendor.name)
+    except DriverError as error:
+        if error.kind == ErrorKind.ABSENT:
+            raise no_devices(vendor.device_type, error) from None
+        raise
+    if count == 0:
+        raise no_devices(vendor.device_type, "the driver lists none")
+    return range(count)
+
+
+def handles_by_key(vendor: Vendor) -> dict[str | None, int]:
+    return {vendor.naming.key(handle): handle for handle in all_handles(vendor)}
+
+
+class NativeBackend(Backend):
+    vendor: Vendor
+
+    def __init__(self, vendor: Vendor, handles: Sequence[int] | None = None) -> None:
+        """`handles` gives the extension's number for each index; by default, torch's order."""
+        self.vendor = vendor
+        self.device_type = vendor.device_type
+        self.source = f"torch_peer's {vendor.name} back end"
+        self.process = os.getpid()
+        #: As the driver read them, whatever they become.
+        self.masks = {name: os.environ.get(name) for name in vendor.masks}
+        self.handles = vendor.torch_order(all_handles(vendor)) if handles is None else handles
+        log.debug("The %s driver gives %d devices", vendor.name, len(self.handles))
+        # Neither changes while the driver runs, and known faults are found by them.
+        self._keys: dict[int, str | None] = {}
+        self._driver: str | None = None
+
+    def device_count(self) -> int:
+        return len(self.handles)
+
+    def can_access(self, device: int, peer: int) -> bool:
+        return _C.can_access(self.vendor.name, self.handles[device], self.handles[peer])
+
+    def has_atomics(self, device: int, peer: int) -> bool | None:
+        pair = self.handles[device], self.handles[peer]
+        return if_offered(lambda: self.vendor.links.has_atomics(*pair))
+
+    def current_device(self) -> int:
+        return _C.current_device(self.vendor.name)
+
+    def key(self, device: int) -> str | None:
+        if device not in self._keys:
+            self._keys[device] = self.vendor.naming.key(self.handles[device])
+        return self._keys[device]
+
+    def pci_address(self, device: int) -> str | None:
+        return self.vendor.naming.pci_address(self.handles[device])
+
+    def identity(self, device: int) -> "Identity":
+        return self.vendor.naming.identity(self.handles[device])
+
+    def driver(self) -> str:
+        """Text that changes whenever the installed driver does."""
+        if self._driver is None:
+            self._driver = if_offered(lambda: _C.driver_identity(self.vendor.name)) or "unknown"
+        return self._driver

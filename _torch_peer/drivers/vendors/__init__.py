@@ -1,0 +1,91 @@
+"""The vendors, with what the plain query needs of each. The rest is in each one's folder.
+
+Only this folder knows their masks, UUID spellings, link kinds and error names.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from _torch_peer import _C
+from _torch_peer.drivers.interface.vendor import ALL_PARTS, Vendor
+
+
+class Nvidia(Vendor):
+    name = "nvidia"
+    device_type = "cuda"
+    torch_build = "cuda"
+    masks = ("CUDA_VISIBLE_DEVICES",)
+    parts = ALL_PARTS
+
+    def serves(self, torch_version: Mapping[str, object]) -> bool:
+        return not torch_version.get("hip")
+
+
+class Amd(Vendor):
+    name = "amd"
+    device_type = "cuda"
+    torch_build = "hip"
+    masks = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    parts = ALL_PARTS
+
+    def serves(self, torch_version: Mapping[str, object]) -> bool:
+        if torch_version.get("hip"):  # a second copy of HIP beside torch's would break torch
+            return torch_has_loaded_hip()
+        return not torch_version.get("cuda")
+
+
+def torch_has_loaded_hip() -> bool:
+    """Whether this process runs a ROCm build of torch."""
+    import ctypes
+
+    try:
+        return bool(ctypes.CDLL("libc10_hip.so", os.RTLD_NOLOAD | os.RTLD_LAZY))
+    except OSError:
+        return False
+
+
+class Intel(Vendor):
+    name = "intel"
+    device_type = "xpu"
+    torch_build = "xpu"
+    masks = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY", "ONEAPI_DEVICE_SELECTOR")
+    parts = ALL_PARTS
+
+    def torch_order(self, handles: Sequence[int]) -> Sequence[int]:
+        gpus = [(_C.platform(self.name, h), _C.is_integrated(self.name, h)) for h in handles]
+        return listed_by_torch(gpus)
+
+    def selection_by_torch(self) -> str | None:
+        variable = "ONEAPI_DEVICE_SELECTOR"
+        selector = os.environ.get(variable, "").lower()
+        if selector in ("", "*:*", "*:gpu", "level_zero:*", "level_zero:gpu"):
+            return None
+        return f"{variable}={selector!r}, which only torch reads: use ZE_AFFINITY_MASK instead"
+
+
+def listed_by_torch(gpus: Sequence[tuple[int, bool]]) -> list[int]:
+    """Which of these (platform, is integrated) GPUs torch lists.
+
+    It takes the discrete ones of the first platform that has any, and integrated ones otherwise.
+    """
+    chosen = min(gpus, key=lambda gpu: gpu[::-1])
+    return [handle for handle, gpu in enumerate(gpus) if gpu == chosen]
+
+
+#: In the order in which they are tried.
+ALL: tuple[Vendor, ...] = (Nvidia(), Amd(), Intel())
+
+BY_NAME = {vendor.name: vendor for vendor in ALL}
+
+
+def of_type(device_type: str) -> list[Vendor]:
+    """Those whose devices torch calls by this name."""
+    return [vendor for vendor in ALL if vendor.device_type == device_type]
+
+
+def masks_of(device_type: str) -> list[str]:
+    """The variables that may hide devices of this type, whoever made them."""
+    masks: list[str] = []
+    for vendor in of_type(device_type):
+        masks += [mask for mask in vendor.masks if mask not in masks]
+    return masks

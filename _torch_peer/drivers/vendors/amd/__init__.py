@@ -1,0 +1,1 @@
+"""AMD: HIP, and the kernel driver's sysfs for the wiring."""

@@ -1,0 +1,34 @@
+"""Transfers between AMD GPUs."""
+
+from contextlib import suppress
+
+from _torch_peer import _C
+from _torch_peer.drivers.interface.masking import Changes
+from _torch_peer.drivers.interface.transfers import Collectives, Transfers
+from _torch_peer.drivers.vendors import torch_has_loaded_hip
+from _torch_peer.errors import DriverError
+from _torch_peer.support import settings
+
+
+class AmdTransfers(Transfers):
+    map_check = "ipc_open"
+    map_action = "opening the owner's memory by IPC"
+    engines = ("copy", "kernel")
+    # HIP maps memory without a link, and fails to on hosts where copies work.
+    mapping_tries_link = False
+    variables = (
+        "HSA_ENABLE_IPC_MODE_LEGACY",
+        "HSA_FORCE_FINE_GRAIN_PCIE",
+        "HSA_ENABLE_SDMA",
+    )
+    enabling_leaves_traces = True  # it maps memory into peers, and disabling unmaps none
+    collectives = Collectives(
+        "RCCL", ("LOC", "XGMI", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
+    )
+
+    def helper_variables(self) -> Changes:
+        variables: Changes = {"HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1"}
+        with suppress(DriverError):
+            if torch_has_loaded_hip():
+                variables[settings.HIP_LIBRARY] = _C.library_path(self.vendor.name)
+        return variables

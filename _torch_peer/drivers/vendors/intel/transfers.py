@@ -1,0 +1,12 @@
+"""Transfers between Intel GPUs."""
+
+from _torch_peer.drivers.interface.transfers import Collectives, Transfers
+
+
+class IntelTransfers(Transfers):
+    map_check = "make_resident"
+    map_action = "making the owner's memory resident on the accessing GPU"
+    engines = ("copy", "kernel")
+    in_one_process = True  # Level Zero shares memory within a context
+    query_crosses_link = True
+    collectives = Collectives("oneCCL", peer_switch="CCL_TOPO_P2P_ACCESS")

@@ -1,0 +1,1 @@
+"""NVIDIA: the CUDA driver, and NVML for the wiring."""

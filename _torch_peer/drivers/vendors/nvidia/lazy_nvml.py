@@ -1,0 +1,16 @@
+"""Loads `nvml` on first use: nvidia-ml-py is slow to import, and may be missing."""
+
+from types import ModuleType
+
+from _torch_peer.errors import DriverError, ErrorKind
+from _torch_peer.support.fork import unforkable
+
+
+def load_nvml() -> ModuleType:
+    """The module `nvml`. It raises DriverError without nvidia-ml-py."""
+    try:
+        with unforkable("an import"):
+            from _torch_peer.drivers.vendors.nvidia import nvml
+    except ImportError as error:
+        raise DriverError(f"{error}: install nvidia-ml-py", kind=ErrorKind.ABSENT) from None
+    return nvml

@@ -1,0 +1,52 @@
+"""What to try about a faulty pair."""
+
+from collections.abc import Sequence
+
+from _torch_peer.drivers import sysfs
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.evidence.rules import Cause, Outcome
+
+FOR_A_LOST_GPU = "read the kernel log; reset the GPU, or reboot"
+
+
+def advice(vendor: Vendor, outcome: Outcome, kind: str, addresses: Sequence[str]) -> str:
+    """`kind` is that of the pair's link, and `addresses` are its GPUs' on PCI, where known."""
+    tips = [vendor.transfers.advice_for(outcome.error_name, addresses)]
+    if outcome.cause is Cause.LOST_GPU:
+        tips.append(FOR_A_LOST_GPU)
+        if not outcome.checks:  # it was not the link that did it
+            return FOR_A_LOST_GPU
+    if outcome.cause is Cause.LINK_ERROR:
+        tips.append("check that the driver supports peer access on these GPUs, and is stock")
+    if kind in vendor.links.fast_links:
+        tips.append(vendor.links.fast_links[kind].advice)
+    elif kind != "same_card":
+        # The IOMMU usually corrupts, and ACS usually hangs.
+        on_pcie = [_iommu(addresses), _acs(addresses)]
+        tips += reversed(on_pcie) if outcome.cause is Cause.HUNG else on_pcie
+    tips.append("another driver release")
+    return "; ".join(tip for tip in tips if tip)
+
+
+def _iommu(addresses: Sequence[str]) -> str | None:
+    modes = {address: sysfs.iommu_mode(address) for address in addresses}
+    for address, mode in modes.items():
+        if mode and mode.startswith("DMA"):
+            return (
+                f"the IOMMU translates for {address} (mode {mode}), so boot with iommu=pt "
+                "(iommu.passthrough=1 on Arm) or turn the IOMMU off"
+            )
+    if modes and None not in modes.values():
+        return None
+    return "check whether the IOMMU is on, and if so boot with iommu=pt or turn it off"
+
+
+def _acs(addresses: Sequence[str]) -> str | None:
+    bridges = sorted({bridge for address in addresses for bridge in sysfs.bridges_above(address)})
+    states = {bridge: sysfs.acs_redirects(bridge) for bridge in bridges}
+    redirecting = [bridge for bridge, state in states.items() if state]
+    if redirecting:
+        return f"ACS redirects peer traffic at {', '.join(redirecting)}, so turn ACS off there"
+    if states and None not in states.values():
+        return None
+    return "check for ACS on the PCIe bridges (ACSCtl in 'sudo lspci -vvv'), and turn it off"

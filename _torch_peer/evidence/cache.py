@@ -1,0 +1,176 @@
+"""Outcomes on disk, by GPU key. Any trouble with the disk is a miss, never an error."""
+
+import fcntl
+import hashlib
+import json
+import os
+import stat
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from _torch_peer.drivers import sysfs
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.evidence import notices
+from _torch_peer.evidence.rules import Outcome
+from _torch_peer.support import host, log, settings
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.deadline import Deadline
+
+#: Raise it whenever the checks or the file change, so that older results are ignored.
+PROBE_VERSION = 3
+
+Entry = tuple[KeyPair, Outcome]
+
+_MAX_BYTES = 32 << 20
+_MAX_AGE = 90 * 24 * 3600
+# With no boot id, nothing says when results go stale: they serve this process alone.
+_NO_BOOT_ID = os.urandom(16).hex()
+
+# File locks exclude other processes only, so threads also take turns.
+_thread_locks: dict[tuple[int, Path], threading.Lock] = {}
+
+
+def scope_of(vendor: Vendor, driver: str) -> str:
+    """New for each boot of a host, driver and probe version."""
+    modules = [sysfs.module_version(name) for name in vendor.naming.kernel_modules]
+    boot = host.boot_id() or _NO_BOOT_ID
+    return _digest([PROBE_VERSION, vendor.name, driver, modules, boot, settings.simulation()])[:32]
+
+
+class Cache:
+    def __init__(self, scope: str) -> None:
+        self._scope = scope
+        self._path = Path(settings.cache_folder(), f"verified-{scope}.json")
+
+    def version(self) -> object:
+        """Changes whenever the file does."""
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return self._path, status.st_ino, status.st_ctime_ns, status.st_size
+
+    def read(self) -> list[Entry]:
+        try:
+            with open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                text = file.read(_MAX_BYTES).decode() if _is_private(file.fileno()) else ""
+            pairs = text.partition('"pairs": ')[2][:-1]
+            if text != self._sealed(pairs):
+                return []
+            return [((a, b), Outcome.from_json(outcome)) for a, b, outcome in json.loads(pairs)]
+        except (OSError, ValueError, TypeError, RecursionError):
+            return []
+
+    def write(self, entries: Iterable[Entry]) -> bool:
+        """Whether it worked. If not, the old file stays."""
+        try:
+            descriptor, temporary = tempfile.mkstemp(".tmp", "verified-", self._path.parent)
+            try:
+                with open(descriptor, "w") as file:
+                    file.write(self._text(entries))
+                os.replace(temporary, self._path)
+            finally:
+                Path(temporary).unlink(missing_ok=True)
+        except OSError as error:
+            log.debug("Verdicts cannot be cached: %s", error)
+            return False
+        with suppress(OSError):
+            self._remove_old_files()
+        return True
+
+    def post_notice(self) -> bool:
+        """Tells processes that only ask to read this file. It returns whether that worked."""
+        try:
+            notices.post(self._scope)
+        except OSError as error:
+            log.debug("A fault cannot be posted: %s", error)
+            return False
+        return True
+
+    def shrink_to(self, entries: Iterable[Entry]) -> None:
+        """For a disk with no room: overwrites the file where it lies, or else removes it."""
+        try:
+            with open(
+                os.open(self._path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "w"
+            ) as file:
+                file.write(self._text(entries))
+                file.truncate()
+        except OSError:
+            with suppress(OSError):
+                self._path.unlink()
+
+    @contextmanager
+    def holding(self, names: Sequence[str], settle_for_some: bool = False) -> Iterator[set[str]]:
+        """Yields the names that it locked at once: all or none, unless some will do."""
+        with ExitStack() as held:
+            locked = set()
+            # In order, so that of the callers who want the same GPUs, one gets them all.
+            for name in sorted(names):
+                if self._lock(name, held):
+                    locked.add(name)
+                elif not settle_for_some:
+                    held.close()
+                    locked.clear()
+                    break
+            yield locked
+
+    @contextmanager
+    def writing(self, deadline: Deadline) -> Iterator[None]:
+        """Waits for other writers. One that stays stuck must not keep a fault off the disk."""
+        with ExitStack() as held:
+            while not self._lock("writing", held) and deadline.left():
+                time.sleep(0.002)
+            yield
+
+    def _lock(self, name: str, held: ExitStack) -> bool:
+        """A POSIX lock: it ends with its process, a fork does not pass it on, and NFS has it."""
+        path = self._path.with_suffix(f".{_digest(name)[:12]}.lock")
+        with ExitStack() as attempt:
+            lock = _thread_locks.setdefault((os.getpid(), path), threading.Lock())
+            if not lock.acquire(blocking=False):
+                return False
+            attempt.callback(lock.release)
+            with suppress(OSError):  # nowhere to put a lock: go ahead alone
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                attempt.callback(os.close, descriptor)
+                try:
+                    if _is_private(descriptor):
+                        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except (BlockingIOError, PermissionError):
+                    return False
+            held.push(attempt.pop_all())
+        return True
+
+    def _text(self, entries: Iterable[Entry]) -> str:
+        return self._sealed(json.dumps([[*pair, outcome] for pair, outcome in entries]))
+
+    def _sealed(self, pairs: str) -> str:
+        """The digest ties them to this scope, and catches damage that leaves valid JSON."""
+        digest = hashlib.sha256(f'["{self._scope}", {pairs}]'.encode()).hexdigest()
+        return f'{{"digest": "{digest}", "pairs": {pairs}}}'
+
+    def _remove_old_files(self) -> None:
+        """Each boot leaves some behind. Faults stand for as long as a host is up, so they stay."""
+        folder = self._path.parent
+        with_faults = {notice.name for notice in folder.glob("faults-*/*")}
+        for path in folder.glob("verified-" + "[0-9a-f]" * 32 + ".json"):
+            has_faults = path.stem.removeprefix("verified-") in with_faults
+            if not has_faults and time.time() - path.stat().st_mtime > _MAX_AGE:
+                for old in folder.glob(f"{path.stem}.*"):
+                    old.unlink()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def _is_private(descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    ours = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    return ours and stat.S_ISREG(status.st_mode)

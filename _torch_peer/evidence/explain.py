@@ -1,0 +1,100 @@
+"""Puts outcomes into words for users: as verdicts, and as warnings of a veto or a gap."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from _torch_peer.errors import DeadlineError
+from _torch_peer.evidence import rules
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.model.verdicts import Verdict, Verification
+from _torch_peer.support import log, settings
+from _torch_peer.support.arguments import Pair
+
+NO_ACCESS = Outcome(Cause.NO_ACCESS, "the driver gives no access, so there is nothing to test")
+OUT_OF_TIME = Outcome(Cause.OUT_OF_TIME, "the time ran out before this pair was tested")
+WAITED = Outcome(Cause.OUT_OF_TIME, "the time ran out while another process tested these GPUs")
+UNANSWERED = Outcome(
+    Cause.UNANSWERED, "the time ran out before the driver answered about this pair"
+)
+
+
+class Remedies(NamedTuple):
+    """How a caller's user gets more time, and has a mended link tested again."""
+
+    more_time: str
+    after_a_fix: str | None
+
+
+BY_ARGUMENT = Remedies("raise the timeout", "pass refresh=True")
+BY_VARIABLE = Remedies(f"raise {settings.TIMEOUT}", "run 'torch-peer --verify'")
+BY_FLAG = Remedies("raise --timeout", None)
+#: For a function that takes a timeout, and has no `refresh`.
+BY_TIMEOUT_ARGUMENT = BY_VARIABLE._replace(more_time=BY_ARGUMENT.more_time)
+
+
+def verdict_of(outcome: Outcome, remedies: Remedies) -> Verdict:
+    reason = f"{outcome.reason}. To try: {outcome.advice}" if outcome.advice else outcome.reason
+    if outcome.rule.needs_more_time:
+        reason = f"{reason}: {remedies.more_time}"
+    elif outcome.is_fault and outcome.is_of_measurement:
+        reason = f"{reason}. This verdict is cached: after a fix, run 'torch-peer --measure'"
+    elif outcome.is_fault and remedies.after_a_fix:
+        reason = f"{reason}. This verdict is cached: after a fix, {remedies.after_a_fix}"
+    return Verdict(outcome.rule.status, reason, outcome.checks)
+
+
+def verification_of(
+    device_type: str,
+    indices: Sequence[int],
+    outcomes: Mapping[Pair, Outcome],
+    remedies: Remedies,
+) -> Verification:
+    verdicts = {pair: verdict_of(outcome, remedies) for pair, outcome in outcomes.items()}
+    vetoed = [pair for pair, outcome in outcomes.items() if outcome.rule.vetoes]
+    return Verification(device_type, tuple(indices), verdicts, vetoed)
+
+
+def reason_for(veto: Outcome) -> str:
+    """Why a pair that the driver claims has no access."""
+    verdict = verdict_of(veto, BY_VARIABLE)
+    return f"the driver gives access, but a test's verdict is {verdict.status}: {verdict.reason}"
+
+
+def warn_of_vetoes(device_type: str, outcomes: Mapping[Pair, Outcome]) -> None:
+    """Explains the first veto among these outcomes, if there is one."""
+    for (a, b), outcome in outcomes.items():
+        if outcome.rule.vetoes:
+            return warn_of_veto(f"{device_type}:{a} to {device_type}:{b}", reason_for(outcome))
+
+
+def warn_of_veto(ends: str, reason: str) -> None:
+    """A process is told of its first veto only, as a faulty host has dozens."""
+    others = "'torch-peer' shows all that is known"
+    log.warn_once("veto", f"peer access from {ends} is not used: {reason}. {others}")
+
+
+def answer(outcomes: Iterable[Outcome], remedies: Remedies) -> bool:
+    """Whether all these pairs may be used. A yes that rests on no test comes with a warning."""
+    outcomes = list(outcomes)
+    if not rules.permits(outcomes):
+        return False
+    for outcome in outcomes:
+        if outcome.cause is Cause.UNANSWERED:  # there is no word of the driver's to rest on
+            raise DeadlineError(verdict_of(outcome, remedies).reason)
+    warn_untested(outcomes, remedies, "peer access rests on the driver's word")
+    return True
+
+
+_warned: set[str] = set()
+
+
+def warn_untested(outcomes: Iterable[Outcome], remedies: Remedies, consequence: str) -> None:
+    """One warning for a call, and none that the process has had already."""
+    untested = [outcome for outcome in outcomes if outcome.is_untested and not outcome.rule.vetoes]
+    reasons = dict.fromkeys(str(verdict_of(outcome, remedies).reason) for outcome in untested)
+    new = [f"{consequence}, as it could not be tested: {reason}" for reason in reasons]
+    new = [message for message in new if message not in _warned]
+    if new:
+        others = f" (and {len(new) - 1} more reasons)" if len(new) > 1 else ""
+        log.warn(new[0] + others)
+        _warned.update(new)

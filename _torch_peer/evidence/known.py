@@ -1,0 +1,98 @@
+"""The faults that stand, for callers that do not test. Where there are none, it loads nothing."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import PeerError
+from _torch_peer.evidence import notices
+from _torch_peer.support import log, settings
+from _torch_peer.support.arguments import Pair
+from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.fork import unforkable
+
+if TYPE_CHECKING:
+    from _torch_peer.evidence.rules import Outcome
+    from _torch_peer.evidence.store import Evidence
+    from _torch_peer.support.arguments import KeyPair
+
+_watched: set[tuple[int, Backend]] = set()
+_stuck_look: Background[bool] | None = None
+
+
+def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
+    """Those among these devices, whichever of the user's processes found them."""
+    by_key = faults_by_key(backend)
+    if not by_key:
+        return {}
+    index_of = {backend.key(index): index for index in indices}
+    among = {}
+    for (accessor, owner), fault in by_key.items():
+        if accessor in index_of and owner in index_of:
+            among[index_of[accessor], index_of[owner]] = fault
+    return dict(sorted(among.items()))
+
+
+def faults_by_key(backend: Backend) -> dict[KeyPair, Outcome]:
+    """All of the host's, hidden GPUs' too."""
+    if not isinstance(backend, NativeBackend) or not may_have_faults():
+        return {}
+    evidence = _evidence_for(backend)
+    if not evidence.load(Deadline(notices.DISK_SECONDS)):
+        _warn_of_stuck_disk()
+    return evidence.faults.copy()
+
+
+def may_have_faults() -> bool:
+    """It does not start a driver."""
+    global _stuck_look
+    if notices.fingerprint():
+        return True
+    if _stuck_look and _stuck_look.is_running():
+        return False
+    look, limit = Background(notices.are_posted), Deadline(notices.DISK_SECONDS)
+    if look.ends_by(limit):
+        return look.result(limit)
+    _stuck_look = look
+    _warn_of_stuck_disk()
+    return False
+
+
+def watch(backend: Backend) -> None:
+    """From now on, what other processes find reaches `notices.listeners` without any call.
+
+    Remembered answers, compiled code and direct copies run none of our code that could look.
+    """
+    entry = os.getpid(), backend
+    if isinstance(backend, NativeBackend) and entry not in _watched:
+        _watched.add(entry)
+        threading.Thread(target=_watch, args=(backend,), name="torch_peer", daemon=True).start()
+
+
+def _watch(backend: NativeBackend) -> None:
+    while True:
+        time.sleep(notices.WATCH_SECONDS)
+        if notices.fingerprint() or notices.are_posted():
+            with suppress(PeerError):  # the driver's trouble is for the next caller to hear of
+                _evidence_for(backend).load_however_slow()
+
+
+def _evidence_for(backend: NativeBackend) -> Evidence:
+    with unforkable("an import"):
+        from _torch_peer.evidence.store import evidence_for
+    return evidence_for(backend)
+
+
+def _warn_of_stuck_disk() -> None:
+    log.warn_once(
+        "stuck disk",
+        f"{settings.cache_folder()!r} does not answer, so the faults that other processes have "
+        "found are not known: set TORCH_PEER_CACHE_DIR to a local folder",
+    )

@@ -1,0 +1,62 @@
+"""Whether any fault stands on this host, told at almost no cost.
+
+Reading the cache takes longer than a whole first query. So a process that caches a fault also posts
+a notice, which is an empty file, and one that only asks reads the cache only if it finds a notice.
+"""
+
+import os
+import zlib
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+from _torch_peer.support import host, settings
+
+#: How often a process that holds answers looks for what other processes have found.
+WATCH_SECONDS = 0.1
+#: A disk that takes longer, as a lost file server does, is done without.
+DISK_SECONDS = 2.0
+
+#: Each is called, on any thread, when `fingerprint()` changes.
+listeners: list[Callable[[], None]] = []
+#: Each is called, on any thread, when this process learns that a pair has passed.
+pass_listeners: list[Callable[[], None]] = []
+
+# What this process holds against pairs, by the scope of the evidence.
+_vetoes: dict[str, frozenset[Hashable]] = {}
+
+
+def _folder() -> str:
+    """One for each boot, as hosts may share a home folder. A clash only costs time."""
+    boot = zlib.crc32(ascii([host.boot_id(), settings.simulation()]).encode())
+    return os.path.join(settings.cache_folder(), f"faults-{boot:08x}")
+
+
+def are_posted() -> bool:
+    """Whether the cache may hold a fault. It waits for as long as the disk does."""
+    return os.path.exists(_folder())
+
+
+def post(scope: str) -> None:
+    """Says that the cache of this scope holds a fault. It raises OSError."""
+    folder = _folder()
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    os.close(os.open(os.path.join(folder, scope), os.O_CREAT | os.O_NONBLOCK, 0o600))
+
+
+def withdraw(scope: str) -> None:
+    with suppress(OSError):
+        os.unlink(os.path.join(_folder(), scope))
+        os.rmdir(_folder())  # which fails while another scope has a notice
+
+
+def note_vetoes(scope: str, vetoes: frozenset[Hashable]) -> None:
+    if vetoes != _vetoes.get(scope, frozenset()):
+        _vetoes[scope] = vetoes
+        for listener in listeners.copy():
+            listener()
+
+
+def fingerprint() -> str:
+    """The same for as long as this process holds the same vetoes, and empty if it holds none."""
+    held = frozenset().union(*_vetoes.copy().values())
+    return str(hash(held)) if held else ""

@@ -1,0 +1,42 @@
+"""One helper process that runs steps in turn, for jobs that are not over pairs of one host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.errors import DeadlineError, PeerError, StalledError
+from _torch_peer.helper import process
+from _torch_peer.helper.steps import Step, StepError, patience
+from _torch_peer.support.deadline import Deadline
+
+
+class Session:
+    """Its helper dies with the thread that first uses it."""
+
+    def __init__(self, vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> None:
+        names = [vendor.naming.printed_name(key) for key in keys]
+        self._environment = vendor.masking.expose(names[0], names, None)
+        self._deadline = deadline
+        self._last_wait = deadline.with_reserve(0.3)
+        self._helper: process.Helper | None = None
+
+    def run(self, step: Step) -> Any:
+        """The step's result. It raises StepError."""
+        try:
+            self._helper = self._helper or process.Helper(self._environment)
+            return self._result(self._helper, step)
+        except PeerError as error:
+            raise StepError(step, error) from None
+
+    def close(self) -> None:
+        process.stop([self._helper] if self._helper else [], self._deadline.at_most(1.0))
+
+    def _result(self, helper: process.Helper, step: Step) -> Any:
+        seconds = patience(step.pace, self._deadline.timeout)
+        limit = self._last_wait.at_most(seconds)
+        try:
+            return process.ask(helper, step.call, limit)
+        except DeadlineError:
+            if limit.at < self._last_wait.at:
+                raise StalledError(f"no answer in {seconds:.2g} s{helper.last_words()}") from None
+            raise

@@ -1,0 +1,1 @@
+"""Small tools that any part may use. None of them knows about GPUs' links or tests."""

@@ -1,0 +1,25 @@
+"""Which machine this is."""
+
+import os
+
+from _torch_peer.support import settings
+
+BOOT_ID_FILE = "/proc/sys/kernel/random/boot_id"
+
+
+def read_line(path: str) -> str | None:
+    """The text of a small file under /proc or /sys, or None if it cannot be read."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip() or None
+    except OSError:
+        return None
+
+
+def boot_id() -> str | None:
+    """The same for all containers on a host, and new after each boot."""
+    return read_line(BOOT_ID_FILE)
+
+
+def host_id() -> str:
+    return os.environ.get(settings.HOST_ID) or boot_id() or os.uname().nodename

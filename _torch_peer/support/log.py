@@ -1,0 +1,41 @@
+"""The one logger, and warnings. What helps to explain a result is logged at DEBUG."""
+
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+from _torch_peer.errors import PeerWarning
+
+if TYPE_CHECKING:
+    import logging
+
+_PACKAGES = ("torch_peer", "_torch_peer", "_torch_peer_autopatch")
+
+_topics_warned_of: set[str] = set()
+
+
+def logger() -> "logging.Logger":
+    import logging
+
+    return logging.getLogger("torch_peer")
+
+
+def debug(message: str, *arguments: object) -> None:
+    # Otherwise nobody is listening, and the import would be a fifth of a helper's start.
+    if "logging" in sys.modules:
+        logger().debug(message, *arguments, stacklevel=2)
+
+
+def warn(message: str) -> None:
+    """Gives a PeerWarning, at the line of the user's code that called us."""
+    frame, depth = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(f"torch_peer: {message}", PeerWarning, stacklevel=depth)
+
+
+def warn_once(topic: str, message: str) -> None:
+    """As `warn`, unless this process has been warned on the topic."""
+    if topic not in _topics_warned_of:
+        warn(message)
+        _topics_warned_of.add(topic)

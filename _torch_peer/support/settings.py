@@ -1,0 +1,66 @@
+"""Every environment variable of ours, and the default timeouts. docs/api.md lists the public ones.
+
+A variable is read each time it is needed, so a program may set it after importing us.
+"""
+
+import os
+
+from _torch_peer.errors import PeerError
+from _torch_peer.support.arguments import check_timeout
+
+ALLOW_MPS = "TORCH_PEER_ALLOW_MPS"
+BACKEND = "TORCH_PEER_BACKEND"
+CACHE_DIR = "TORCH_PEER_CACHE_DIR"
+HOST_ID = "TORCH_PEER_HOST_ID"
+#: `_torch_peer_autopatch` reads it, and must work without this package.
+PATCH = "TORCH_PEER_PATCH"
+SIMULATION = "TORCH_PEER_SIMULATION"
+TIMEOUT = "TORCH_PEER_TIMEOUT"
+
+#: Set in helpers. Where sys.executable is the user's program, its copy then starts no more copies.
+IS_HELPER = "_TORCH_PEER_IS_HELPER"
+#: Tells child processes that NCCL's limits in their environment answer a fault.
+SET_LIMITS = "_TORCH_PEER_SET_LIMITS"
+#: Tells a helper which copy of HIP its caller has bound.
+HIP_LIBRARY = "_TORCH_PEER_HIP"
+
+#: What a transfer test gets, unless its caller says otherwise.
+TEST_SECONDS = 30.0
+#: What a helper gets that only asks. Starting the driver on a large idle machine takes this long.
+DRIVER_START_SECONDS = 120.0
+
+
+def timeout() -> float:
+    """The seconds for a test whose caller has no argument for them."""
+    text = os.environ.get(TIMEOUT, "").strip()
+    if not text:
+        return TEST_SECONDS
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise PeerError(f"{TIMEOUT} must be a number of seconds, not {text!r}") from None
+    return check_timeout(seconds, TIMEOUT)
+
+
+def torch_is_forced() -> bool:
+    """Whether torch's own functions are to answer, in place of any back end."""
+    choice = os.environ.get(BACKEND, "")
+    if choice not in ("", "torch"):
+        raise PeerError(f"{BACKEND} must be 'torch' or unset, not {choice!r}")
+    return choice == "torch"
+
+
+def cache_folder() -> str:
+    """Where the evidence of this user's tests is kept."""
+    chosen = os.environ.get(CACHE_DIR)
+    if chosen:
+        return os.path.expanduser(chosen)
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")
+    return os.path.join(base, "torch_peer")
+
+
+def simulation() -> str | None:
+    """The folder of the running simulation, if any. It only labels output and cached results."""
+    return os.environ.get(SIMULATION)

@@ -1,0 +1,289 @@
+"""Asking never tests, and never contradicts a test."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+from ranks import agreed, on_ranks
+from toolkit import (
+    VENDORS,
+    as_amd,
+    case,
+    change_machine,
+    cli,
+    events,
+    eventually,
+    forked,
+    healthy,
+    is_running,
+    later,
+    link,
+    on,
+    processes,
+    run,
+    scratch,
+    shipped,
+    simulate,
+    simulated,
+    with_warnings,
+)
+
+import torch_peer
+from torch_peer import PeerError, can_device_access_peer, patch_torch, topology
+from torch_peer import verify_peer_access as verify
+from torch_peer.compat import sglang, vllm
+from torch_peer.distributed import group_topology
+
+pytestmark = [simulated, pytest.mark.filterwarnings("ignore:.*peer access from")]
+
+GOOD = shipped("gb200")
+BAD = shipped("gb200", link(0, 1, fault="zeros"))
+
+
+def check_elsewhere():
+    run(sys.executable, "-c", "from _torch_peer import cli; cli.main(['check'])")
+
+
+def compiled(question):
+    function = torch.compile(lambda x: x + question(), fullgraph=True, backend="eager")
+    return lambda: bool(function(torch.zeros(())))
+
+
+def patched():
+    with patch_torch():
+        return torch.cuda.can_device_access_peer(0, 1)
+
+
+ANSWERS = {
+    "query": lambda: can_device_access_peer(0, 1),
+    "compiled": compiled(lambda: can_device_access_peer(0, 1)),
+    "matrix": lambda: torch_peer.peer_access_matrix()[0][1],
+    "operator": lambda: torch.ops.torch_peer.can_device_access_peer("cuda", 0, 1),
+    "atomics": lambda: torch_peer.supports_peer_atomics(0, 1),
+    "multicast": lambda: torch_peer.supports_multicast([0, 1]),
+    "fully connected": torch_peer.is_fully_connected,
+    "compiled fully connected": compiled(torch_peer.is_fully_connected),
+    "vllm links": lambda: vllm.is_fully_connected([0, 1]),
+    "sglang links": lambda: sglang.is_full_nvlink([0, 1, 2], 3),
+    "link": lambda: topology().link(0, 1).access,
+    "fork-safe link": lambda: topology(fork_safe=True).link(0, 1).access,
+    "select": lambda: torch_peer.select_devices(2) == (0, 1),
+    "patched": patched,
+}
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_another_processs_fault_gives_no_with_one_warning_and_no_test(name):
+    simulate(BAD)
+    assert forked(ANSWERS[name])
+    forked(verify)
+    opened = events("ipc_opened")
+    answers, (warning,) = with_warnings(lambda: [ANSWERS[name]() for _ in range(3)])
+    assert answers == [False] * 3
+    assert "arrived as zeros" in warning
+    assert events("ipc_opened") == opened
+
+
+def test_a_running_process_follows_a_fault_and_its_repair():
+    simulate(GOOD)
+
+    def answers():
+        return {ask() for ask in ANSWERS.values()}
+
+    assert answers() == {True}
+    for machine, expected in (BAD, False), (GOOD, True):
+        change_machine(machine)
+        check_elsewhere()
+        eventually(lambda expected=expected: can_device_access_peer(0, 1) == expected)
+        assert answers() == {expected}
+
+
+def test_a_process_is_warned_once_whatever_it_asks():
+    simulate("iommu-corrupt")
+    forked(verify)
+    _, caught = with_warnings(lambda: (torch_peer.peer_access_matrix(), topology(), patched()))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_only_the_faulty_direction_changes_and_the_claim_stays(vendor):
+    device_type = on(vendor, healthy(3, link(0, 1, fault="corrupt"), link(2, 1, access=False)))
+    before = topology(device_type)
+    verify([f"{device_type}:0", f"{device_type}:1"])
+    after = topology(device_type)
+    changed = [pair for pair in before.links() if before.link(*pair) != after.link(*pair)]
+    assert changed == [(0, 1)]
+    vetoed = after.link(0, 1)
+    assert (vetoed.access, vetoed.claimed, vetoed.atomics) == (False, True, False)
+    assert "arrived wrong" in vetoed.reason
+    assert not after.link(2, 1).claimed
+
+
+def test_a_fault_holds_under_another_mask():
+    simulate(BAD)
+    forked(verify)
+    os.environ["CUDA_VISIBLE_DEVICES"] = "3,1,0"
+    assert not can_device_access_peer(2, 1)
+    assert can_device_access_peer(0, 1)
+
+
+def test_the_helpers_that_take_physical_ids_still_start_no_driver():
+    simulate(BAD)
+    forked(verify)
+    assert not vllm.is_fully_connected([0, 1])
+    assert vllm.is_fully_connected([1, 2, 3])
+    assert events("cuda_initialised", os.getpid()) == []
+
+
+def test_a_driver_that_tries_the_link_to_answer_is_not_asked_again():
+    simulate(healthy(2, link(0, 1, fault="hang"), device_type="xpu"))
+    forked(lambda: verify(["xpu:0", "xpu:1"], timeout=6))
+    assert not can_device_access_peer("xpu:0", "xpu:1")
+    assert not topology("xpu").link(0, 1).access
+    assert "timeout, found" in cli()
+
+
+def test_enabling_raises_and_disabling_still_works():
+    simulate(BAD)
+    torch_peer.enable_peer_access(0, 1)
+    verify([0, 1])
+    with pytest.raises(PeerError, match="cannot enable .* arrived as zeros"):
+        torch_peer.enable_peer_access(0, 1)
+    torch_peer.disable_peer_access(0, 1)
+    assert events("peer_disabled", os.getpid()) == [(0, 1)]
+
+
+def test_select_takes_another_pair():
+    simulate(BAD)
+    forked(verify)
+    assert cli("select", "2").startswith("CUDA_VISIBLE_DEVICES=2,3\n")
+    assert "without the faulty pairs" in cli("select", "4", status=1)
+
+
+def test_a_group_honours_a_fault_that_only_one_rank_knows():
+    simulate(BAD, TORCH_PEER_CACHE_DIR="/dev/null/cache")
+
+    def rank_main(rank):
+        if rank == 1:
+            with_warnings(lambda: verify([0, 1]))
+        peers, caught = with_warnings(lambda: group_topology(device=rank))
+        return peers.can_access(0, 1), peers.link(0, 1).claimed, peers.can_access(1, 0), caught
+
+    access, claimed, way_back, (warning,) = agreed(3, rank_main)
+    assert (access, claimed, way_back) == (False, True, True)
+    assert "from rank 0 to rank 1" in warning
+
+
+def test_the_helpers_that_ask_about_a_fabric_honour_a_fault_within_it(cuda_torch):
+    simulate(BAD)
+
+    def rank_main(rank):
+        torch.cuda.set_device(rank)
+        device = torch.device("cuda", rank)
+        return vllm.has_cross_node_nvlink(None), sglang.is_one_nvlink_clique(None, device)
+
+    assert agreed(2, rank_main) == (True, True)
+    forked(verify)
+    assert agreed(2, rank_main) == (False, False)
+
+
+def test_a_lost_gpu_is_in_no_team_and_no_group():
+    simulate(case("lost-on-switch"))
+    results = on_ranks(3, lambda rank: group_topology(device=rank).islands)
+    assert results == [((0,), (1, 2))] * 3
+    assert not torch_peer.supports_multicast()
+    assert torch_peer.supports_multicast([1, 2, 3])
+
+
+@pytest.mark.parametrize("fault", ["hang", "crash"])
+def test_time_alone_mends_nothing(fault):
+    simulate(healthy(2, link(0, 1, fault=fault)))
+    forked(lambda: verify(timeout=6))
+    change_machine(healthy(2, traits={0: "full"}))
+    with later(11):
+        assert not can_device_access_peer(0, 1)
+        assert not vllm._can_p2p(0, 2)  # it tries again, and cannot test
+        started = processes()
+        assert not vllm._can_p2p(0, 2)
+        assert processes() == started
+    change_machine(healthy(2))
+    with later(22):
+        assert not can_device_access_peer(0, 1)
+        assert vllm._can_p2p(0, 2)
+        assert can_device_access_peer(0, 1)
+
+
+def test_the_report_gives_a_faults_age_and_how_to_test_again():
+    simulate(BAD)
+    verify()
+    with later(185):
+        report = " ".join(cli().split())
+    assert "0 X !NV18 NV18" in report
+    assert "0->1 corrupt, found 3 hours ago" in report
+    assert "after a fix, run 'torch-peer --verify'" in report
+    assert '0 -> 1 [tooltip="faulty"' in cli("--format", "dot")
+
+
+def test_files_expectations_and_selfcheck_keep_the_drivers_word(cuda_torch):
+    simulate(BAD)
+    good = scratch() / "good.json"
+    good.write_text(cli("--format", "json"))
+    verify()
+    assert cli("--format", "json") == good.read_text()
+    findings = json.loads(cli("check", "--expect", str(good), "--format", "json", status=1))
+    assert [finding["code"] for finding in findings["findings"]] == ["transfer_corrupt"]
+    assert " 0 different" in cli("selfcheck", status=1)
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_the_default_test_finds_a_link_that_spoils_only_large_copies(vendor):
+    device_type = on(vendor, healthy(2, link(0, 1, fault="corrupt_large")))
+    devices = [f"{device_type}:0", f"{device_type}:1"]
+    verdict = verify(devices)[0, 1]
+    assert (verdict.status, verdict.checks[-1]) == ("corrupt", "large_copy")
+    assert "1 of 2097152 bytes" in verdict.reason
+    change_machine(as_amd(healthy(2)) if vendor == "amd" else healthy(2, device_type=device_type))
+    assert verify(devices, refresh=True).ok
+
+
+def test_a_fault_that_cannot_be_cached_names_the_folder():
+    simulate(case("corrupt-large"), TORCH_PEER_CACHE_DIR="/dev/null/cache")
+    assert cli("check", "--measure", status=1).count("'/dev/null/cache' cannot be written") == 1
+
+
+def test_a_healthy_machine_is_not_warned_of_its_cache():
+    simulate(GOOD, TORCH_PEER_CACHE_DIR="/dev/null/cache")
+    assert with_warnings(lambda: verify().ok) == (True, [])
+
+
+def test_where_no_fault_stands_asking_reads_no_cache_and_writes_nothing():
+    simulate(BAD)
+    code = """if True:
+        import sys, torch_peer
+        print(torch_peer.can_device_access_peer(0, 1), "_torch_peer.evidence.cache" in sys.modules)
+    """
+    forked(verify)
+    change_machine(GOOD)
+    forked(lambda: verify(refresh=True))
+    files = sorted(os.listdir(os.environ["TORCH_PEER_CACHE_DIR"]))
+    assert run(sys.executable, "-c", code).stdout.split() == ["True", "False"]
+    assert sorted(os.listdir(os.environ["TORCH_PEER_CACHE_DIR"])) == files
+
+
+def test_asking_pair_by_pair_under_verify_takes_few_contexts():
+    simulate("hgx-h100")
+    patch_torch(verify=True)
+    assert all(
+        torch.cuda.can_device_access_peer(a, b) for a in range(8) for b in range(8) if a != b
+    )
+    assert len(events("context_created")) == 10
+    assert not any(map(is_running, processes()))
+
+
+def test_a_gpu_that_was_not_asked_about_cannot_fail_the_question():
+    simulate(healthy(4, calls=[{"function": "cuDeviceCanAccessPeer", "error": 999, "device": 3}]))
+    patch_torch(verify=True)
+    assert torch.cuda.can_device_access_peer(0, 1)
+    assert torch.cuda.can_device_access_peer(0, 2)
