@@ -40,7 +40,7 @@ def _patch(target: str) -> None:
         package = sys.modules.get("torch_peer") or import_module("torch_peer")
         # If it is still importing torch, on any thread, it calls again when it is whole.
         is_importing = getattr(package.__spec__, "_initializing", False)
-        is_whole = "patch_torch" in vars(package)
+        is_whole = "can_device_access_peer" in vars(package) and "__getattr__" in vars(package)
         if not (is_whole or is_importing):
             place = package.__file__ or next(iter(package.__path__))
             raise ImportError(f"'import torch_peer' finds {place}, which is not the library")

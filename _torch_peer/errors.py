@@ -1,10 +1,13 @@
 """The exceptions, and the warning."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-Fact = TypeVar("Fact")
+if TYPE_CHECKING:
+    Fact = TypeVar("Fact")
 
 #: In the text of a failed step, it stands for that step's GPU, which each reader names its own way.
 THE_GPU = "<the GPU>"
@@ -62,10 +65,12 @@ class DriverError(PeerError):
 
     @property
     def is_not_offered(self) -> bool:
+        """Whether the driver merely lacks the call or the feature."""
         return self.kind in (ErrorKind.ABSENT, ErrorKind.UNSUPPORTED)
 
 
 def kind_of(error: PeerError) -> ErrorKind:
+    """Returns what a failure means. Only a driver's has a kind of its own."""
     return error.kind if isinstance(error, DriverError) else ErrorKind.OTHER
 
 
@@ -98,7 +103,7 @@ class HelperKilledError(PeerError):
 
 
 def if_offered(read: Callable[[], Fact]) -> Fact | None:
-    """None where the driver does not have the call. Any other failure is raised."""
+    """Returns a reading, or None where the driver lacks the call. Other failures are raised."""
     try:
         return read()
     except DriverError as error:

@@ -3,30 +3,17 @@
 PYTEST_DONT_REWRITE
 """
 
-import importlib as _importlib
 import typing as _typing
 
-from . import _extension  # noqa: F401  (first: it explains an unsupported torch or a missing build)
+from torch_peer import _extension  # noqa: F401  (first: it explains an old torch or no build)
 
 # isort: split
 import _torch_peer_autopatch
 from _torch_peer import __version__ as __version__
 from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
 from _torch_peer.support.fork import unforkable as _unforkable
-
-from ._access import (
-    can_device_access_peer,
-    disable_peer_access,
-    enable_peer_access,
-    peer_access_matrix,
-    supports_peer_atomics,
-)
-from ._backends.registry import register_backend
-from ._describe import is_fully_connected, supports_fabric, supports_multicast, topology
-from ._measure import measure_links, select_devices
-from ._model import publish as _publish
-from ._patch import patch_torch
-from ._verify import verify_peer_access
+from torch_peer._access import can_device_access_peer, peer_access_matrix, supports_peer_atomics
+from torch_peer._backends.registry import register_backend
 
 __all__ = [
     "Device",
@@ -64,19 +51,29 @@ if _typing.TYPE_CHECKING:
     from _torch_peer.model.measurements import Measurement, Measurements
     from _torch_peer.model.topology import Device, Fabric, Link, Pcie, Topology
     from _torch_peer.model.verdicts import Verdict, Verification
-
-    from . import compat as compat
-    from . import distributed as distributed
-    from . import sim as sim
+    from torch_peer import compat as compat
+    from torch_peer import distributed as distributed
+    from torch_peer import sim as sim
+    from torch_peer._describe import (
+        is_fully_connected,
+        supports_fabric,
+        supports_multicast,
+        topology,
+    )
+    from torch_peer._enable import disable_peer_access, enable_peer_access
+    from torch_peer._measure import measure_links, select_devices
+    from torch_peer._patch import patch_torch
+    from torch_peer._verify import verify_peer_access
 else:  # hidden from type checkers, which would take it to allow any name
 
     def __getattr__(name: str) -> object:
-        if name in __all__:
-            return _publish(name)
-        if name not in ("compat", "distributed", "sim"):
+        """Loads all but the query on first use, so that a program which only asks starts sooner."""
+        if name not in (*__all__, "compat", "distributed", "sim"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _unforkable("an import"):
-            return _importlib.import_module(f".{name}", __name__)
+            from torch_peer._model import load
+        globals()[name] = load(name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,16 +1,20 @@
-"""Folds a query into a constant under torch.compile."""
+"""Folds a query into a constant under torch.compile.
+
+Dynamo traces `fold`, and runs `_evaluate` as plain Python while it compiles.
+"""
+
+from __future__ import annotations
 
 import functools
-import json
 import operator
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from _torch_peer import _C
 from _torch_peer.errors import PeerError
-from _torch_peer.support.arguments import parse_device
+from _torch_peer.support.fork import unforkable
 from torch_peer import _device
 from torch_peer._backends import registry
 from torch_peer._torch_private import (
@@ -23,37 +27,39 @@ from torch_peer._torch_private import (
     never_traced,
 )
 
-Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
-Devices = tuple[Any, ...] | None
-Query = Callable[[Any, Any], Result]
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    Function = TypeVar("Function", bound=Callable[..., Any])
+    Devices = tuple[Any, ...] | None
 
 # Stands for a numpy integer or a tensor, whose value Dynamo does not guard on.
 _ARRAY = b"array"
 
-#: By the names that saved programs hold, which therefore never change.
-_questions: dict[str, Query[Any]] = {}
+#: Each is given devices and a device type. Saved programs hold the names, so those never change.
+questions: dict[str, Callable[[Any, Any], Any]] = {}
 
 # False when Python runs it; Dynamo reads it as True.
 is_tracing = torch.compiler.is_dynamo_compiling
 
 
-def question(name: str) -> Callable[[Query[Result]], Query[Result]]:
-    """Lets `fold` ask a function by this name. It is given devices and a device type."""
+def question(name: str) -> Callable[[Function], Function]:
+    """A decorator that lets `fold` ask a function by this name."""
 
-    def register(query: Query[Result]) -> Query[Result]:
-        _questions[name] = query
-        return query
+    def register(function: Function) -> Function:
+        questions[name] = function
+        return function
 
     return register
 
 
 def fold(name: str, devices: Devices, device_type: Any = None) -> Any:
-    """The answer to a question, which a compiled function holds as a constant."""
+    """Returns the answer to a question, which a compiled function holds as a constant."""
     if not is_tracing():
         if torch.compiler.is_exporting():
             return _answer_while_exporting(name, devices, device_type)
         return _ask(name, devices, device_type)
+
     pinned = None if devices is None else tuple([_pin(device) for device in devices])
     # Reading the generation guards on it, so a new back end or a new veto recompiles.
     result, problem, guard, record = _evaluate(name, pinned, _pin(device_type), registry.generation)
@@ -68,33 +74,37 @@ def fold(name: str, devices: Devices, device_type: Any = None) -> Any:
     return result
 
 
+def untraced(function: Function) -> Function:
+    """A decorator that keeps Dynamo and export out of a function, as they would drop its call."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if not is_tracing() and torch.compiler.is_exporting():
+            raise PeerError(
+                f"{function.__name__} cannot be exported, as the program would keep this machine's "
+                "answer unchecked: call it outside, or use can_device_access_peer"
+            )
+        if is_tracing() or is_dynamo_loaded():
+            return torch.compiler.disable(function)(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return call  # type: ignore[return-value]
+
+
 def _ask(name: str, devices: Devices, device_type: Any) -> Any:
-    return _questions[name](devices, device_type)
+    return questions[name](devices, device_type)
 
 
 def _answer_while_exporting(name: str, devices: Devices, device_type: Any) -> Any:
     """Export without Dynamo runs this as plain Python, and records the operators that it calls."""
-    if devices:
-        _current_device_to_guard(devices, device_type)
+    _needs_guard_on_current_device(devices, device_type)  # for its error
     result = _ask(name, devices, device_type)
     torch.ops.torch_peer.check_answer.default(_record_of(name, devices, device_type, result))
     return result
 
 
-def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Keeps Dynamo out of a function whose effects it could optimise away."""
-
-    @functools.wraps(function)
-    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        may_trace = is_tracing() or is_dynamo_loaded()
-        chosen = torch.compiler.disable(function) if may_trace else function
-        return chosen(*arguments, **keywords)
-
-    return call
-
-
 def _pin(device: Any) -> Any:
-    """The argument as a constant."""
+    """Turns an argument that Dynamo is tracing into a constant, on which it then guards."""
     if isinstance(device, torch.device):
         index = device.index
         return device.type if index is None else f"{device.type}:{guarded_value(index)}"
@@ -104,14 +114,16 @@ def _pin(device: Any) -> Any:
         return "xpu" if device.idx == -1 else f"xpu:{guarded_value(device.idx)}"
     if device is None or isinstance(device, (str, bool, float)):
         return device
-    if not isinstance(device, int) and hasattr(device, "dtype"):
+    if isinstance(device, int):
+        return guarded_value(device)
+    if hasattr(device, "dtype"):
         return _ARRAY
-    return guarded_value(device if isinstance(device, int) else operator.index(device))
+    return guarded_value(operator.index(device))
 
 
-def _current_device_to_guard(devices: tuple[Any, ...], device_type: Any) -> bool:
+def _needs_guard_on_current_device(devices: Devices, device_type: Any) -> bool:
     """Whether the answer depends on the current device. Raises if no guard could watch that."""
-    name = _device.current_device_type(devices, device_type)
+    name = _device.current_device_type(devices, device_type) if devices else None
     if name is None:
         return False
     if torch.compiler.is_exporting() or not registry.backend_for(name).has_guarded_current_device:
@@ -126,55 +138,36 @@ def _current_device_to_guard(devices: tuple[Any, ...], device_type: Any) -> bool
 def _evaluate(
     name: str, devices: Devices, device_type: Any, generation: str
 ) -> tuple[Any, str, bool, str]:
-    """The answer, any problem, whether to guard on the current device, and any record to save."""
-    if _ARRAY in (devices or ()):
+    """Returns the answer, any problem, whether to guard on the current device, and any record.
+
+    It is a plain tuple and never raises, as that is all that Dynamo can hold as a constant.
+    """
+    if devices and _ARRAY in devices:
         problem = "torch_peer: a numpy or tensor index cannot be compiled in: pass an int"
         return None, problem, False, ""
     try:
-        guard = bool(devices) and _current_device_to_guard(devices or (), device_type)
+        guard = _needs_guard_on_current_device(devices, device_type)
         result = _ask(name, devices, device_type)
     except (PeerError, TypeError) as error:
         return None, f"torch_peer: {error}", False, ""
-    is_saved = torch.compiler.is_exporting() or is_compiling_for_later()
-    return result, "", guard, _record_of(name, devices, device_type, result) if is_saved else ""
 
-
-# A saved program has no guards that we could use, so it holds an operator that asks again.
+    record = ""
+    if torch.compiler.is_exporting() or is_compiling_for_later():
+        record = _record_of(name, devices, device_type, result)
+    return result, "", guard, record
 
 
 def _record_of(name: str, devices: Devices, device_type: Any, result: object) -> str:
-    spelled = None if devices is None else [_spelled(device) for device in devices]
-    return json.dumps([name, spelled, _spelled(device_type), result])
-
-
-def _spelled(device: object) -> str | int | None:
-    name, index = parse_device(device)
-    if name is None:
-        return index
-    return name if index is None else f"{name}:{index}"
+    with unforkable("an import"):
+        from torch_peer import _saved
+    return _saved.record_of(name, devices, device_type, result)
 
 
 def _check_answer(record: str) -> None:
-    _check_in_generation(record, registry.generation)
-
-
-@functools.lru_cache(maxsize=1024)
-def _check_in_generation(record: str, generation: str) -> None:
-    name, devices, device_type, saved = json.loads(record)
-    about = f"{name}({devices or device_type or ''})"
-    remedy = "Compile or export it again here, or ask outside it and pass the answer in"
-    if name not in _questions:
-        raise PeerError(f"this program was saved with a newer torch_peer, and asks {about}")
-    try:
-        now = _ask(name, None if devices is None else tuple(devices), device_type)
-    except PeerError as error:
-        problem = f"this saved program holds an answer to {about}, which cannot be checked"
-        raise PeerError(f"{problem}: {error}. {remedy}") from error
-    if json.dumps(now) != json.dumps(saved):
-        raise PeerError(
-            f"this program was saved where {about} was {saved!s:.200}, and here it is "
-            f"{now!s:.200}, so it would take the wrong branch. {remedy}"
-        )
+    """The operator that a saved program holds in place of guards."""
+    with unforkable("an import"):
+        from torch_peer import _saved
+    _saved.check(record, questions, registry.generation)
 
 
 _C.stay_cold_while(*exporting_flag())

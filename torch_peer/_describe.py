@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import torch_peer
 from _torch_peer.errors import PeerError
+from _torch_peer.evidence import known
+from _torch_peer.support import settings
 from _torch_peer.support.deadline import Deadline
 from _torch_peer.support.fork import unforkable
 from torch_peer._compile import fold, question, untraced
@@ -27,6 +29,10 @@ def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> "tor
         device_type: ``"cuda"``, ``"xpu"`` or another type; by default, torch's accelerator.
         fork_safe: ask from a short-lived helper process, so that this one may still fork.
 
+    Raises:
+        InvalidDeviceError: if the type has no devices.
+        PeerError: if the driver fails, or ``fork_safe`` is asked of a back end that is not ours.
+
     Example::
 
         >>> link = torch_peer.topology().link(0, 1)
@@ -42,7 +48,8 @@ def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> "tor
     if fork_safe and not choice.is_started(name):
         machine = usable.topology_in_helper(choice.vendors_for_helper(name))
     else:
-        machine = usable.topology(*resolve_set(None, name))
+        backend, indices = resolve_set(None, name)
+        machine = usable.topology(backend, indices)
     usable.warn_of_vetoes(machine)
     return machine
 
@@ -51,10 +58,15 @@ def is_fully_connected(devices: Iterable[DeviceLike] | None = None) -> bool:
     """Whether every pair has access both ways over NVLink, NVSwitch, XGMI, Xe Link or one card.
 
     Args:
-        devices: distinct devices; by default, all that are visible. None or one gives True.
+        devices: distinct devices; by default, all that are visible. Fewer than two give True.
 
     Raises:
         PeerError: if the answer rests on a link that is unknown.
+
+    Example::
+
+        >>> torch_peer.is_fully_connected([0, 1, 2, 3]), torch_peer.is_fully_connected()
+        (True, False)
     """
     result: bool = fold("is_fully_connected", as_tuple(devices))
     return result
@@ -66,7 +78,6 @@ def _fully_connected(devices: Sequence[object] | None, device_type: object) -> b
         return True
     with unforkable("an import"):
         from _torch_peer.describe import usable
-        from _torch_peer.evidence import known
         from _torch_peer.model.topology import all_fast
     backend, indices = resolve_set(devices, device_type)
     known.watch(backend)  # for compiled code
@@ -92,7 +103,16 @@ def supports_multicast(devices: Iterable[DeviceLike] | None = None) -> bool:
     multicast object, within ``TORCH_PEER_TIMEOUT``. It is False on other vendors.
 
     Args:
-        devices: distinct devices; by default, all that are visible. None or one gives False.
+        devices: distinct devices; by default, all that are visible. Fewer than two give False.
+
+    Raises:
+        InvalidDeviceError: if a device is not visible, or is listed twice.
+        PeerError: if the driver fails.
+
+    Example::
+
+        >>> torch_peer.supports_multicast([0, 1])
+        False
     """
     result: bool = fold("supports_multicast", as_tuple(devices))
     return result
@@ -103,7 +123,6 @@ def _multicast(devices: Sequence[object] | None, device_type: object) -> bool:
     if devices == ():
         return False
     with unforkable("an import"):
-        from _torch_peer.evidence import known
         from _torch_peer.evidence.request import Request
         from _torch_peer.trials.multicast import forms_team
     deadline = Request.by_variable().deadline
@@ -117,6 +136,17 @@ def supports_fabric(device: DeviceLike = None) -> bool:
 
     That needs a completed fabric with a non-zero cluster UUID, and a fabric handle that can be
     allocated, exported and imported on this device. A helper process tries the handle.
+
+    Args:
+        device: as for :func:`can_device_access_peer`; by default, the current device.
+
+    Raises:
+        PeerError: if the fabric cannot be read, or the GPU is too busy or full for the trial.
+
+    Example::
+
+        >>> torch_peer.supports_fabric(0)
+        False
     """
     result: bool = fold("supports_fabric", (device,))
     return result
@@ -126,6 +156,6 @@ def supports_fabric(device: DeviceLike = None) -> bool:
 def _fabric(devices: Sequence[object], device_type: object) -> bool:
     with unforkable("an import"):
         from _torch_peer.describe.fabric import working_fabric
-        from _torch_peer.support import settings
     backend, (index,) = resolve(devices, device_type)
-    return working_fabric(backend, index, Deadline(settings.DRIVER_START_SECONDS))[0] is not None
+    fabric, _ = working_fabric(backend, index, Deadline(settings.DRIVER_START_SECONDS))
+    return fabric is not None

@@ -1,17 +1,17 @@
 """Turns device arguments into a back end and indices."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
+from typing import SupportsIndex, TypeAlias
 
 import torch
 
+from _torch_peer.drivers.backend import Backend
 from _torch_peer.errors import InvalidDeviceError
 from _torch_peer.support.arguments import parse_device
 from _torch_peer.support.deadline import Background, Deadline
 from torch_peer._backends import registry
-
-if TYPE_CHECKING:
-    from _torch_peer.drivers.backend import Backend
 
 DeviceLike: TypeAlias = (
     SupportsIndex | str | torch.device | torch.cuda.device | torch.xpu.device | None
@@ -20,6 +20,7 @@ DeviceType: TypeAlias = str | torch.device | None
 
 
 def parse_type(device_type: object) -> str | None:
+    """Returns the name that a `device_type` argument gives, which must have no index."""
     if device_type is not None and not isinstance(device_type, (str, torch.device)):
         raise TypeError(f"device_type must be a string such as 'cuda', not {device_type!r:.120}")
     name, index = parse_device(device_type)
@@ -29,6 +30,7 @@ def parse_type(device_type: object) -> str | None:
 
 
 def as_tuple(devices: Iterable[DeviceLike] | None) -> tuple[DeviceLike, ...] | None:
+    """Returns a `devices` argument as a tuple. None, which means all that are visible, stays."""
     if devices is None:
         return None
     if isinstance(devices, (str, bytes)) or not isinstance(devices, Iterable):
@@ -37,46 +39,53 @@ def as_tuple(devices: Iterable[DeviceLike] | None) -> tuple[DeviceLike, ...] | N
 
 
 def _common_type(devices: Sequence[object], device_type: object) -> str:
-    named = {parse_device(device)[0] for device in devices} | {parse_type(device_type)}
+    named = {parse_device(device)[0] for device in devices}
+    named.add(parse_type(device_type))
     types = sorted(name for name in named if name is not None)
     if len(types) > 1:
         given = ", ".join(repr(device) for device in devices)
+        mixed = " and ".join(types)
         raise InvalidDeviceError(
-            f"peer access exists only within one device type, and {given} mixes "
-            + " and ".join(types)
+            f"peer access exists only within one device type, and {given} mixes {mixed}"
         )
     return types[0] if types else registry.default_type()
 
 
-def _means_current(device_type: str, index: int | None) -> bool:
-    return index is None or (index == -1 and device_type == "xpu")
+def _own_index(device: object, device_type: str) -> int | None:
+    """The index that an argument gives, or None if it means the current device."""
+    _, index = parse_device(device)
+    if index == -1 and device_type == "xpu":  # as in torch.xpu
+        return None
+    return index
 
 
 def current_device_type(devices: Sequence[object], device_type: object) -> str | None:
-    """The device type, if any of these arguments stands for its current device."""
+    """Returns the device type, if any of these arguments stands for its current device."""
     name = _common_type(devices, device_type)
-    return (
-        name if any(_means_current(name, parse_device(device)[1]) for device in devices) else None
-    )
+    if any(_own_index(device, name) is None for device in devices):
+        return name
+    return None
 
 
-def backend_of(devices: Sequence[object], device_type: object = None) -> "Backend":
+def backend_of(devices: Sequence[object], device_type: object = None) -> Backend:
+    """Returns the back end of the one device type that the arguments name."""
     return registry.backend_for(_common_type(devices, device_type))
 
 
-def resolve(devices: Sequence[object], device_type: object = None) -> tuple["Backend", list[int]]:
-    """The back end that the devices share, and a valid index for each."""
+def resolve(devices: Sequence[object], device_type: object = None) -> tuple[Backend, list[int]]:
+    """Returns the back end that the devices share, and a valid index for each."""
     backend = backend_of(devices, device_type)
-    name, count = backend.device_type, backend.device_count()
+    count = backend.device_count()
     indices = []
     for device in devices:
-        index = parse_device(device)[1]
-        if index is None or _means_current(name, index):
+        index = _own_index(device, backend.device_type)
+        if index is None:
             index = backend.current_device()
         if not 0 <= index < count:
+            # Python refuses to print an int of thousands of digits.
             given = index if index.bit_length() < 400 else f"of {index.bit_length()} bits"
             raise InvalidDeviceError(
-                f"{name} device index {given} is out of range: {count} visible, "
+                f"{backend.device_type} device index {given} is out of range: {count} visible, "
                 f"numbered 0 to {count - 1}{backend.visibility()}"
             )
         indices.append(index)
@@ -85,41 +94,46 @@ def resolve(devices: Sequence[object], device_type: object = None) -> tuple["Bac
 
 def resolve_set(
     devices: Sequence[object] | None, device_type: object = None
-) -> tuple["Backend", list[int]]:
+) -> tuple[Backend, list[int]]:
     """As `resolve`, for distinct devices. None means all that are visible."""
-    backend, indices = resolve(devices or (), device_type)
     if devices is None:
+        backend = backend_of((), device_type)
         return backend, list(range(backend.device_count()))
+    backend, indices = resolve(devices, device_type)
     _check_distinct(backend, indices, devices)
     return backend, indices
 
 
-def _check_distinct(backend: "Backend", indices: list[int], given: Sequence[object] | None) -> None:
+def _check_distinct(backend: Backend, indices: list[int], given: Sequence[object]) -> None:
     for position, index in enumerate(indices):
         if index in indices[:position]:
             raise InvalidDeviceError(
-                f"{backend.device_type}:{index} is listed more than once in {list(given or ())!r}"
+                f"{backend.device_type}:{index} is listed more than once in {list(given)!r}"
             )
 
 
 def resolve_within(
     deadline: Deadline, devices: Sequence[object] | None, device_type: object = None
-) -> tuple["Backend", list[int]]:
+) -> tuple[Backend, list[int]]:
     """As `resolve`, by a deadline. None means all that are visible."""
 
-    def on_this_thread() -> tuple["Backend", list[int]]:
-        return resolve_set(None, device_type) if devices is None else resolve(devices, device_type)
+    def on_this_thread() -> tuple[Backend, list[int]]:
+        if devices is None:
+            return resolve_set(None, device_type)
+        return resolve(devices, device_type)
 
     backend, indices = Background(on_this_thread).result(deadline, "the GPU driver did not start")
-    # The current device is the calling thread's. The driver has just shown that it answers.
-    is_current = current_device_type(devices or (), backend.device_type)
-    return on_this_thread() if is_current else (backend, indices)
+    if devices and current_device_type(devices, backend.device_type):
+        # The current device is the calling thread's. The driver has just shown that it answers.
+        return on_this_thread()
+    return backend, indices
 
 
 def resolve_set_within(
     deadline: Deadline, devices: Sequence[object] | None, device_type: object = None
-) -> tuple["Backend", list[int]]:
+) -> tuple[Backend, list[int]]:
     """As `resolve_set`, by a deadline."""
     backend, indices = resolve_within(deadline, devices, device_type)
-    _check_distinct(backend, indices, devices)
+    if devices is not None:
+        _check_distinct(backend, indices, devices)
     return backend, indices

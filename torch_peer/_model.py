@@ -1,20 +1,48 @@
-"""The classes of results. They are made on first use, as that is slow."""
+"""Loads the public names that the plain query can do without."""
 
 import importlib
 
 from _torch_peer.support.fork import unforkable
 
+#: The modules of `torch_peer`, with the public functions of each.
+_FUNCTIONS = {
+    "_describe": ("is_fully_connected", "supports_fabric", "supports_multicast", "topology"),
+    "_enable": ("disable_peer_access", "enable_peer_access"),
+    "_measure": ("measure_links", "select_devices"),
+    "_patch": ("patch_torch",),
+    "_verify": ("verify_peer_access",),
+}
 #: The modules of `_torch_peer.model`, with the public classes of each.
 _CLASSES = {
+    "measurements": ("Measurement", "Measurements"),
     "topology": ("Device", "Fabric", "Link", "Pcie", "Topology"),
     "verdicts": ("Verdict", "Verification"),
-    "measurements": ("Measurement", "Measurements"),
 }
 
 
+def load(name: str) -> object:
+    """A public function, class or module of `torch_peer`."""
+    with unforkable("an import"):
+        for home, functions in _FUNCTIONS.items():
+            if name in functions:
+                return getattr(importlib.import_module(f"torch_peer.{home}"), name)
+        if any(name in classes for classes in _CLASSES.values()):
+            return publish(name)
+        return importlib.import_module(f"torch_peer.{name}")
+
+
+def load_functions() -> None:
+    """Loads every public function."""
+    for functions in _FUNCTIONS.values():
+        load(functions[0])
+
+
 def publish(name: str) -> object:
-    """A class. It and its like get their public names, which pickles hold and will not move."""
-    home = next(home for home, names in _CLASSES.items() if name in names)
+    """Returns a class of results, once it and its like have their public names.
+
+    Pickles hold those names, so the private modules are free to move.
+    """
+    home = next(home for home, classes in _CLASSES.items() if name in classes)
     with unforkable("an import"):
         module = importlib.import_module(f"_torch_peer.model.{home}")
     for each in _CLASSES[home]:

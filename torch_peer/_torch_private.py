@@ -1,5 +1,7 @@
 """Every private name of torch's that we use. When a new torch breaks us, look here first."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
@@ -109,7 +111,7 @@ class NewGroup(NamedTuple):
     device: torch.device | None
 
     @staticmethod
-    def of(arguments: Mapping[str, Any]) -> "NewGroup":
+    def of(arguments: Mapping[str, Any]) -> NewGroup:
         """From the arguments of the function that `collective_functions` calls new_group."""
         is_world = not arguments["global_ranks_in_group"]
         store, rank, size = arguments["store"], arguments["group_rank"], arguments["group_size"]

@@ -1,10 +1,11 @@
-"""Prove: do the bytes arrive? The work is in the core's `verify`, loaded on first use."""
+"""Prove: do the bytes arrive? The work is in the core's trials, loaded on first use."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch_peer
+from _torch_peer.evidence import known
 from _torch_peer.support.arguments import Pair, check_timeout
 from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.support.fork import unforkable
@@ -33,6 +34,13 @@ def verify_peer_access(
         devices: distinct devices; by default, all that are visible.
         timeout: seconds until the call returns, whatever the GPUs do.
         refresh: test again. A known fault still stands unless its pair passes.
+
+    Returns:
+        A verdict for each ordered pair. It is true only if all are verified.
+
+    Raises:
+        InvalidDeviceError: if a device is not visible, or is listed twice.
+        PeerError: if the driver fails, or does not start in time.
 
     Example::
 
@@ -66,7 +74,7 @@ _used: "dict[Backend, set[int]]" = {}
 
 
 def request_by_variable() -> "Request":
-    """For callers that ask again and again, and have no argument for a timeout."""
+    """Returns the terms of callers that ask again and again, and have no argument for a timeout."""
     with unforkable("an import"):
         from _torch_peer.evidence.request import Request
     return Request.by_variable()._replace(is_repeated=True)
@@ -75,14 +83,14 @@ def request_by_variable() -> "Request":
 def judge_for_job(
     backend: "Backend", pairs: Sequence[Pair], request: "Request", all_needed: Sequence[Pair] = ()
 ) -> "dict[Pair, Outcome]":
-    """A test takes a context on each of its GPUs, so one for each pair would take minutes.
+    """Judges pairs that a job is about to use, testing those that are untested.
 
-    A job that goes pair by pair therefore has all its GPUs tested once it comes to a third.
+    A test takes a context on each of its GPUs, so one for each pair would take minutes. A job
+    that goes pair by pair therefore has all its GPUs tested once it comes to a third.
     """
     with unforkable("an import"):
-        from _torch_peer.evidence import known
         from _torch_peer.trials.verify import judge_pairs
-    devices = {end for pair in pairs for end in pair}
+    devices = set(itertools.chain.from_iterable(pairs))
     used = _used.setdefault(backend, set())
     used.update(devices)
     along = _visible_pairs(backend) if len(devices) == 2 and len(used) > 2 else ()
@@ -141,13 +149,12 @@ def proves(pairs: Sequence[tuple[object, object]], translate: Translate = list) 
         from _torch_peer.evidence import explain
         from _torch_peer.evidence.rules import Cause
     request = request_by_variable()
-    ids = [end for pair in pairs for end in pair]
+    ids = list(itertools.chain.from_iterable(pairs))
     devices = Background(lambda: translate(ids)).result(request.deadline)
     backend, ends = resolve_within(request.deadline, devices)
     resolved = list(zip(ends[::2], ends[1::2], strict=True))
-    outcomes = judge_for_job(
-        backend, [(a, b) for a, b in dict.fromkeys(resolved) if a != b], request
-    )
+    distinct = [(a, b) for a, b in dict.fromkeys(resolved) if a != b]
+    outcomes = judge_for_job(backend, distinct, request)
     explain.warn_of_vetoes(backend.device_type, outcomes)
     explain.warn_untested(outcomes.values(), explain.BY_VARIABLE, "a pair counts as not verified")
     return [a == b or outcomes[a, b].cause is Cause.PASSED for a, b in resolved]

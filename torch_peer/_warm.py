@@ -1,17 +1,20 @@
 """Puts the extension's answer tables in front of the query."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from _torch_peer import _C
 
-Query = TypeVar("Query", bound=Callable[..., bool])
+if TYPE_CHECKING:
+    Query = TypeVar("Query", bound=Callable[..., bool])
 
 
 def with_warm_path(
     function: Query, device_type: str | None = None, pickled_as: tuple[Any, ...] | None = None
 ) -> Query:
-    """A callable that gives a remembered answer from C, and otherwise calls `function`.
+    """Returns a callable that gives a remembered answer from C, and otherwise calls `function`.
 
     With a device type, bare ints mean that type.
 

@@ -1,9 +1,9 @@
-"""What the rest of the package asks of a device type. Indices are torch's."""
+"""A back end answers for one device type. Its indices are torch's."""
 
-import functools
+from __future__ import annotations
+
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from _torch_peer.drivers import vendors
@@ -15,58 +15,71 @@ if TYPE_CHECKING:
 
 
 def visibility(device_type: str) -> str:
-    """The end of an error message: the variables that may be hiding devices."""
-    masks = [
-        f"{name}={os.environ[name]!r}"
-        for name in vendors.masks_of(device_type)
-        if name in os.environ
-    ]
+    """Returns the end of an error message: the variables that may be hiding devices."""
+    masks = []
+    for name in vendors.masks_of(device_type):
+        if name in os.environ:
+            masks.append(f"{name}={os.environ[name]!r}")
     return f" ({', '.join(masks)})" if masks else ""
 
 
 def no_devices(device_type: str, cause: object) -> NoDevicesError:
+    """Returns the error for a type that has no devices."""
     return NoDevicesError(f"no {device_type} device is visible{visibility(device_type)}: {cause}")
 
 
 class Backend(ABC):
-    device_type: str
-    #: Who answers, for reports.
-    source: str
+    """What the rest of the package asks of a device type, whoever answers for it."""
+
     #: None unless the extension itself talks to the driver.
     vendor: Vendor | None = None
     #: Whether the current device is torch's, and Dynamo can guard on it.
     has_guarded_current_device = False
 
+    def __init__(self, device_type: str, source: str) -> None:
+        self.device_type = device_type
+        #: Who answers, for reports.
+        self.source = source
+        self._claims: dict[tuple[int, int], bool] = {}
+
     @abstractmethod
     def device_count(self) -> int:
-        """At least one; otherwise it raises NoDevicesError."""
+        """Returns at least one, or raises NoDevicesError."""
 
     @abstractmethod
-    def can_access(self, device: int, peer: int) -> bool: ...
+    def can_access(self, device: int, peer: int) -> bool:
+        """Whether the driver claims access, whatever a test has found."""
 
     @abstractmethod
-    def current_device(self) -> int: ...
+    def current_device(self) -> int:
+        """Returns the calling thread's device."""
 
     @abstractmethod
-    def identity(self, device: int) -> "Identity": ...
+    def identity(self, device: int) -> Identity:
+        """Returns who a device is, as far as that is known."""
 
     @abstractmethod
     def has_atomics(self, device: int, peer: int) -> bool | None:
-        """Asked only of pairs with access. None if unknown."""
+        """Whether a pair that has access has native atomics too. None if that is unknown."""
 
-    @functools.cached_property
-    def remembered_claim(self) -> Callable[[int, int], bool]:
-        """As `can_access`, for callers that ask again and again, even in a forked child."""
-        return functools.cache(self.can_access)
+    def remembered_claim(self, device: int, peer: int) -> bool:
+        """As `can_access`, but it asks only once, and so answers even in a forked child."""
+        if (device, peer) not in self._claims:
+            self._claims[device, peer] = self.can_access(device, peer)
+        return self._claims[device, peer]
 
     def visibility(self) -> str:
+        """Returns the end of an error message: the variables that may be hiding devices."""
         return visibility(self.device_type)
 
     def key(self, device: int) -> str | None:
+        """Returns what tells this GPU from all others of the host, in any process."""
         return self.identity(device).key
 
     def enable(self, device: int, peer: int) -> None:
+        """Lets kernels on a device use its peer's memory."""
         raise PeerError(f"{self.source} has no way to enable peer access")
 
     def disable(self, device: int, peer: int) -> None:
+        """Undoes `enable`."""
         raise PeerError(f"{self.source} has no way to disable peer access")

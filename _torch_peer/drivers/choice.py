@@ -1,5 +1,7 @@
 """The one choice of a vendor: which of them may answer here, and the first that has devices."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 
 from _torch_peer import _C

@@ -1,5 +1,7 @@
 """The back end over one of the extension's vendors."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -28,17 +30,20 @@ def all_handles(vendor: Vendor) -> range:
 
 
 def handles_by_key(vendor: Vendor) -> dict[str | None, int]:
+    """Starts the driver, and returns each device's number in the extension by its key."""
     return {vendor.naming.key(handle): handle for handle in all_handles(vendor)}
 
 
 class NativeBackend(Backend):
+    """Asks a vendor's driver through the extension. Making one starts that driver."""
+
     vendor: Vendor
 
     def __init__(self, vendor: Vendor, handles: Sequence[int] | None = None) -> None:
         """`handles` gives the extension's number for each index; by default, torch's order."""
+        super().__init__(vendor.device_type, f"torch_peer's {vendor.name} back end")
         self.vendor = vendor
-        self.device_type = vendor.device_type
-        self.source = f"torch_peer's {vendor.name} back end"
+        #: The id of the process that started the driver.
         self.process = os.getpid()
         #: As the driver read them, whatever they become.
         self.masks = {name: os.environ.get(name) for name in vendor.masks}
@@ -67,13 +72,14 @@ class NativeBackend(Backend):
         return self._keys[device]
 
     def pci_address(self, device: int) -> str | None:
+        """Returns a device's address as sysfs spells it, if the driver gives one."""
         return self.vendor.naming.pci_address(self.handles[device])
 
-    def identity(self, device: int) -> "Identity":
+    def identity(self, device: int) -> Identity:
         return self.vendor.naming.identity(self.handles[device])
 
     def driver(self) -> str:
-        """Text that changes whenever the installed driver does."""
+        """Returns text that changes whenever the installed driver does."""
         if self._driver is None:
             self._driver = if_offered(lambda: _C.driver_identity(self.vendor.name)) or "unknown"
         return self._driver

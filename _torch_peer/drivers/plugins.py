@@ -10,8 +10,12 @@ GROUP = "torch_peer.backends"
 
 @functools.cache
 def announced() -> dict[str, Any]:
-    """Device type to entry point, not yet loaded."""
+    """Returns the entry point of each announced device type, not yet loaded."""
     with unforkable("an import"):
-        from importlib.metadata import entry_points
+        from importlib import metadata
 
-        return {entry.name: entry for entry in entry_points(group=GROUP)}
+        # Parsing every package's entry points takes longer than the rest of a first query.
+        listings = (each.read_text("entry_points.txt") or "" for each in metadata.distributions())
+        if not any(GROUP in listing for listing in listings):
+            return {}
+        return {entry.name: entry for entry in metadata.entry_points(group=GROUP)}

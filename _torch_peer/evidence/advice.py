@@ -10,12 +10,15 @@ FOR_A_LOST_GPU = "read the kernel log; reset the GPU, or reboot"
 
 
 def advice(vendor: Vendor, outcome: Outcome, kind: str, addresses: Sequence[str]) -> str:
-    """`kind` is that of the pair's link, and `addresses` are its GPUs' on PCI, where known."""
+    """Returns what to try, likeliest first.
+
+    `kind` is that of the pair's link, and `addresses` are its GPUs' on PCI, where known.
+    """
     tips = [vendor.transfers.advice_for(outcome.error_name, addresses)]
     if outcome.cause is Cause.LOST_GPU:
-        tips.append(FOR_A_LOST_GPU)
         if not outcome.checks:  # it was not the link that did it
             return FOR_A_LOST_GPU
+        tips.append(FOR_A_LOST_GPU)
     if outcome.cause is Cause.LINK_ERROR:
         tips.append("check that the driver supports peer access on these GPUs, and is stock")
     if kind in vendor.links.fast_links:
@@ -29,6 +32,7 @@ def advice(vendor: Vendor, outcome: Outcome, kind: str, addresses: Sequence[str]
 
 
 def _iommu(addresses: Sequence[str]) -> str | None:
+    """None if the IOMMU is known not to be the cause."""
     modes = {address: sysfs.iommu_mode(address) for address in addresses}
     for address, mode in modes.items():
         if mode and mode.startswith("DMA"):
@@ -42,8 +46,11 @@ def _iommu(addresses: Sequence[str]) -> str | None:
 
 
 def _acs(addresses: Sequence[str]) -> str | None:
-    bridges = sorted({bridge for address in addresses for bridge in sysfs.bridges_above(address)})
-    states = {bridge: sysfs.acs_redirects(bridge) for bridge in bridges}
+    """None if ACS is known not to be the cause."""
+    bridges: set[str] = set()
+    for address in addresses:
+        bridges.update(sysfs.bridges_above(address))
+    states = {bridge: sysfs.acs_redirects(bridge) for bridge in sorted(bridges)}
     redirecting = [bridge for bridge, state in states.items() if state]
     if redirecting:
         return f"ACS redirects peer traffic at {', '.join(redirecting)}, so turn ACS off there"

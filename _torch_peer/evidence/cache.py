@@ -1,12 +1,9 @@
 """Outcomes on disk, by GPU key. Any trouble with the disk is a miss, never an error."""
 
-import fcntl
 import hashlib
 import json
 import os
-import stat
 import tempfile
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +14,7 @@ from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.evidence import notices
 from _torch_peer.evidence.rules import Outcome
-from _torch_peer.support import host, log, settings
+from _torch_peer.support import host, locks, log, settings
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Deadline
 
@@ -31,24 +28,24 @@ _MAX_AGE = 90 * 24 * 3600
 # With no boot id, nothing says when results go stale: they serve this process alone.
 _NO_BOOT_ID = os.urandom(16).hex()
 
-# File locks exclude other processes only, so threads also take turns.
-_thread_locks: dict[tuple[int, Path], threading.Lock] = {}
-
 
 def scope_of(vendor: Vendor, driver: str) -> str:
-    """New for each boot of a host, driver and probe version."""
+    """Returns the name of a cache, which is new for each boot, driver and version of the test."""
     modules = [sysfs.module_version(name) for name in vendor.naming.kernel_modules]
     boot = host.boot_id() or _NO_BOOT_ID
-    return _digest([PROBE_VERSION, vendor.name, driver, modules, boot, settings.simulation()])[:32]
+    facts = [PROBE_VERSION, vendor.name, driver, modules, boot, settings.simulation()]
+    return _digest(facts)[:32]
 
 
 class Cache:
+    """The file of one scope, and the locks that lie beside it."""
+
     def __init__(self, scope: str) -> None:
         self._scope = scope
         self._path = Path(settings.cache_folder(), f"verified-{scope}.json")
 
     def version(self) -> object:
-        """Changes whenever the file does."""
+        """Returns a value that changes whenever the file does."""
         try:
             status = self._path.stat()
         except OSError:
@@ -56,18 +53,23 @@ class Cache:
         return self._path, status.st_ino, status.st_ctime_ns, status.st_size
 
     def read(self) -> list[Entry]:
+        """Returns the file's outcomes, or none if it is missing, damaged or someone else's."""
         try:
-            with open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                text = file.read(_MAX_BYTES).decode() if _is_private(file.fileno()) else ""
-            pairs = text.partition('"pairs": ')[2][:-1]
+            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+            with open(descriptor, "rb") as file:
+                if not locks.is_private(descriptor):
+                    return []
+                text = file.read(_MAX_BYTES).decode()
+            # The digest covers these very characters, so they are cut out and not parsed first.
+            pairs = text.partition('"pairs": ')[2].removesuffix("}")
             if text != self._sealed(pairs):
                 return []
-            return [((a, b), Outcome.from_json(outcome)) for a, b, outcome in json.loads(pairs)]
+            return [((a, b), Outcome.from_json(fields)) for a, b, fields in json.loads(pairs)]
         except (OSError, ValueError, TypeError, RecursionError):
             return []
 
     def write(self, entries: Iterable[Entry]) -> bool:
-        """Whether it worked. If not, the old file stays."""
+        """Replaces the file, and returns whether that worked. If not, the old file stays."""
         try:
             descriptor, temporary = tempfile.mkstemp(".tmp", "verified-", self._path.parent)
             try:
@@ -95,9 +97,8 @@ class Cache:
     def shrink_to(self, entries: Iterable[Entry]) -> None:
         """For a disk with no room: overwrites the file where it lies, or else removes it."""
         try:
-            with open(
-                os.open(self._path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "w"
-            ) as file:
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            with open(descriptor, "w") as file:
                 file.write(self._text(entries))
                 file.truncate()
         except OSError:
@@ -128,24 +129,7 @@ class Cache:
             yield
 
     def _lock(self, name: str, held: ExitStack) -> bool:
-        """A POSIX lock: it ends with its process, a fork does not pass it on, and NFS has it."""
-        path = self._path.with_suffix(f".{_digest(name)[:12]}.lock")
-        with ExitStack() as attempt:
-            lock = _thread_locks.setdefault((os.getpid(), path), threading.Lock())
-            if not lock.acquire(blocking=False):
-                return False
-            attempt.callback(lock.release)
-            with suppress(OSError):  # nowhere to put a lock: go ahead alone
-                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-                attempt.callback(os.close, descriptor)
-                try:
-                    if _is_private(descriptor):
-                        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except (BlockingIOError, PermissionError):
-                    return False
-            held.push(attempt.pop_all())
-        return True
+        return locks.try_lock(self._path.with_suffix(f".{_digest(name)[:12]}.lock"), held)
 
     def _text(self, entries: Iterable[Entry]) -> str:
         return self._sealed(json.dumps([[*pair, outcome] for pair, outcome in entries]))
@@ -168,9 +152,3 @@ class Cache:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def _is_private(descriptor: int) -> bool:
-    status = os.fstat(descriptor)
-    ours = status.st_uid == os.geteuid() and not status.st_mode & 0o022
-    return ours and stat.S_ISREG(status.st_mode)

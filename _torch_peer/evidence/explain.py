@@ -25,6 +25,7 @@ class Remedies(NamedTuple):
     after_a_fix: str | None
 
 
+# Named by how the caller takes its timeout.
 BY_ARGUMENT = Remedies("raise the timeout", "pass refresh=True")
 BY_VARIABLE = Remedies(f"raise {settings.TIMEOUT}", "run 'torch-peer --verify'")
 BY_FLAG = Remedies("raise --timeout", None)
@@ -33,6 +34,7 @@ BY_TIMEOUT_ARGUMENT = BY_VARIABLE._replace(more_time=BY_ARGUMENT.more_time)
 
 
 def verdict_of(outcome: Outcome, remedies: Remedies) -> Verdict:
+    """Words an outcome for users, with what they can do about it."""
     reason = f"{outcome.reason}. To try: {outcome.advice}" if outcome.advice else outcome.reason
     if outcome.rule.needs_more_time:
         reason = f"{reason}: {remedies.more_time}"
@@ -49,26 +51,27 @@ def verification_of(
     outcomes: Mapping[Pair, Outcome],
     remedies: Remedies,
 ) -> Verification:
+    """Words the outcomes of a set of devices as the result of `verify_peer_access`."""
     verdicts = {pair: verdict_of(outcome, remedies) for pair, outcome in outcomes.items()}
     vetoed = [pair for pair, outcome in outcomes.items() if outcome.rule.vetoes]
     return Verification(device_type, tuple(indices), verdicts, vetoed)
 
 
 def reason_for(veto: Outcome) -> str:
-    """Why a pair that the driver claims has no access."""
+    """Returns why a pair that the driver claims has no access."""
     verdict = verdict_of(veto, BY_VARIABLE)
     return f"the driver gives access, but a test's verdict is {verdict.status}: {verdict.reason}"
 
 
 def warn_of_vetoes(device_type: str, outcomes: Mapping[Pair, Outcome]) -> None:
-    """Explains the first veto among these outcomes, if there is one."""
+    """Warns of the first veto among these outcomes, if there is one."""
     for (a, b), outcome in outcomes.items():
         if outcome.rule.vetoes:
             return warn_of_veto(f"{device_type}:{a} to {device_type}:{b}", reason_for(outcome))
 
 
 def warn_of_veto(ends: str, reason: str) -> None:
-    """A process is told of its first veto only, as a faulty host has dozens."""
+    """Warns of a veto, unless the process has had one: a faulty host has dozens."""
     others = "'torch-peer' shows all that is known"
     log.warn_once("veto", f"peer access from {ends} is not used: {reason}. {others}")
 
@@ -89,12 +92,15 @@ _warned: set[str] = set()
 
 
 def warn_untested(outcomes: Iterable[Outcome], remedies: Remedies, consequence: str) -> None:
-    """One warning for a call, and none that the process has had already."""
-    untested = [outcome for outcome in outcomes if outcome.is_untested and not outcome.rule.vetoes]
-    reasons = dict.fromkeys(str(verdict_of(outcome, remedies).reason) for outcome in untested)
-    new = [f"{consequence}, as it could not be tested: {reason}" for reason in reasons]
-    new = [message for message in new if message not in _warned]
-    if new:
-        others = f" (and {len(new) - 1} more reasons)" if len(new) > 1 else ""
-        log.warn(new[0] + others)
-        _warned.update(new)
+    """Warns of pairs that could not be tested: once for a call, and never twice for one reason."""
+    messages: dict[str, None] = {}
+    for outcome in outcomes:
+        if outcome.is_untested and not outcome.rule.vetoes:
+            reason = verdict_of(outcome, remedies).reason
+            messages[f"{consequence}, as it could not be tested: {reason}"] = None
+    new = [message for message in messages if message not in _warned]
+    if not new:
+        return
+    others = f" (and {len(new) - 1} more reasons)" if len(new) > 1 else ""
+    log.warn(new[0] + others)
+    _warned.update(new)

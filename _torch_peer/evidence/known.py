@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from _torch_peer.drivers.backend import Backend
@@ -23,12 +22,14 @@ if TYPE_CHECKING:
     from _torch_peer.evidence.store import Evidence
     from _torch_peer.support.arguments import KeyPair
 
+#: Each back end that has a watching thread, with the id of the process that the thread is in.
 _watched: set[tuple[int, Backend]] = set()
+#: A look at the disk that did not end in time. There is no other until it does.
 _stuck_look: Background[bool] | None = None
 
 
 def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
-    """Those among these devices, whichever of the user's processes found them."""
+    """Returns those among these devices, whichever of the user's processes found them."""
     by_key = faults_by_key(backend)
     if not by_key:
         return {}
@@ -41,7 +42,7 @@ def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
 
 
 def faults_by_key(backend: Backend) -> dict[KeyPair, Outcome]:
-    """All of the host's, hidden GPUs' too."""
+    """Returns all of the host's, hidden GPUs' too."""
     if not isinstance(backend, NativeBackend) or not may_have_faults():
         return {}
     evidence = _evidence_for(backend)
@@ -51,13 +52,14 @@ def faults_by_key(backend: Backend) -> dict[KeyPair, Outcome]:
 
 
 def may_have_faults() -> bool:
-    """It does not start a driver."""
+    """Whether the evidence is worth reading. It does not start a driver."""
     global _stuck_look
     if notices.fingerprint():
         return True
     if _stuck_look and _stuck_look.is_running():
         return False
-    look, limit = Background(notices.are_posted), Deadline(notices.DISK_SECONDS)
+    look = Background(notices.are_posted)
+    limit = Deadline(notices.DISK_SECONDS)
     if look.ends_by(limit):
         return look.result(limit)
     _stuck_look = look
@@ -79,9 +81,16 @@ def watch(backend: Backend) -> None:
 def _watch(backend: NativeBackend) -> None:
     while True:
         time.sleep(notices.WATCH_SECONDS)
-        if notices.fingerprint() or notices.are_posted():
-            with suppress(PeerError):  # the driver's trouble is for the next caller to hear of
-                _evidence_for(backend).load_however_slow()
+        if not (notices.fingerprint() or notices.are_posted()):
+            continue
+        try:
+            _evidence_for(backend).load_however_slow()
+        except PeerError:
+            # A fault stands, and the driver cannot tell us where, as after a fork. This drops
+            # the remembered answers, so that the next caller looks, and gets the driver's error.
+            notices.note_vetoes("unread", frozenset({"unread"}))
+        else:
+            notices.note_vetoes("unread", frozenset())
 
 
 def _evidence_for(backend: NativeBackend) -> Evidence:

@@ -4,6 +4,8 @@ Reading the cache takes longer than a whole first query. So a process that cache
 a notice, which is an empty file, and one that only asks reads the cache only if it finds a notice.
 """
 
+from __future__ import annotations
+
 import os
 import zlib
 from collections.abc import Callable, Hashable
@@ -40,16 +42,19 @@ def post(scope: str) -> None:
     """Says that the cache of this scope holds a fault. It raises OSError."""
     folder = _folder()
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    os.close(os.open(os.path.join(folder, scope), os.O_CREAT | os.O_NONBLOCK, 0o600))
+    descriptor = os.open(os.path.join(folder, scope), os.O_CREAT | os.O_NONBLOCK, 0o600)
+    os.close(descriptor)
 
 
 def withdraw(scope: str) -> None:
+    """Says that the cache of this scope holds no fault."""
     with suppress(OSError):
         os.unlink(os.path.join(_folder(), scope))
         os.rmdir(_folder())  # which fails while another scope has a notice
 
 
 def note_vetoes(scope: str, vetoes: frozenset[Hashable]) -> None:
+    """Takes all that this process now holds against pairs in a scope, and tells of a change."""
     if vetoes != _vetoes.get(scope, frozenset()):
         _vetoes[scope] = vetoes
         for listener in listeners.copy():

@@ -9,9 +9,10 @@ from _torch_peer.support.deadline import Deadline
 
 
 class Request(NamedTuple):
-    """One call's terms."""
+    """One call's terms. Its deadline bounds every wait of the whole call."""
 
     deadline: Deadline
+    #: On the wall clock.
     began: float
     #: Whether to test again what has been tested.
     refresh: bool = False
@@ -21,13 +22,15 @@ class Request(NamedTuple):
     is_repeated: bool = False
     #: Whether no job is about to start, so that a context may take an exclusive GPU.
     may_take_exclusive: bool = False
+    #: It is told how many pairs are done, and of how many.
     progress: Callable[[int, int], None] | None = None
 
     @staticmethod
     def within(deadline: Deadline) -> "Request":
+        """Returns the usual terms for a call that begins now."""
         return Request(deadline, time.time())
 
     @staticmethod
     def by_variable() -> "Request":
-        """For callers that have no argument for a timeout."""
+        """Returns those of a caller whose timeout comes from TORCH_PEER_TIMEOUT."""
         return Request.within(Deadline(settings.timeout()))

@@ -31,6 +31,8 @@ TEN_MINUTES = 600.0
 
 
 class Cause(str, enum.Enum):
+    """Why an attempt to test a pair ended as it did. The values are stored in the cache."""
+
     PASSED = "passed"
     #: The checks that could run passed, and others could not.
     PARTLY_PASSED = "partly passed"
@@ -54,12 +56,15 @@ class Cause(str, enum.Enum):
 
 
 class Rule(NamedTuple):
+    """What follows from a cause."""
+
     status: Status
     vetoes: bool = False
     #: Seconds until the pair is due for another test, and zero if it is no evidence.
     trusted_for: float = 0.0
     #: Whether other processes are told. They may have more time, or helpers that start.
     is_shared: bool = True
+    #: Whether a longer timeout might have settled it.
     needs_more_time: bool = False
 
 
@@ -104,7 +109,7 @@ class Outcome(NamedTuple):
     @property
     def reason(self) -> str | None:
         """What happened, with the GPU named by its key."""
-        return self.calling_its_gpu(f"GPU {self.gpu}").text
+        return self.text and self.text.replace(THE_GPU, f"GPU {self.gpu}")
 
     def calling_its_gpu(self, name: str) -> "Outcome":
         """The same outcome, whose reason has this name for `gpu`."""
@@ -112,10 +117,12 @@ class Outcome(NamedTuple):
 
     @property
     def rule(self) -> Rule:
+        """What follows from its cause."""
         return RULES[self.cause]
 
     @property
     def is_fault(self) -> bool:
+        """Whether it is evidence against the pair, and not only a veto."""
         return self.cause in _FAULTS
 
     @property
@@ -125,21 +132,30 @@ class Outcome(NamedTuple):
 
     @property
     def is_untested(self) -> bool:
+        """Whether it leaves open if the pair works."""
         return self.rule.status == "inconclusive"
 
     @staticmethod
     def from_json(fields: Iterable[object]) -> "Outcome":
-        cause, reason, checks, error_name, found_at, settings, advice, gpu = fields
+        """Reads an outcome back from the list that JSON makes of it."""
+        cause, text, checks, error_name, found_at, settings, advice, gpu = fields
         if not (isinstance(checks, list) and isinstance(found_at, float)):
             raise TypeError("not an outcome")
-        text = None if reason is None else str(reason)
-        later = str(error_name), found_at, str(settings), str(advice), str(gpu)
-        return Outcome(Cause(cause), text, tuple(checks), *later)
+        return Outcome(
+            Cause(cause),
+            None if text is None else str(text),
+            tuple(checks),
+            str(error_name),
+            found_at,
+            str(settings),
+            str(advice),
+            str(gpu),
+        )
 
 
 #: A fault is also kept by its check, as only that check can mend it.
 HistoryKey = Cause | tuple[Cause, tuple[str, ...]]
-#: The newest outcome in each slot, for one pair.
+#: The newest outcome under each key, for one pair.
 History = Mapping[HistoryKey, Outcome]
 
 # Stands for an outcome that a history lacks: it is older than any.
@@ -147,7 +163,7 @@ NEVER = Outcome(Cause.OUT_OF_TIME)
 
 
 def cause_of(error: PeerError, crosses_link: bool) -> Cause:
-    """What the failure of a step shows."""
+    """Returns what the failure of a step shows. Only one that crosses a link can fault it."""
     kind = kind_of(error)
     if isinstance(error, DeadlineError):
         return Cause.OUT_OF_TIME
@@ -157,17 +173,16 @@ def cause_of(error: PeerError, crosses_link: bool) -> Cause:
         return Cause.WRONG_BYTES
     if kind == ErrorKind.LOST:
         return Cause.LOST_GPU
-    # FULL is evidence here: all memory was allocated beforehand, so the driver means a refusal.
-    is_elsewhere = kind in (ErrorKind.BUSY, ErrorKind.ABSENT) or isinstance(
-        error, HelperKilledError
-    )
-    if is_elsewhere or not crosses_link:
+    # Not FULL: all memory was allocated beforehand, so the driver means a refusal.
+    if kind in (ErrorKind.BUSY, ErrorKind.ABSENT):
+        return Cause.OBSTRUCTED
+    if isinstance(error, HelperKilledError) or not crosses_link:
         return Cause.OBSTRUCTED
     return Cause.HUNG if isinstance(error, StalledError) else Cause.LINK_ERROR
 
 
 def passed(checks: tuple[str, ...], broken_engines: Mapping[str, str], accessor: str) -> Outcome:
-    """Of a pair whose checks all passed. `broken_engines` says why others could not run."""
+    """Returns the outcome of checks that all passed. `broken_engines` kept others from running."""
     if not broken_engines:
         return Outcome(Cause.PASSED, None, checks)
     missing = "; ".join(broken_engines.values())
@@ -176,70 +191,88 @@ def passed(checks: tuple[str, ...], broken_engines: Mapping[str, str], accessor:
 
 
 def after_test(outcomes: Mapping[AnyPair, Outcome], began: float) -> dict[AnyPair, Outcome]:
-    """The outcomes that change because other pairs hung in the same test."""
-    if not any(f.cause is Cause.HUNG and f.found_at >= began for f in outcomes.values()):
+    """Returns the outcomes that change because other pairs hung in the test that `began`."""
+    hangs = [each for each in outcomes.values() if each.cause is Cause.HUNG]
+    if not any(hang.found_at >= began for hang in hangs):
         return {}
     crowded = Outcome(Cause.CROWDED_OUT, "other pairs hung, which left no time to test this one")
-    return {pair: crowded for pair, f in outcomes.items() if f.rule.needs_more_time}
+    return {pair: crowded for pair, each in outcomes.items() if each.rule.needs_more_time}
 
 
 def history_keys(outcome: Outcome) -> tuple[HistoryKey, ...]:
-    cause = outcome.cause
-    return (cause, (cause, outcome.checks)) if outcome.is_fault else (cause,)
+    """Returns the keys under which a pair's history keeps this outcome."""
+    if outcome.is_fault:
+        return outcome.cause, (outcome.cause, outcome.checks)
+    return (outcome.cause,)
 
 
 def live_fault(history: History) -> Outcome | None:
-    """Only a later pass of the check that failed ends a fault. Corruption comes first."""
+    """Returns the fault that stands against a pair. Of several, corruption comes first."""
     if _FAULTS.isdisjoint(history):
         return None
-
-    def is_mended(fault: Outcome) -> bool:
-        if fault.is_of_measurement:
-            return history.get(Cause.LARGE_PASSED, NEVER).found_at > fault.found_at
-        whole, part = (history.get(cause, NEVER) for cause in (Cause.PASSED, Cause.PARTLY_PASSED))
-        was_repeated = bool(fault.checks) and fault.checks[-1] in part.checks
-        return whole.found_at > fault.found_at or (was_repeated and part.found_at > fault.found_at)
-
-    faults = [found for found in history.values() if found.is_fault and not is_mended(found)]
+    faults = [each for each in history.values() if each.is_fault and not _is_mended(each, history)]
     return max(faults, key=lambda fault: (fault.rule.trusted_for, fault.found_at), default=None)
 
 
-def _newest(history: History) -> Outcome:
-    """A measurement that passes only ends a fault. It is not a transfer test."""
-    outcomes = (outcome for outcome in history.values() if outcome.cause is not Cause.LARGE_PASSED)
+def _is_mended(fault: Outcome, history: History) -> bool:
+    """Only a later pass of the check that failed ends a fault."""
+    if fault.is_of_measurement:
+        return history.get(Cause.LARGE_PASSED, NEVER).found_at > fault.found_at
+    if history.get(Cause.PASSED, NEVER).found_at > fault.found_at:
+        return True
+    partial_pass = history.get(Cause.PARTLY_PASSED, NEVER)
+    was_repeated = bool(fault.checks) and fault.checks[-1] in partial_pass.checks
+    return was_repeated and partial_pass.found_at > fault.found_at
+
+
+def _latest(outcomes: Iterable[Outcome]) -> Outcome:
     return max(outcomes, key=lambda outcome: outcome.found_at, default=NEVER)
+
+
+def _last_attempt(history: History) -> Outcome:
+    """A measurement that passes only ends a fault, so it does not count as one."""
+    return _latest(each for each in history.values() if each.cause is not Cause.LARGE_PASSED)
 
 
 def may_veto(history: History) -> bool:
     """Whether some request could now be answered no."""
     if _VETOES.isdisjoint(history):
         return False
-    return _newest(history).cause is Cause.CROWDED_OUT or live_fault(history) is not None
+    return _last_attempt(history).cause is Cause.CROWDED_OUT or live_fault(history) is not None
 
 
 def standing(history: History, request: Request, now: float, others_hang: bool) -> Outcome | None:
-    """What answers the request without a further test, if anything does."""
+    """Returns what answers the request without a further test, if anything does.
+
+    `others_hang` is whether a hang stands against another pair of the request.
+    """
     if not history:
         return None
     if len(history) == 1 and Cause.PASSED in history and not request.refresh:  # the usual case
         return history[Cause.PASSED]
+
     fault = live_fault(history)
-    newest = _newest(history)
-    is_news = request.began <= newest.found_at <= now + 1 and not newest.rule.needs_more_time
-    if is_news and (fault or not newest.is_fault):
-        return fault or newest
+    last = _last_attempt(history)
+    # Another process has tried the pair during this very call, which serves even a refresh.
+    is_news = request.began <= last.found_at <= now + 1 and not last.rule.needs_more_time
+    if is_news and (fault or not last.is_fault):
+        return fault or last
     if request.refresh:
         return None
+
     if fault:
-        is_due = newest.found_at <= now - fault.rule.trusted_for and not fault.is_of_measurement
+        is_due = last.found_at <= now - fault.rule.trusted_for and not fault.is_of_measurement
         return None if is_due and request.retries_faults else fault
-    evidence = [outcome for outcome in history.values() if outcome.rule.trusted_for]
-    latest = max(evidence, key=lambda outcome: outcome.found_at, default=None)
-    if latest and latest.cause is Cause.PASSED:
-        return latest
-    crowded = history.get(Cause.CROWDED_OUT)
-    is_recent = crowded and crowded.found_at > now - TEN_MINUTES
-    return crowded if is_recent and others_hang and request.is_repeated else None
+
+    evidence = _latest(each for each in history.values() if each.rule.trusted_for)
+    if evidence.cause is Cause.PASSED:
+        return evidence
+
+    # A veto that rests on other pairs' hangs is no evidence, and lapses.
+    crowded = history.get(Cause.CROWDED_OUT, NEVER)
+    if others_hang and request.is_repeated and crowded.found_at > now - TEN_MINUTES:
+        return crowded
+    return None
 
 
 def permits(outcomes: Iterable[Outcome]) -> bool:

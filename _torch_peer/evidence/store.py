@@ -20,12 +20,15 @@ _by_scope: dict[str, "Evidence"] = {}
 
 
 def evidence_for(backend: NativeBackend) -> "Evidence":
+    """Returns this process's one store for a vendor's GPUs, under the driver that now runs."""
     scope = scope_of(backend.vendor, backend.driver())
-    return _by_scope.get(scope) or _by_scope.setdefault(scope, Evidence(scope, backend.vendor))
+    if scope not in _by_scope:
+        _by_scope.setdefault(scope, Evidence(scope, backend.vendor))  # another thread may race
+    return _by_scope[scope]
 
 
 class Evidence:
-    """Outcomes are only added, in any order, and may be read without the lock."""
+    """Each pair's history. Outcomes are only added, in any order, and reading needs no lock."""
 
     def __init__(self, scope: str, vendor: Vendor) -> None:
         self._variables = vendor.transfers.variables
@@ -35,9 +38,11 @@ class Evidence:
         #: Those pairs, and the ones that other pairs' hangs left no time for.
         self.vetoed: set[KeyPair] = set()
         self._histories: dict[KeyPair, dict[rules.HistoryKey, Outcome]] = {}
+        #: The tests that could not run, for `spare_repeats`.
         self._untested: dict[KeyPair, Outcome] = {}
         # One for each process, as a fork would leave it held.
         self._locks: dict[int, threading.RLock] = {}
+        #: The version of the cache that has been merged.
         self._loaded: object = None
         self._slow_disk_call: Background[None] | None = None
         #: Whether this process has found or mended a fault that the cache does not show yet.
@@ -45,76 +50,90 @@ class Evidence:
         self._news_saved_at = -math.inf
 
     def standing(self, pairs: Sequence[KeyPair], request: Request) -> dict[KeyPair, Outcome]:
-        """The outcomes that answer the request without a further test."""
+        """Returns the outcomes that answer the request without a further test."""
         now = time.time()
-        histories = {pair: self._history(pair) for pair in pairs}
-        faults = (rules.live_fault(history) for history in histories.values())
-        others_hang = any(fault and fault.cause is Cause.HUNG for fault in faults)
-        found, settings = {}, self._settings()
-        for pair, history in histories.items():
-            outcome = rules.standing(history, request, now, others_hang)
-            earlier = self._untested.get(pair) if request.is_repeated else None
-            if not outcome and earlier and earlier.found_at > now - rules.TEN_MINUTES:
-                outcome = earlier
-            if outcome and (outcome.rule.vetoes or outcome.settings == settings):
+        variables = self._settings()
+        others_hang = any(self.faults.get(pair, rules.NEVER).cause is Cause.HUNG for pair in pairs)
+        found = {}
+        for pair in pairs:
+            outcome = rules.standing(self._history(pair), request, now, others_hang)
+            if not outcome and request.is_repeated:
+                outcome = self._recently_untested(pair, now)
+            if outcome and (outcome.rule.vetoes or outcome.settings == variables):
                 found[pair] = outcome
         return found
 
     def faults_among(self, keys: Set[str]) -> dict[KeyPair, Outcome]:
+        """Returns the faults whose GPUs are both among these."""
         return {pair: fault for pair, fault in self.faults.copy().items() if keys >= set(pair)}
 
     def settle(self, found: Mapping[KeyPair, Outcome]) -> dict[KeyPair, Outcome]:
-        """A call's last word: a test that could not run does not hide a known fault."""
+        """Returns a call's last word: a test that could not run does not hide a known fault."""
         return {pair: self.faults.get(pair, outcome) for pair, outcome in found.items()}
 
     def spare_repeats(self, found: Mapping[KeyPair, Outcome]) -> None:
         """Keeps callers that ask again and again from repeating a test that could not run."""
         for pair, outcome in found.items():
             if outcome.is_untested and not outcome.rule.vetoes:
+                found_at = outcome.found_at or time.time()
                 self._untested[pair] = outcome._replace(
-                    found_at=outcome.found_at or time.time(), settings=self._settings()
+                    found_at=found_at, settings=self._settings()
                 )
 
+    def _recently_untested(self, pair: KeyPair, now: float) -> Outcome | None:
+        attempt = self._untested.get(pair, rules.NEVER)
+        return attempt if attempt.found_at > now - rules.TEN_MINUTES else None
+
     def record(self, outcomes: Mapping[KeyPair, Outcome]) -> dict[KeyPair, Outcome]:
-        """Adds what has just been found, and returns it with its time."""
+        """Adds what this process has just found, and returns it with its time."""
         dated = {}
         for pair, outcome in outcomes.items():
-            # Later than all that is known, even if the clock was set back.
-            known = [earlier.found_at + 1e-3 for earlier in self._history(pair).values()]
-            dated[pair] = outcome._replace(
-                found_at=max([time.time(), *known]), settings=self._settings()
-            )
-        before = {pair: pair in self.faults for pair in dated}
+            found_at = time.time()
+            for earlier in self._history(pair).values():  # in case the clock was set back
+                found_at = max(found_at, earlier.found_at + 1e-3)
+            dated[pair] = outcome._replace(found_at=found_at, settings=self._settings())
+
+        faulty_before = {pair for pair in dated if pair in self.faults}
         self.merge(dated.items())
-        if any(was_faulty != (pair in self.faults) for pair, was_faulty in before.items()):
+        faulty_after = {pair for pair in dated if pair in self.faults}
+        if faulty_before != faulty_after:
             self._has_unsaved_news = True
         return dated
 
     def merge(self, entries: Iterable[Entry]) -> None:
-        changed: dict[KeyPair, None] = {}
+        """Adds outcomes that already have their times, and tells the listeners of any news."""
+        changed: set[KeyPair] = set()
         has_pass = False
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             for pair, outcome in entries:
-                if not outcome.rule.is_shared:
-                    continue
-                history = self._histories.setdefault(pair, {})
-                for key in rules.history_keys(outcome):
-                    if outcome.found_at > history.get(key, rules.NEVER).found_at:
-                        history[key] = outcome
-                        changed[pair] = None
-                        has_pass = has_pass or outcome.cause is Cause.PASSED
+                if outcome.rule.is_shared and self._add(pair, outcome):
+                    changed.add(pair)
+                    has_pass = has_pass or outcome.cause is Cause.PASSED
             self._note_vetoes(changed)
-        for listener in notices.pass_listeners if has_pass else ():
-            listener()
+        if has_pass:
+            for listener in notices.pass_listeners:
+                listener()
+
+    def _add(self, pair: KeyPair, outcome: Outcome) -> bool:
+        """Returns whether it is newer than what the history holds."""
+        history = self._histories.setdefault(pair, {})
+        is_new = False
+        for key in rules.history_keys(outcome):
+            if outcome.found_at > history.get(key, rules.NEVER).found_at:
+                history[key] = outcome
+                is_new = True
+        return is_new
 
     def load(self, deadline: Deadline) -> bool:
-        """Whether the disk answered."""
+        """Merges in what other processes have cached, and returns whether the disk answered."""
         return self._on_disk(self.load_however_slow, deadline)
 
     def load_however_slow(self) -> None:
+        """As `load`, for a thread that nobody waits for."""
         self._load(Cache(self.scope))
 
     def save(self, deadline: Deadline) -> None:
+        """Writes all that is known to the cache, if the disk answers in time."""
         self._on_disk(lambda: self._save(Cache(self.scope)), deadline)
 
     def spread_news(self, deadline: Deadline) -> None:
@@ -127,12 +146,13 @@ class Evidence:
                 "be written: set TORCH_PEER_CACHE_DIR to a folder that can",
             )
         seen_by_all = self._news_saved_at + 2 * notices.WATCH_SECONDS
-        time.sleep(deadline.with_reserve(0.2).at_most(seen_by_all - time.monotonic()).left())
+        pause = deadline.with_reserve(0.2).at_most(seen_by_all - time.monotonic())
+        time.sleep(pause.left())
 
     def _settings(self) -> str:
-        return " ".join(
-            f"{name}={os.environ[name]}" for name in self._variables if name in os.environ
-        )
+        """The variables in force that change how a transfer is made."""
+        given = [name for name in self._variables if name in os.environ]
+        return " ".join(f"{name}={os.environ[name]}" for name in given)
 
     def _history(self, pair: KeyPair) -> rules.History:
         return self._histories.get(pair, {}).copy()
@@ -152,9 +172,11 @@ class Evidence:
         notices.note_vetoes(self.scope, vetoes)
 
     def _on_disk(self, action: Callable[[], None], deadline: Deadline) -> bool:
+        """Runs an action, unless the disk is stuck. Returns whether it finished."""
         if self._slow_disk_call and self._slow_disk_call.is_running():
             return False
-        call, limit = Background(action), deadline.at_most(notices.DISK_SECONDS)
+        call = Background(action)
+        limit = deadline.at_most(notices.DISK_SECONDS)
         if not call.ends_by(limit):
             self._slow_disk_call = call
             return False
@@ -170,18 +192,21 @@ class Evidence:
     def _save(self, cache: Cache) -> None:
         with cache.writing(Deadline(1.0)):
             self._load(cache)
-            histories = {pair: self._history(pair) for pair in self._histories.copy()}
-            entries = [
-                (pair, f) for pair, history in histories.items() for f in {*history.values()}
-            ]
+            entries: list[Entry] = []
+            for pair in self._histories.copy():
+                distinct = set(self._history(pair).values())
+                entries += [(pair, outcome) for outcome in distinct]
+
             # The notice comes first, so that no crash leaves a fault that nobody looks for.
             is_posted = not self.faults or cache.post_notice()
-            if cache.write(entries):
-                self._loaded = cache.version()
-                if not self.faults:
-                    notices.withdraw(self.scope)
-                if self._has_unsaved_news and is_posted:
-                    self._has_unsaved_news, self._news_saved_at = False, time.monotonic()
-            elif self.vetoed:
-                # Other processes must not find an old pass for a pair that has since failed.
-                cache.shrink_to(self.faults.copy().items())
+            if not cache.write(entries):
+                if self.vetoed:  # others must not find an old pass for a pair that has since failed
+                    cache.shrink_to(self.faults.copy().items())
+                return
+
+            self._loaded = cache.version()
+            if not self.faults:
+                notices.withdraw(self.scope)
+            if self._has_unsaved_news and is_posted:
+                self._has_unsaved_news = False
+                self._news_saved_at = time.monotonic()

@@ -28,8 +28,11 @@ class Measurement:
         return self._host_bandwidth
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"Measurement({', '.join(shown)})" + f"  # {ECHO}" * self._is_simulated
+        text = (
+            f"Measurement(bandwidth={self.bandwidth!r}, latency={self.latency!r}, "
+            f"staged={self.staged!r}, reason={self.reason!r})"
+        )
+        return f"{text}  # {ECHO}" if self._is_simulated else text
 
 
 class Measurements:
@@ -62,6 +65,9 @@ class Measurements:
     def __repr__(self) -> str:
         found = self._found.values()
         rates = [each.bandwidth for each in found if each.bandwidth]
-        span = f", {min(rates):g} to {max(rates):g} GB/s" if rates else ""
-        echo = f"; {ECHO}" * any(each._is_simulated for each in found)
-        return f"<Measurements: {len(rates)} of {len(found)} pairs{span}{echo}>"
+        text = f"{len(rates)} of {len(found)} pairs"
+        if rates:
+            text += f", {min(rates):g} to {max(rates):g} GB/s"
+        if any(each._is_simulated for each in found):
+            text += f"; {ECHO}"
+        return f"<Measurements: {text}>"

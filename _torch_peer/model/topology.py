@@ -193,21 +193,28 @@ class Topology:
         return self._positions[index_among(device, self.device_type, list(self._positions))]
 
     def __repr__(self) -> str:
-        indices = [device.index for device in self.devices]
-        cells = {pair: _short_name(link) for pair, link in self.links().items()}
-        rows = [["", *map(str, indices)]]
-        rows += [[str(a), *(cells.get((a, b), "X") for b in indices)] for a in indices]
-        width = 2 + max(len(cell) for row in rows for cell in row)
-        lines = [f"<Topology of {len(indices)} {self.device_type} devices"]
+        table = [["", *map(str, self._positions)]]
+        for device in self._positions:
+            links = self.links_from(device)
+            cells = ["X" if peer == device else _short_name(links[peer]) for peer in links]
+            table.append([str(device), *cells])
+        width = 2 + max(max(map(len, row)) for row in table)
+
+        lines = [f"<Topology of {len(self.devices)} {self.device_type} devices"]
         lines += [f"  {device!r}" for device in self.devices]
-        lines += ["  Links from row to column, with ! where there is no access:"]
-        lines += [f"{row[0]:>4}" + "".join(c.rjust(width) for c in row[1:]) for row in rows]
+        lines.append("  Links from row to column, with ! where there is no access:")
+        for heading, *cells in table:
+            lines.append(heading.rjust(4) + "".join(cell.rjust(width) for cell in cells))
         return "\n".join(lines) + ">"
 
 
 def _short_name(link: Link) -> str:
-    name = (link.kind == "pcie" and link.pcie_path) or link.kind
-    return "!" * (not link.access) + name + (f"*{link.count}" if link.count else "")
+    name = link.kind
+    if link.kind == "pcie" and link.pcie_path:
+        name = link.pcie_path
+    if link.count:
+        name += f"*{link.count}"
+    return name if link.access else f"!{name}"
 
 
 def all_fast(links: Iterable[Link]) -> bool | None:
@@ -222,7 +229,7 @@ def all_fast(links: Iterable[Link]) -> bool | None:
 
 
 def islands(members: Iterable[int], reaches: Callable[[int, int], bool]) -> list[list[int]]:
-    """The members, split greedily and in order into groups that all reach each other."""
+    """Splits the members greedily and in order into groups that all reach each other."""
     groups: list[list[int]] = []
     for member in members:
         for group in groups:

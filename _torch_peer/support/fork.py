@@ -6,8 +6,10 @@ from contextlib import contextmanager
 
 from _torch_peer.errors import PeerError
 
-_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
+_PR_SET_PDEATHSIG = 1
+_SIGKILL = 9
 
+#: What some thread is inside, with the id of its process.
 _entered: list[tuple[str, int]] = []
 
 
@@ -32,6 +34,7 @@ def unforkable(what: str) -> Iterator[None]:
 
 
 def die_with_parent() -> None:
+    """Has the kernel kill this process when the thread that started it ends."""
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))

@@ -22,4 +22,5 @@ def boot_id() -> str | None:
 
 
 def host_id() -> str:
+    """Returns a name that ranks share if, and only if, they are on one host."""
     return os.environ.get(settings.HOST_ID) or boot_id() or os.uname().nodename

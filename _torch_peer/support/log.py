@@ -1,5 +1,7 @@
 """The one logger, and warnings. What helps to explain a result is logged at DEBUG."""
 
+from __future__ import annotations
+
 import sys
 import warnings
 from typing import TYPE_CHECKING
@@ -14,13 +16,15 @@ _PACKAGES = ("torch_peer", "_torch_peer", "_torch_peer_autopatch")
 _topics_warned_of: set[str] = set()
 
 
-def logger() -> "logging.Logger":
+def logger() -> logging.Logger:
+    """Returns the logger that users know as "torch_peer"."""
     import logging
 
     return logging.getLogger("torch_peer")
 
 
 def debug(message: str, *arguments: object) -> None:
+    """Logs a line that helps to explain a result."""
     # Otherwise nobody is listening, and the import would be a fifth of a helper's start.
     if "logging" in sys.modules:
         logger().debug(message, *arguments, stacklevel=2)
@@ -28,9 +32,11 @@ def debug(message: str, *arguments: object) -> None:
 
 def warn(message: str) -> None:
     """Gives a PeerWarning, at the line of the user's code that called us."""
-    frame, depth = sys._getframe(), 1
+    frame = sys._getframe()
+    depth = 1
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
-        frame, depth = frame.f_back, depth + 1
+        frame = frame.f_back
+        depth += 1
     warnings.warn(f"torch_peer: {message}", PeerWarning, stacklevel=depth)
 
 

@@ -7,16 +7,23 @@ PATTERN = r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?){0,4095}"
 
 
 def as_text(numbers: Iterable[int]) -> str:
+    """Writes numbers in order, with each run as its first and last."""
     given = set(numbers)
-    starts = sorted(n for n in given if n - 1 not in given)
-    ends = sorted(n for n in given if n + 1 not in given)
-    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+    firsts = sorted(number for number in given if number - 1 not in given)
+    lasts = sorted(number for number in given if number + 1 not in given)
+    parts = []
+    for first, last in zip(firsts, lasts, strict=True):
+        parts.append(f"{first}-{last}" if first < last else str(first))
+    return ",".join(parts)
 
 
 def from_text(text: str) -> tuple[int, ...]:
-    """The text must match `PATTERN`."""
+    """Reads the numbers of a text that matches `PATTERN`, in order."""
+    # One bit for each number, so that thousands of long ranges cost no more than one.
     bits = 0
-    for first, _, last in (part.partition("-") for part in text.split(",")):
+    for part in text.split(","):
+        first, _, last = part.partition("-")
         low, high = sorted((int(first), int(last or first)))
         bits |= (2 << high) - (1 << low)
-    return tuple(n for n, bit in enumerate(reversed(f"{bits:b}")) if bit == "1")
+    lowest_first = reversed(f"{bits:b}")
+    return tuple(number for number, bit in enumerate(lowest_first) if bit == "1")

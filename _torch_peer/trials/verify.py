@@ -16,8 +16,9 @@ from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence, evidence_for
 from _torch_peer.helper.steps import Pace, patience
 from _torch_peer.support.arguments import KeyPair, Pair
-from _torch_peer.support.deadline import Background, map_within
+from _torch_peer.support.deadline import Background
 from _torch_peer.support.fork import unforkable
+from _torch_peer.support.mapping import map_within
 
 _QUERY_HUNG = Outcome(Cause.HUNG, "asking the driver, which tries the link to answer: no answer")
 

@@ -287,3 +287,32 @@ def test_a_gpu_that_was_not_asked_about_cannot_fail_the_question():
     patch_torch(verify=True)
     assert torch.cuda.can_device_access_peer(0, 1)
     assert torch.cuda.can_device_access_peer(0, 2)
+
+
+def right_or_names_fork():
+    try:
+        return not can_device_access_peer(0, 1)
+    except PeerError as error:
+        return "fork" in str(error)
+
+
+@pytest.mark.parametrize("asks_first", [False, True])
+def test_a_forked_child_never_contradicts_a_later_test(asks_first):
+    simulate(BAD)
+    assert can_device_access_peer(0, 1)
+
+    def child():
+        if asks_first:
+            assert can_device_access_peer(0, 1)
+        check_elsewhere()
+        eventually(right_or_names_fork, seconds=20)
+
+    forked(child)
+
+
+def test_a_forked_child_keeps_a_no_that_its_parent_knew():
+    simulate(BAD)
+    check_elsewhere()
+    assert (can_device_access_peer(0, 1), can_device_access_peer(1, 0)) == (False, True)
+    answers = forked(lambda: (can_device_access_peer(0, 1), can_device_access_peer(1, 0)))
+    assert answers == (False, True)

@@ -267,3 +267,14 @@ def test_a_driver_too_old_for_torch_is_named(cuda_torch):
     simulate(one_way(driver_version=11000))
     with pytest.raises(PeerError, match="torch could not start cuda.*too old"):
         query(0, 1)
+
+
+@pytest.mark.peer_machine("dgx1-v100")
+def test_a_first_query_loads_nothing_that_only_describing_or_testing_needs():
+    output = python("""
+        import sys, torch_peer
+        torch_peer.can_device_access_peer(0, 1)
+        heavy = ".model", ".describe", ".trials", ".helper", ".sysfs", ".naming", ".rules"
+        print([m for m in sys.modules if "torch_peer" in m and any(h in m for h in heavy)])
+    """)
+    assert output == "[]"

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from toolkit import cli, forked, link, scratch, shipped, simulate, simulated
+from toolkit import cli, forked, link, python, scratch, shipped, simulate, simulated
 
 import torch_peer
 
@@ -151,3 +151,35 @@ def test_a_machine_without_those_gpus_gives_a_clear_error():
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"
     with pytest.raises(torch_peer.PeerError, match="cannot be checked: .* out of range"):
         load(path)(X)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda: torch_peer.topology().link(0, 1).access,
+        lambda: torch_peer.select_devices(2) == (0, 1),
+        lambda: torch_peer.verify_peer_access([0, 1]).ok,
+    ],
+    ids=["topology", "select_devices", "verify_peer_access"],
+)
+def test_an_answer_that_could_not_be_checked_is_not_exported(ask):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if ask() else x - 1
+
+    simulate("hgx-h100")
+    with pytest.raises(torch_peer.PeerError, match="cannot be exported"):
+        torch.export.export(Branching(), (X,))
+
+
+def test_a_new_process_compiles_and_checks_functions_that_it_has_not_loaded_yet():
+    simulate("hgx-h100")
+    record = '["torch.can_device_access_peer", [0, 1], "cuda", true]'
+    code = f"""
+        import torch, torch_peer
+        step = torch.compile(
+            lambda x: x + torch_peer.is_fully_connected(), fullgraph=True, backend="eager"
+        )
+        print(step(torch.zeros(())).item(), torch.ops.torch_peer.check_answer({record!r}))
+    """
+    assert python(code) == "1.0 None"

@@ -1,8 +1,6 @@
 """Back ends that are plain objects: the ones users register, and `torch.<type>` itself."""
 
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,44 +10,28 @@ from _torch_peer.drivers.interface.naming import Identity
 from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError
 from _torch_peer.support.fork import unforkable
 from torch_peer._backends.registry import calling_torch
+from torch_peer._backends.through_torch import grant_by_copy, vendor_errors
 
 REQUIRED_METHODS = ("device_count", "can_device_access_peer")
 
 
-@contextmanager
-def vendor_errors(action: str) -> Iterator[None]:
-    """Raises whatever goes wrong in someone else's code as a PeerError."""
-    try:
-        yield
-    except PeerError:
-        raise
-    except Exception as error:
-        raise PeerError(f"{action} failed: {type(error).__name__}: {error}") from error
-
-
-def grant_by_copy(device_type: str, device: int, peer: int) -> None:
-    """A copy from `device` to `peer` makes torch's allocator grant access in that direction."""
-    with vendor_errors(f"granting {device_type}:{device} access to {device_type}:{peer}"):
-        source = torch.empty(1, device=f"{device_type}:{device}")
-        torch.empty(1, device=f"{device_type}:{peer}").copy_(source)
-
-
 class Adapter(Backend):
+    """Calls an object's methods, and checks what they return. docs/backends.md lists them."""
+
     def __init__(self, device_type: str, target: Any, source: str) -> None:
-        self.device_type = device_type
-        self.source = source
+        super().__init__(device_type, source)
         self._target = target
         self._why_not_native: str | None = None
 
     def _call(self, method: str, *arguments: int) -> Any:
         # Positionally: each vendor names the parameters differently.
-        outer = getattr(calling_torch, "now", False)
+        was_calling = getattr(calling_torch, "now", False)
         calling_torch.now = True
         try:
             with vendor_errors(f"{method} of {self.source}"):
                 return getattr(self._target, method)(*arguments)
         finally:
-            calling_torch.now = outer
+            calling_torch.now = was_calling
 
     def _yes_or_no(self, method: str, device: int, peer: int) -> bool:
         result = self._call(method, device, peer)
@@ -87,9 +69,11 @@ class Adapter(Backend):
         if not self._has("get_device_properties"):
             return Identity()
         properties = self._call("get_device_properties", device)
-        name, uuid = (getattr(properties, field, None) for field in ("name", "uuid"))
-        uuid = None if uuid is None or not str(uuid).strip("0-") else str(uuid)  # zeros: unknown
-        return Identity(uuid, None if name is None else str(name), uuid)
+        name = _text_of(properties, "name")
+        uuid = _text_of(properties, "uuid")
+        if uuid is not None and not uuid.strip("0-"):  # zeros mean that it is unknown
+            uuid = None
+        return Identity(key=uuid, name=name, uuid=uuid)
 
     def enable(self, device: int, peer: int) -> None:
         if not self._has("enable_peer_access"):
@@ -102,7 +86,31 @@ class Adapter(Backend):
         self._call("disable_peer_access", device, peer)
 
 
+def _text_of(properties: object, field: str) -> str | None:
+    value = getattr(properties, field, None)
+    return None if value is None else str(value)
+
+
+class Registered(Adapter):
+    """A back end that a user has written."""
+
+    def __init__(self, device_type: str, target: Any) -> None:
+        super().__init__(device_type, target, f"the registered {device_type} back end")
+        missing = " and ".join(name for name in REQUIRED_METHODS if not self._has(name))
+        if missing:
+            raise TypeError(f"a back end needs {missing}, which {target!r:.120} lacks")
+
+
+def from_entry_point(device_type: str, entry: Any) -> Registered:
+    """Loads the object, module or class that a package has announced."""
+    with unforkable("an import"), vendor_errors(f"loading the back end {entry.value}"):
+        target = entry.load()
+        return Registered(device_type, target() if isinstance(target, type) else target)
+
+
 class TorchFallback(Adapter):
+    """Leaves the answers to torch.cuda, torch.xpu or their like."""
+
     def __init__(self, device_type: str, why_not_native: str | None = None) -> None:
         module = getattr(torch, device_type, None)
         if not all(hasattr(module, method) for method in REQUIRED_METHODS):

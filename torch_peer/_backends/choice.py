@@ -1,38 +1,40 @@
-"""Chooses the back end of a device type: a registered one, then ours, then torch's own."""
+"""Chooses the back end of a device type: a registered one, then ours, then torch's own.
+
+Each kind of back end is imported only once it is chosen, which keeps the first query short.
+"""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from _torch_peer.drivers import plugins, vendors
+from _torch_peer.drivers import choice, plugins, vendors
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.drivers.choice import candidates, first_with_devices
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError, UnservedError
 from _torch_peer.support import log, settings
 from _torch_peer.support.fork import unforkable
-from torch_peer._backends.adapter import REQUIRED_METHODS, Adapter, TorchFallback, vendor_errors
-from torch_peer._backends.cuda import CudaBackend
 from torch_peer._backends.registry import opened, registered
-from torch_peer._backends.xpu import XpuBackend
 from torch_peer._torch_private import is_built_for
 
-# The device types whose state in torch a native back end must follow.
-_JOINED_TO_TORCH: dict[str, Callable[[Vendor], NativeBackend]] = {
-    "cuda": CudaBackend,
-    "xpu": XpuBackend,
-}
+
+def backend_for(device_type: str) -> Backend:
+    """Returns the back end of a device type, which the first call chooses and starts."""
+    if device_type in registered and not settings.torch_is_forced():
+        return registered[device_type]
+    if device_type not in opened:
+        opened.setdefault(device_type, _open(device_type))  # another thread may have been quicker
+    return opened[device_type]
 
 
-def adapt(device_type: str, backend: Any) -> Backend:
+def adapt(device_type: str, target: object) -> Backend:
+    """Returns the back end over an object that a user has registered."""
+    with unforkable("an import"):
+        from torch_peer._backends.adapter import Registered
     _refuse_host(device_type)
-    missing = [name for name in REQUIRED_METHODS if not callable(getattr(backend, name, None))]
-    if missing:
-        raise TypeError(f"a back end needs {' and '.join(missing)}, which {backend!r:.120} lacks")
-    return Adapter(device_type, backend, f"the registered {device_type} back end")
+    return Registered(device_type, target)
 
 
 def _refuse_host(device_type: str) -> None:
@@ -42,37 +44,43 @@ def _refuse_host(device_type: str) -> None:
         )
 
 
-def backend_for(device_type: str) -> Backend:
-    if device_type in registered and not settings.torch_is_forced():
-        return registered[device_type]
-    return opened.get(device_type) or opened.setdefault(device_type, _open(device_type))
-
-
 def _own_vendors(device_type: str) -> list[Vendor]:
     """Those of the extension's vendors that have the first turn."""
-    return [] if device_type in registered else candidates(device_type, vars(torch.version))
-
-
-def _open_native(device_type: str, own_vendors: list[Vendor]) -> Backend:
-    try:
-        return first_with_devices(own_vendors, _JOINED_TO_TORCH.get(device_type, NativeBackend))
-    except UnservedError as error:
-        log.debug("Leaving %s to torch: %s", device_type, error)
-        if not hasattr(torch, device_type):
-            raise
-        return TorchFallback(device_type, str(error))
+    if device_type in registered:
+        return []
+    return choice.candidates(device_type, vars(torch.version))
 
 
 def _open(device_type: str) -> Backend:
     _refuse_host(device_type)
+    why_not_ours = None
     if own_vendors := _own_vendors(device_type):
-        return _open_native(device_type, own_vendors)
-    entry = None if settings.torch_is_forced() else plugins.announced().get(device_type)
-    if entry is None:
-        return TorchFallback(device_type)
-    with unforkable("an import"), vendor_errors(f"loading the back end {entry.value}"):
-        target = entry.load()
-        return adapt(device_type, target() if isinstance(target, type) else target)
+        try:
+            return choice.first_with_devices(own_vendors, _joined_to_torch)
+        except UnservedError as error:
+            log.debug("Leaving %s to torch: %s", device_type, error)
+            if not hasattr(torch, device_type):
+                raise
+            why_not_ours = str(error)
+
+    with unforkable("an import"):
+        from torch_peer._backends import adapter
+    if not settings.torch_is_forced() and device_type in plugins.announced():
+        return adapter.from_entry_point(device_type, plugins.announced()[device_type])
+    return adapter.TorchFallback(device_type, why_not_ours)
+
+
+def _joined_to_torch(vendor: Vendor) -> NativeBackend:
+    """Our back end for a vendor, which follows torch's own state where torch has any."""
+    if vendor.device_type == "cuda":
+        with unforkable("an import"):
+            from torch_peer._backends.cuda import CudaBackend
+        return CudaBackend(vendor)
+    if vendor.device_type == "xpu":
+        with unforkable("an import"):
+            from torch_peer._backends.xpu import XpuBackend
+        return XpuBackend(vendor)
+    return NativeBackend(vendor)
 
 
 def _accelerator() -> str | None:
@@ -80,21 +88,22 @@ def _accelerator() -> str | None:
     return None if device is None else device.type
 
 
-def _candidates() -> list[str]:
-    native = [vendor.device_type for vendor in vendors.ALL]
-    return list(dict.fromkeys([*registered, *plugins.announced(), *native]))
+def _known_types() -> list[str]:
+    """Every type that has a back end, starting with torch's accelerator."""
+    names = [_accelerator(), *registered, *plugins.announced()]
+    names += [vendor.device_type for vendor in vendors.ALL]
+    return [name for name in dict.fromkeys(names) if name]
 
 
 def default_type() -> str:
+    """Returns the type of a bare index."""
     return _accelerator() or first_type_with_devices()
 
 
 def first_type_with_devices() -> str:
+    """Starts each known type's back end in turn, and returns the first that has a device."""
     causes = []
-    accelerator = _accelerator()
-    for device_type in dict.fromkeys(
-        [accelerator, *_candidates()] if accelerator else _candidates()
-    ):
+    for device_type in _known_types():
         try:
             backend_for(device_type).device_count()
             return device_type
@@ -104,8 +113,9 @@ def first_type_with_devices() -> str:
 
 
 def _types_meant(device_type: str | None) -> list[str]:
+    """The types that an argument may turn out to mean, without starting any."""
     name = device_type or _accelerator()
-    return [name] if name else _candidates()
+    return [name] if name else _known_types()
 
 
 def is_started(device_type: str | None) -> bool:
@@ -114,24 +124,25 @@ def is_started(device_type: str | None) -> bool:
         backend = opened.get(name)
         if isinstance(backend, NativeBackend) and backend.process == os.getpid():
             return True
-        if name in _JOINED_TO_TORCH and getattr(torch, name).is_initialized():
+        if name in ("cuda", "xpu") and getattr(torch, name).is_initialized():
             return True
     return False
 
 
 def vendors_for_helper(device_type: str | None) -> list[Vendor]:
-    """Those that a process without torch should try in turn, to list what we would."""
-    candidates = []
+    """Returns those that a process without torch should try in turn, to list what we would."""
+    to_try = []
     for name in _types_meant(device_type):
         _refuse_host(name)
-        if not _own_vendors(name):
+        own_vendors = _own_vendors(name)
+        if not own_vendors:
             raise PeerError(
                 f"fork_safe=True needs one of torch_peer's own back ends, and here {name} is "
                 "answered by torch or by a registered back end"
             )
-        candidates += _own_vendors(name)
-    for vendor in candidates:
+        to_try += own_vendors
+    for vendor in to_try:
         selection = vendor.selection_by_torch()
         if selection and is_built_for(vendor.device_type):
             raise PeerError(f"fork_safe=True cannot apply {selection}")
-    return candidates
+    return to_try

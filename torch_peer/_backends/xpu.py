@@ -1,16 +1,17 @@
-"""A native back end, joined to torch's list of xpu devices."""
+"""Our back end for Intel, joined to torch's list of xpu devices."""
 
 import torch
 
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.native import NativeBackend, all_handles
 from _torch_peer.errors import UnservedError
-from torch_peer._backends.adapter import vendor_errors
-from torch_peer._backends.torch_start import start_through_torch
+from torch_peer._backends.through_torch import start_through_torch, vendor_errors
 from torch_peer._torch_private import is_built_for
 
 
 class XpuBackend(NativeBackend):
+    """On a build of torch without XPU, the driver alone answers."""
+
     def __init__(self, vendor: Vendor) -> None:
         self._in_torch = is_built_for("xpu")
         super().__init__(vendor, _torch_handles(vendor) if self._in_torch else None)
@@ -32,11 +33,12 @@ class XpuBackend(NativeBackend):
 def _torch_handles(vendor: Vendor) -> list[int]:
     """SYCL may filter and reorder the driver's devices, so the two are joined by UUID."""
     start_through_torch(vendor)
-    ours = {vendor.naming.uuid(handle): handle for handle in all_handles(vendor)}
+    handles = {vendor.naming.uuid(handle): handle for handle in all_handles(vendor)}
     with vendor_errors("listing torch's xpu devices"):
         count = torch.xpu.device_count()
         raw = [bytes(torch.xpu.get_device_properties(index).uuid.bytes) for index in range(count)]
-    theirs = [vendor.naming.uuid_text(uuid) for uuid in raw if any(uuid)]
-    if not theirs or len(set(theirs)) < count or not ours.keys() >= set(theirs):
+    uuids = [vendor.naming.uuid_text(uuid) for uuid in raw if any(uuid)]
+    are_distinct = len(set(uuids)) == count > 0
+    if not are_distinct or not handles.keys() >= set(uuids):
         raise UnservedError("torch's xpu devices have no match in the driver's list")
-    return [ours[uuid] for uuid in theirs]
+    return [handles[uuid] for uuid in uuids]

@@ -1,5 +1,7 @@
 """A vendor: the little that the plain query needs, and optional parts for everything else."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 from collections.abc import Mapping, Sequence
@@ -47,27 +49,27 @@ class Vendor:
     # Each part is loaded on first use, so that the query pays for none.
 
     @functools.cached_property
-    def naming(self) -> "Naming":
+    def naming(self) -> Naming:
         """How it names its GPUs and its driver."""
         return cast("Naming", self._load("naming"))
 
     @functools.cached_property
-    def masking(self) -> "Masking":
+    def masking(self) -> Masking:
         """How its GPUs are hidden from a process, or shown to one."""
         return cast("Masking", self._load("masking"))
 
     @functools.cached_property
-    def links(self) -> "Links":
+    def links(self) -> Links:
         """How its GPUs are wired."""
         return cast("Links", self._load("links"))
 
     @functools.cached_property
-    def transfers(self) -> "Transfers":
+    def transfers(self) -> Transfers:
         """How bytes move between its GPUs."""
         return cast("Transfers", self._load("transfers"))
 
     @functools.cached_property
-    def files(self) -> "Files":
+    def files(self) -> Files:
         """What a machine file may say of its GPUs."""
         return cast("Files", self._load("files"))
 

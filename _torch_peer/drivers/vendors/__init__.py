@@ -3,6 +3,8 @@
 Only this folder knows their masks, UUID spellings, link kinds and error names.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
 

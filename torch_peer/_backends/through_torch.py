@@ -1,6 +1,9 @@
-"""Starting a device type through torch, where torch was built for it."""
+"""What our back ends do through torch: start a device type, and have its allocator grant access."""
 
-from contextlib import suppress
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -12,8 +15,26 @@ from _torch_peer.support.fork import unforkable
 from torch_peer._torch_private import is_in_bad_fork
 
 
+@contextmanager
+def vendor_errors(action: str) -> Iterator[None]:
+    """Raises whatever goes wrong in someone else's code as a PeerError."""
+    try:
+        yield
+    except PeerError:
+        raise
+    except Exception as error:
+        raise PeerError(f"{action} failed: {type(error).__name__}: {error}") from error
+
+
+def grant_by_copy(device_type: str, device: int, peer: int) -> None:
+    """Copies from `device` to `peer`, which makes torch's allocator grant access that way."""
+    with vendor_errors(f"granting {device_type}:{device} access to {device_type}:{peer}"):
+        source = torch.empty(1, device=f"{device_type}:{device}")
+        torch.empty(1, device=f"{device_type}:{peer}").copy_(source)
+
+
 def start_through_torch(vendor: Vendor) -> None:
-    """Torch must start too, or its check for a bad fork would miss that the driver has."""
+    """Starts the driver, and then torch, whose check for a bad fork would otherwise miss it."""
     device_type = vendor.device_type
     # Asked first: in such a child, the lock that init() takes may be held for ever.
     if is_in_bad_fork(device_type):
