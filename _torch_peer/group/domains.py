@@ -1,27 +1,33 @@
-"""Which ranks of one fabric to try with each other, and what the results show.
+"""Which ranks of one fabric to try with each other, and what the outcomes show.
 
-A pod is the ranks of a host that see the same GPUs. Importing is allowed within a domain of pods,
-so a few pairs settle all: first a ring of the pods, and if that falls apart, a star on each of its
-first few pieces. Each turn's pairs grow with the ranks.
+A pod is the ranks of a host that see the same GPUs. A domain is the pods that may import each
+other's memory, and a piece is the pods that imports have shown to be in one domain so far.
+
+Importing is allowed throughout a domain, so a few pairs settle all. The first turn is a ring of the
+pods. If that falls apart, each further turn is a star, from one piece to all those not yet settled.
+So each turn's pairs grow with the ranks, and not with their square.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.support.arguments import Pair
+from _torch_peer.trials.fabric import IMPORT_CHECK
 
 MAX_STARS = 3
-IMPORT_CHECK = "fabric_import"
 
 _UNREACHED = Outcome(Cause.OBSTRUCTED, "no rank of the rest of the fabric could be tested with it")
 _PASSES = (Cause.PASSED, Cause.PARTLY_PASSED)
 
 
 class Standing(NamedTuple):
+    """One rank's place on its fabric."""
+
     #: The ranks with which it shares handles. There are none if it is at fault.
     domain: Sequence[int]
+    #: Why it may not use the fabric, as the rest of a sentence about the rank.
     problem: str | None = None
     #: Why its place rests on the driver's word.
     doubt: Outcome | None = None
@@ -30,123 +36,215 @@ class Standing(NamedTuple):
 
 
 class Domains:
-    """Every rank of the fabric keeps one, and gives it the same results."""
+    """Plans the turns of a fabric test, and draws its conclusions.
+
+    Every rank of the fabric keeps one, and gives it the same outcomes.
+
+    Args:
+        pods: the ranks of each pod. A pod goes by its position here.
+        obstacles: the ranks that have no memory to offer, each with the reason.
+        earlier_faults: what stands against pairs of ranks from earlier tests.
+        gpus: the GPU of each rank, since ranks may share one. By default each has its own.
+    """
 
     def __init__(
         self,
         pods: Sequence[Sequence[int]],
         obstacles: Mapping[int, Outcome],
         earlier_faults: Mapping[Pair, Outcome],
-        gpu_of: Callable[[int], Hashable] = int,
+        gpus: Mapping[int, Hashable] | None = None,
     ) -> None:
-        """`obstacles` are the ranks that have no memory to offer. Ranks may share a GPU."""
-        self._gpu_of = gpu_of
         self._obstacles = obstacles
-        self._pod_of = {rank: number for number, pod in enumerate(pods) for rank in pod}
-        ready = ([rank for rank in pod if rank not in obstacles] for pod in pods)
-        self._ready = {number: ranks for number, ranks in enumerate(ready) if ranks}
+        self._pod_of: dict[int, int] = {}
+        #: The ranks that can take part, of each pod that has any.
+        self._ready: dict[int, list[int]] = {}
+        for pod, ranks in enumerate(pods):
+            for rank in ranks:
+                self._pod_of[rank] = pod
+                if rank not in obstacles:
+                    self._ready.setdefault(pod, []).append(rank)
+        self._gpu_of = gpus or {rank: rank for rank in self._pod_of}
+        #: The pieces, as a union-find forest over the pods.
         self._parents = list(range(len(pods)))
-        apart = [(a, b) for a, b in earlier_faults if self._pod_of[a] != self._pod_of[b]]
+
         # Only its own pass ends a pair's fault, so each is tried again, or else stands.
-        self._retries = [pair for pair in apart if obstacles.keys().isdisjoint(pair)]
-        self._results = {p: earlier_faults[p] for p in apart if p not in self._retries}
+        self._retries: list[Pair] = []
+        self._outcomes: dict[Pair, Outcome] = {}
+        for (accessor, owner), fault in earlier_faults.items():
+            if self._pod_of[accessor] == self._pod_of[owner]:
+                continue
+            if accessor in obstacles or owner in obstacles:
+                self._outcomes[accessor, owner] = fault
+            else:
+                self._retries.append((accessor, owner))
 
     def turns(self) -> Iterator[list[Pair]]:
-        """Each turn's (accessor, owner)s. Call `record` before taking the next."""
-        ring = list(self._ready.values())
-        if len(ring) < 2:
+        """Yields each turn's pairs of accessor and owner. Call `record` before taking the next."""
+        if len(self._ready) < 2:
             return
-        # The shift gives each rank two partners even in a ring of two, so a fault has a culprit.
-        ends = [*ring[1:], ring[0][1:] + ring[0][:1]]
-        yield list(dict.fromkeys(_both_ways(list(zip(ring, ends, strict=True))) + self._retries))
+        yield list(dict.fromkeys(self._ring() + self._retries))
+
         hubs: list[int] = []
         stars = 0
         while stars < MAX_STARS:
             settled = {self._piece(hub) for hub in hubs}
-            rest = [pod for pod in self._ready if self._piece(pod) == pod and pod not in settled]
-            if len(rest) < 2:
+            pieces = [pod for pod in self._ready if self._piece(pod) == pod]
+            unsettled = [piece for piece in pieces if piece not in settled]
+            if len(unsettled) < 2:
                 return
-            hubs.append(hub := rest[0])
-            apart = {frozenset(self._pieces(pair)) for pair in self._refusals()}
-            others = [pod for pod in rest[1:] if frozenset((hub, pod)) not in apart]
-            if others:
+            hub, *others = unsettled
+            hubs.append(hub)
+            if star := self._star(hub, others):
                 stars += 1
-                yield _both_ways([(self._ready[hub], self._ready[pod]) for pod in others])
+                yield star
 
-    def record(self, results: Mapping[Pair, Outcome]) -> None:
-        for pair, outcome in results.items():
-            if not (pair in self._results and self._results[pair].is_fault):
-                self._results[pair] = outcome
-            if len(outcome.checks) > 1:  # the import worked
-                first, second = sorted(self._pieces(pair))
-                self._parents[second] = first
+    def record(self, outcomes: Mapping[Pair, Outcome]) -> None:
+        """Takes in the outcomes of one turn. A pair's first fault stands."""
+        for pair, outcome in outcomes.items():
+            earlier = self._outcomes.get(pair)
+            if earlier is None or not earlier.is_fault:
+                self._outcomes[pair] = outcome
+            import_worked = len(outcome.checks) > 1
+            if import_worked:
+                pieces = self._pieces(pair)
+                self._parents[max(pieces)] = min(pieces)
 
     def standing(self, rank: int) -> Standing:
+        """Returns a rank's place on the fabric, once the turns are over."""
         refusals = self._refusals()
         at_fault = self._at_fault(refusals)
         if fault := at_fault.get(rank):
-            test = "an earlier fabric test, and not passed it since"
-            test = f"has failed {test}" if fault.found_at else "failed the fabric test"
-            return Standing((), f"{test}: {fault.reason}")
-        pieces = {other: self._piece(pod) for other, pod in self._pod_of.items()}
-        # Once some imports are refused, only those that worked join two pods.
-        domain = [other for other in pieces if not refusals or pieces[other] == pieces[rank]]
-        domain = [other for other in domain if other not in at_fault]
-        if refusals and self._pod_of[rank] not in self._ready:
-            why = self._obstacles[rank].reason
-            return Standing(domain, f"could not be tested, where other imports were refused: {why}")
-        is_beyond_pod = any(self._pod_of[other] != self._pod_of[rank] for other in domain)
-        is_joined = bool(refusals) or pieces[rank] == Counter(pieces.values()).most_common(1)[0][0]
-        doubt = self._doubt(rank, is_joined) if is_beyond_pod else None
-        return Standing(domain, None, doubt, next((f.reason for f in refusals.values()), None))
+            failed = "failed the fabric test"
+            if fault.found_at:
+                failed = "has failed an earlier fabric test, and not passed it since"
+            return Standing(domain=(), problem=f"{failed}: {fault.reason}")
+
+        own_pod = self._pod_of[rank]
+        piece_of = {other: self._piece(pod) for other, pod in self._pod_of.items()}
+        domain = [other for other in piece_of if other not in at_fault]
+        if refusals:
+            # Once some imports are refused, only those that worked join two pods.
+            domain = [other for other in domain if piece_of[other] == piece_of[rank]]
+            if own_pod not in self._ready:
+                why = self._obstacles[rank].reason
+                problem = f"could not be tested, where other imports were refused: {why}"
+                return Standing(domain, problem=problem)
+            split = next(iter(refusals.values())).reason
+            is_joined = True
+        else:
+            split = None
+            largest_piece, _ = Counter(piece_of.values()).most_common(1)[0]
+            is_joined = piece_of[rank] == largest_piece
+
+        doubt = None
+        if any(self._pod_of[other] != own_pod for other in domain):
+            doubt = self._doubt(rank, is_joined=is_joined)
+        return Standing(domain, doubt=doubt, split=split)
+
+    def _ring(self) -> list[Pair]:
+        """Returns the pairs between each pod and the next."""
+        pods = list(self._ready.values())
+        first, *rest = pods
+        # The shift gives each rank two partners even in a ring of two, so a fault has a culprit.
+        shifted_first = first[1:] + first[:1]
+        pairs = []
+        for pod, next_pod in zip(pods, [*rest, shifted_first], strict=True):
+            pairs += _both_ways(pod, next_pod)
+        return pairs
+
+    def _star(self, hub: int, others: Sequence[int]) -> list[Pair]:
+        """Returns the pairs between one piece and each other that is not known to be apart."""
+        apart = {self._pieces(pair) for pair in self._refusals()}
+        pairs = []
+        for other in others:
+            if frozenset((hub, other)) not in apart:
+                pairs += _both_ways(self._ready[hub], self._ready[other])
+        return pairs
 
     def _piece(self, pod: int) -> int:
-        """The first of the pods that imports have joined it to."""
+        """Returns the first of the pods that imports have joined it to, which names the piece."""
         while self._parents[pod] != pod:
-            self._parents[pod] = self._parents[self._parents[pod]]
-            pod = self._parents[pod]
+            grandparent = self._parents[self._parents[pod]]
+            self._parents[pod] = grandparent  # which shortens later searches
+            pod = grandparent
         return pod
 
-    def _pieces(self, pair: Pair) -> list[int]:
-        return [self._piece(self._pod_of[rank]) for rank in pair]
+    def _pieces(self, pair: Pair) -> frozenset[int]:
+        """Returns the one or two pieces that a pair of ranks is in."""
+        return frozenset(self._piece(self._pod_of[rank]) for rank in pair)
 
     def _refusals(self) -> dict[Pair, Outcome]:
-        """Those that part two pieces. Within a piece, a refusal is a fault like any other."""
-        return {
-            pair: outcome
-            for pair, outcome in self._results.items()
-            if (outcome.cause, outcome.checks) == (Cause.LINK_ERROR, (IMPORT_CHECK,))
-            and len(set(self._pieces(pair))) == 2
-        }
+        """Returns the refused imports that part two pieces. Within one, a refusal is a fault."""
+        refusals = {}
+        for pair, outcome in self._outcomes.items():
+            is_refused = outcome.cause is Cause.LINK_ERROR and outcome.checks == (IMPORT_CHECK,)
+            if is_refused and len(self._pieces(pair)) == 2:
+                refusals[pair] = outcome
+        return refusals
 
     def _at_fault(self, refusals: Mapping[Pair, Outcome]) -> dict[int, Outcome]:
-        """The ranks on those of a fault's GPUs that never passed in that role, or else on both."""
-        gpu_of = self._gpu_of
-        faults = {p: f for p, f in self._results.items() if f.is_fault and p not in refusals}
-        passes = [pair for pair, outcome in self._results.items() if outcome.cause in _PASSES]
-        passed = {end for pair in passes for end in enumerate(map(gpu_of, pair))}
-        at_fault = {gpu_of(rank): f for rank, f in self._obstacles.items() if f.is_fault}
-        for pair, outcome in faults.items():
-            gpus = [gpu_of(rank) for rank in pair]
-            for gpu in [end[1] for end in enumerate(gpus) if end not in passed] or gpus:
-                at_fault.setdefault(gpu, outcome)
-        return {rank: at_fault[gpu_of(rank)] for rank in self._pod_of if gpu_of(rank) in at_fault}
+        """Returns the ranks whose GPUs are to blame, each with its first fault.
 
-    def _doubt(self, rank: int, is_joined: bool) -> Outcome | None:
-        """None if it has wholly passed both as accessor and as owner."""
-        own = {pair: outcome for pair, outcome in self._results.items() if rank in pair}
-        roles = {pair.index(rank) for pair, f in own.items() if f.cause is Cause.PASSED}
-        if len(roles) == 2 and is_joined:
+        A pair's fault is laid on the end that never passed in that role, or else on both ends.
+        """
+        good_accessors = set()
+        good_owners = set()
+        for (accessor, owner), outcome in self._outcomes.items():
+            if outcome.cause in _PASSES:
+                good_accessors.add(self._gpu_of[accessor])
+                good_owners.add(self._gpu_of[owner])
+
+        by_gpu = {}
+        for rank, obstacle in self._obstacles.items():
+            if obstacle.is_fault:
+                by_gpu[self._gpu_of[rank]] = obstacle
+        for (accessor, owner), outcome in self._outcomes.items():
+            if not outcome.is_fault or (accessor, owner) in refusals:
+                continue
+            accessors_gpu = self._gpu_of[accessor]
+            owners_gpu = self._gpu_of[owner]
+            culprits = []
+            if accessors_gpu not in good_accessors:
+                culprits.append(accessors_gpu)
+            if owners_gpu not in good_owners:
+                culprits.append(owners_gpu)
+            for gpu in culprits or (accessors_gpu, owners_gpu):
+                by_gpu.setdefault(gpu, outcome)
+        return {rank: by_gpu[gpu] for rank, gpu in self._gpu_of.items() if gpu in by_gpu}
+
+    def _doubt(self, rank: int, *, is_joined: bool) -> Outcome | None:
+        """Returns why a rank's place rests on the driver's word.
+
+        It is None if imports have joined the rank to its domain, and it has wholly passed both as
+        accessor and as owner.
+        """
+        as_accessor = []
+        as_owner = []
+        for (accessor, owner), outcome in self._outcomes.items():
+            if accessor == rank:
+                as_accessor.append(outcome)
+            elif owner == rank:
+                as_owner.append(outcome)
+        if is_joined and _any_passed(as_accessor) and _any_passed(as_owner):
             return None
-        causes = (f for pair, f in own.items() if pair[0] == rank and f.is_untested)
-        return self._obstacles.get(rank) or next(causes, _UNREACHED)
+        if rank in self._obstacles:
+            return self._obstacles[rank]
+        for outcome in as_accessor:
+            if outcome.is_untested:
+                return outcome
+        return _UNREACHED
 
 
-def _both_ways(pods: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[Pair]:
-    """Pairs that cover every rank of each two pods."""
-    pairs = [
-        (ours[place % len(ours)], theirs[place % len(theirs)])
-        for ours, theirs in pods
-        for place in range(max(len(ours), len(theirs)))
-    ]
-    return list(dict.fromkeys(pair for a, b in pairs for pair in ((a, b), (b, a))))
+def _any_passed(outcomes: Sequence[Outcome]) -> bool:
+    return any(outcome.cause is Cause.PASSED for outcome in outcomes)
+
+
+def _both_ways(ours: Sequence[int], theirs: Sequence[int]) -> list[Pair]:
+    """Returns pairs in which each rank of two pods is both an accessor and an owner."""
+    pairs = []
+    for position in range(max(len(ours), len(theirs))):
+        our_rank = ours[position % len(ours)]
+        their_rank = theirs[position % len(theirs)]
+        pairs.append((our_rank, their_rank))
+        pairs.append((their_rank, our_rank))
+    return pairs

@@ -9,23 +9,33 @@ from _torch_peer.support.deadline import Deadline
 
 
 class FabricEvidence:
-    """Owners go by their `name`, which no test within a host uses."""
+    """The part of this host's evidence in which this rank's GPU is the accessor.
+
+    An owner goes by its member's `name_on_fabric`, which no test within a host uses.
+    """
 
     def __init__(self, evidence: Evidence, me: Member, deadline: Deadline) -> None:
-        self._evidence, self._key, self._deadline = evidence, me.key, deadline
-        self.name = me.name_on_fabric
+        self._evidence = evidence
+        self._key = me.key
+        self._deadline = deadline
         evidence.load(deadline)
-        known = evidence.faults.copy()
         #: By owner, as of the start of this test.
-        self.faults = {owner: f for (accessor, owner), f in known.items() if accessor == me.key}
+        self.faults: dict[str, Outcome] = {}
+        for (accessor, owner), fault in evidence.faults.copy().items():
+            if accessor == me.key:
+                self.faults[owner] = fault
 
     def settle(self, owner: str, outcome: Outcome) -> Outcome:
-        """A visit's result, or the earlier fault that it leaves standing."""
+        """Returns the outcome of a visit, or else the earlier fault that it leaves standing."""
         if outcome.is_fault or owner not in self.faults:
             return outcome
-        self.keep({owner: outcome})
-        return self._evidence.settle({(self._key, owner): outcome})[self._key, owner]
+        self.keep({owner: outcome})  # which may mend that fault
+        pair = self._key, owner
+        return self._evidence.settle({pair: outcome})[pair]
 
     def keep(self, outcomes: Mapping[str, Outcome]) -> None:
-        if self._evidence.record({(self._key, owner): f for owner, f in outcomes.items()}):
-            self._evidence.save(self._deadline)
+        """Adds outcomes, by owner, to the evidence and its cache."""
+        if not outcomes:
+            return
+        self._evidence.record({(self._key, owner): outcome for owner, outcome in outcomes.items()})
+        self._evidence.save(self._deadline)

@@ -1,5 +1,7 @@
 """A helper process. It runs as a script, and imports neither torch nor the caller's code.
 
+Its arguments are the caller's process id, whether to log, and the folders of the caller's imports.
+
 Standard input is a socket. Each message on it is a list of calls. Each call gets a reply of its
 own, so that the caller knows which one is stuck, and the first that fails ends the list.
 """
@@ -14,19 +16,48 @@ import resource
 import sys
 from typing import Any
 
-M_TOP_PAD = -2
+# The option of mallopt for how much spare memory the heap keeps.
+_M_TOP_PAD = -2
 
 
-def _keep_debug_lines(lines: list[str]) -> None:
-    """They travel with the next reply."""
+def _set_up_process() -> None:
+    gc.disable()  # it makes little garbage, and does not live long
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):  # or each test's buffers are mapped and faulted in afresh
+        libc.mallopt(_M_TOP_PAD, 8 << 20)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is a result, and a dump is slow
+
+
+def _set_up_imports(callers_folders: list[str]) -> None:
+    """Loads this very copy of the package, and nothing else beside it ahead of Python's own."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    here = os.path.dirname(os.path.abspath(__file__))
+    pythons_folders = [entry for entry in sys.path if entry != here]
+    above_the_package = os.path.dirname(os.path.dirname(here))
+    sys.path[:] = [above_the_package]
+    importlib.import_module("_torch_peer")
+    sys.path[:] = pythons_folders + callers_folders
+
+
+def _die_with(parent: int) -> None:
+    """A helper that is stuck in the driver would never see its socket close."""
+    from _torch_peer.support.fork import die_with_parent
+
+    die_with_parent()
+    if os.getppid() != parent:  # it died before that call
+        os._exit(1)
+
+
+def _log_into(lines: list[str]) -> None:
     import logging
 
     class Keeper(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             lines.append(record.getMessage())
 
-    logging.getLogger("torch_peer").addHandler(Keeper())
-    logging.getLogger("torch_peer").setLevel(logging.DEBUG)
+    logger = logging.getLogger("torch_peer")
+    logger.addHandler(Keeper())
+    logger.setLevel(logging.DEBUG)
 
 
 @functools.cache
@@ -34,32 +65,10 @@ def _function(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def _stand_alone(parent: int, dependencies: list[str]) -> None:
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):  # or each test's buffers are mapped and faulted in afresh
-        libc.mallopt(M_TOP_PAD, 8 << 20)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is a result, and a dump is slow
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    here = os.path.dirname(os.path.abspath(__file__))
-    path = [entry for entry in sys.path if entry != here]
-    # This very copy of the package, and nothing else from its folder ahead of Python's own.
-    sys.path[:] = [os.path.dirname(os.path.dirname(here))]
-    __import__("_torch_peer")
-    sys.path[:] = path + dependencies
-
-    from _torch_peer.support.fork import die_with_parent
-
-    die_with_parent()  # one that is stuck in the driver would never see its socket close
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _serve(is_verbose: bool) -> None:
+def _serve(log_lines: list[str]) -> None:
+    """Answers until the socket closes. What has been logged travels with the next reply."""
     from _torch_peer.errors import PeerError
 
-    notes: list[str] = []
-    if is_verbose:
-        _keep_debug_lines(notes)
     with open(0, "rb", closefd=False) as requests, open(0, "wb", closefd=False) as replies:
         while requests.peek(1):
             for module, name, arguments in pickle.load(requests):
@@ -70,16 +79,26 @@ def _serve(is_verbose: bool) -> None:
                     result = error
                 except Exception as error:
                     result = PeerError(f"the helper process failed: {error!r}")
-                reply = pickle.dumps((result, notes))
-                notes.clear()
-                replies.write(len(reply).to_bytes(4, "little") + reply)
+                reply = pickle.dumps((result, log_lines))
+                log_lines.clear()
+                length = len(reply).to_bytes(4, "little")
+                replies.write(length + reply)
                 replies.flush()
                 if isinstance(result, PeerError):
                     break
 
 
-if __name__ == "__main__":
-    gc.disable()  # it makes little garbage, and does not live long
-    _stand_alone(int(sys.argv[1]), sys.argv[3:])
-    _serve(sys.argv[2] == "True")
+def _main() -> None:
+    _, parent, is_verbose, *callers_folders = sys.argv
+    _set_up_process()
+    _set_up_imports(callers_folders)
+    _die_with(int(parent))
+    log_lines: list[str] = []
+    if is_verbose == "True":
+        _log_into(log_lines)
+    _serve(log_lines)
     os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

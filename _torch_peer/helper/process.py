@@ -1,4 +1,4 @@
-"""Starts, asks and stops helper processes."""
+"""Starts, asks and stops helper processes. main.py is the other end."""
 
 import logging
 import os
@@ -28,23 +28,32 @@ from _torch_peer.support.deadline import Deadline
 Call = tuple[Callable[..., Any], tuple[object, ...]]
 
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "main.py")
-_OUTPUT_KEPT = 1500
+_OUTPUT_BYTES_KEPT = 1500
+#: Each reply starts with its length, in so many bytes.
+_LENGTH_BYTES = 4
+#: A crash raises none of these.
+_SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 class Helper:
-    """One process. It dies with the thread that started it, so use it from that thread."""
+    """One helper process. It dies with the thread that started it, so use it from that thread.
+
+    Args:
+        changes: variables to set in its environment or, by None, to remove.
+
+    Raises:
+        NoHelperError: if it cannot be started.
+    """
 
     def __init__(self, changes: Mapping[str, str | None]) -> None:
-        """`changes` are variables to set in its environment or, by None, to remove."""
         self._received = b""
-        self._output = b""
+        self._printed = b""
+        #: Its exit status, or minus the signal that ended it. None until it is reaped.
         self._status: int | None = None
-        merged: dict[str, str | None] = {**os.environ, **changes, settings.IS_HELPER: "1"}
-        for vendor in vendors.ALL:
-            merged |= vendor.transfers.helper_variables()
-        environment = {name: value for name, value in merged.items() if value is not None}
+        environment = _environment(changes)
         try:
             with ExitStack() as ours, ExitStack() as theirs:
+                # One carries calls and replies, and the other whatever the helper prints.
                 self.socket, their_socket = _socket_pair(ours, theirs)
                 self.output, their_output = _socket_pair(ours, theirs)
                 self._pid = _spawn(environment, their_socket.fileno(), their_output.fileno())
@@ -53,13 +62,17 @@ class Helper:
             raise NoHelperError(f"cannot start a helper process: {error}") from error
 
     def send(self, calls: Sequence[Call]) -> None:
+        """Has it run these calls in order, until one fails. It does not wait for them."""
         # By name, which the helper looks up once. Pickle would do so each time, on both sides.
         named = [(function.__module__, function.__name__, given) for function, given in calls]
         with suppress(OSError):  # `receive` reports a dead helper
             self.socket.sendall(pickle.dumps(named), socket.MSG_NOSIGNAL)
 
     def receive(self) -> list[Any]:
-        """Call it when readable. The results that have come whole, with an error for a failure."""
+        """Returns the results that have come whole. Call it only when the helper is `readable`.
+
+        A PeerError takes the place of a result if the call failed, or the helper has died.
+        """
         try:
             data = self.socket.recv(1 << 16)
         except OSError:
@@ -68,11 +81,10 @@ class Helper:
             return [self._death()]
         self._received += data
         results = []
-        while len(self._received) >= (end := 4 + int.from_bytes(self._received[:4], "little")):
-            result, notes = pickle.loads(self._received[4:end])
-            self._received = self._received[end:]
+        while reply := self._take_reply():
+            result, log_lines = pickle.loads(reply)
             results.append(result)
-            for line in notes:
+            for line in log_lines:
                 log.debug("Helper %d: %s", self._pid, line)
         return results
 
@@ -80,17 +92,20 @@ class Helper:
         """Keeps the end of what it prints, and keeps it from blocking on a full buffer."""
         with suppress(OSError):
             data = self.output.recv(1 << 18, socket.MSG_DONTWAIT)
-            self._output = (self._output + data)[-_OUTPUT_KEPT:]
+            self._printed = (self._printed + data)[-_OUTPUT_BYTES_KEPT:]
             if not data:
                 self.output.close()
 
     def last_words(self) -> str:
-        """The end of a sentence about this helper."""
+        """Returns what it last printed, if anything, as the end of a sentence about it."""
         self.read_output()
-        text = " ".join(self._output.decode(errors="replace").split())
-        return f"; it last printed: {text}" if text else ""
+        words = self._printed.decode(errors="replace").split()
+        if not words:
+            return ""
+        return "; it last printed: " + " ".join(words)
 
     def kill(self) -> None:
+        """Kills it, and does not wait for it to go."""
         if self._status is None:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
@@ -98,83 +113,120 @@ class Helper:
         self.output.close()
 
     def reap(self, deadline: Deadline) -> bool:
-        """Whether the process was gone by the deadline."""
+        """Waits for the process to end, and returns whether it did by the deadline."""
         pause = 0.001
-        while self._status is None:
-            try:
-                pid, status = os.waitpid(self._pid, os.WNOHANG)
-            except ChildProcessError:  # the caller ignores SIGCHLD, or reaps children itself
-                pid, status = self._pid, 0
-            if pid:
-                self._status = os.waitstatus_to_exitcode(status)
-            elif not deadline.left():
+        while not self._has_ended():
+            if not deadline.left():
                 return False
-            else:
-                time.sleep(min(pause, deadline.left()))
-                pause = min(pause * 2, 1.0)
+            time.sleep(min(pause, deadline.left()))
+            pause = min(pause * 2, 1.0)
         return True
 
+    def _has_ended(self) -> bool:
+        if self._status is None:
+            try:
+                pid, status = os.waitpid(self._pid, os.WNOHANG)
+                if pid:
+                    self._status = os.waitstatus_to_exitcode(status)
+            except ChildProcessError:  # the caller ignores SIGCHLD, or reaps children itself
+                self._status = 0
+        return self._status is not None
+
+    def _take_reply(self) -> bytes | None:
+        """Returns the next reply, if all of it has come."""
+        length = int.from_bytes(self._received[:_LENGTH_BYTES], "little")
+        end = _LENGTH_BYTES + length
+        if len(self._received) < end:
+            return None
+        reply = self._received[_LENGTH_BYTES:end]
+        self._received = self._received[end:]
+        return reply
+
     def _death(self) -> PeerError:
+        """Returns the error that says how it ended."""
         self.reap(Deadline(0.1))
         status = self._status or 0
-        ending = f"exited with status {status}" if status else "ended"
         if status < 0:
             ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        elif status > 0:
+            ending = f"exited with status {status}"
+        else:
+            ending = "ended"
         message = f"the helper process {ending}{self.last_words()}"
         log.debug("Helper %d: %s", self._pid, message)
-        from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-        return HelperKilledError(message) if from_outside else HelperDiedError(message)
+        if -status in _SIGNALS_FROM_OUTSIDE:
+            return HelperKilledError(message)
+        return HelperDiedError(message)
+
+
+def _environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+    merged: dict[str, str | None] = {**os.environ, **changes, settings.IS_HELPER: "1"}
+    for vendor in vendors.ALL:
+        merged |= vendor.transfers.helper_variables()
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, socket.socket]:
+    """Returns our end and the helper's, each of which closes with its stack."""
     near, far = socket.socketpair()
-    for end in (ours.enter_context(near), theirs.enter_context(far)):
+    ours.enter_context(near)
+    theirs.enter_context(far)
+    for end in (near, far):
         end.setblocking(True)  # whatever socket.setdefaulttimeout says
     return near, far
 
 
 def _spawn(environment: Mapping[str, str], requests: int, output: int) -> int:
+    """Starts a helper on these two descriptors, and returns its process id."""
     if not sys.executable or getattr(sys, "frozen", False) or settings.IS_HELPER in os.environ:
         raise ValueError(f"sys.executable is {sys.executable!r}, which is not a Python interpreter")
     is_verbose = log.logger().isEnabledFor(logging.DEBUG)
+    folders = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
     # -S: no start-up hooks of site-packages, which could import anything.
-    command = [sys.executable, "-S", _SCRIPT, str(os.getpid()), str(is_verbose)]
-    command += [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
+    command = [sys.executable, "-S", _SCRIPT, str(os.getpid()), str(is_verbose), *folders]
+
     # Through a spare number first, since a caller without standard streams gets 0 to 2 for ours.
     spare = max(requests, output, 2) + 1
-    moves = (output, spare), (requests, 0), (spare, 1), (spare, 2)
-    actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
-    actions += [(os.POSIX_SPAWN_CLOSE, number) for number in {spare, *_inheritable()}]
+    actions: list[tuple[int, ...]] = [
+        (os.POSIX_SPAWN_DUP2, output, spare),
+        (os.POSIX_SPAWN_DUP2, requests, 0),
+        (os.POSIX_SPAWN_DUP2, spare, 1),
+        (os.POSIX_SPAWN_DUP2, spare, 2),
+    ]
+    for descriptor in {spare, *_inheritable_descriptors()}:
+        actions.append((os.POSIX_SPAWN_CLOSE, descriptor))
     # Not subprocess, which can block for good if another thread forks at that moment.
     # Its own process group, so that Ctrl-C goes to the caller, which then stops it.
     return os.posix_spawn(sys.executable, command, environment, file_actions=actions, setpgroup=0)
 
 
-def _inheritable() -> list[int]:
-    """Such as sockets that C libraries in the caller opened without close-on-exec."""
-    numbers = []
+def _inheritable_descriptors() -> list[int]:
+    """Returns those without close-on-exec, as C libraries in the caller may leave sockets."""
+    descriptors = []
     for name in os.listdir("/proc/self/fd"):
+        descriptor = int(name)
         with suppress(OSError):
-            if int(name) > 2 and os.get_inheritable(int(name)):
-                numbers.append(int(name))
-    return numbers
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                descriptors.append(descriptor)
+    return descriptors
 
 
 def readable(helpers: Iterable[Helper], seconds: float) -> list[Helper]:
-    """Waits at most so long. It may return early with none."""
+    """Returns the helpers that have replied. It waits at most so long, and may return early."""
     poll = select.poll()
-    owners = {}
+    by_descriptor = {}
     for helper in helpers:
         for end in (helper.socket, helper.output):
-            if end.fileno() >= 0:
-                owners[end.fileno()] = helper
+            if end.fileno() >= 0:  # it is still open
+                by_descriptor[end.fileno()] = helper
                 poll.register(end, select.POLLIN)
     ready = []
-    for number, _ in poll.poll(max(0.0, seconds) * 1000):
-        if number == owners[number].socket.fileno():
-            ready.append(owners[number])
+    for descriptor, _ in poll.poll(max(0.0, seconds) * 1000):
+        helper = by_descriptor[descriptor]
+        if descriptor == helper.socket.fileno():
+            ready.append(helper)
         else:
-            owners[number].read_output()
+            helper.read_output()
     return ready
 
 
@@ -184,14 +236,17 @@ def stop(helpers: Sequence[Helper], deadline: Deadline) -> None:
         helper.kill()
     for helper in helpers:
         if not helper.reap(deadline):
-            threading.Thread(target=helper.reap, args=(Deadline(1e9),), daemon=True).start()
+            never = Deadline(1e9)
+            threading.Thread(target=helper.reap, args=(never,), daemon=True).start()
 
 
 def ask(helper: Helper, call: Call, deadline: Deadline) -> Any:
-    """The result of one call. It raises the call's error, or a DeadlineError."""
+    """Returns the result of one call. It raises the call's error, or a DeadlineError."""
     helper.send([call])
     while deadline.left():
-        for result in helper.receive() if readable([helper], deadline.left()) else ():
+        if not readable([helper], deadline.left()):
+            continue
+        for result in helper.receive():
             if isinstance(result, PeerError):
                 raise result
             return result
@@ -202,7 +257,16 @@ def ask(helper: Helper, call: Call, deadline: Deadline) -> Any:
 
 
 def call_once(call: Call, changes: Mapping[str, str | None], deadline: Deadline) -> Any:
-    """Runs one call in a helper of its own."""
+    """Runs one call in a helper of its own, and returns its result.
+
+    Args:
+        call: a function of this package, and its arguments.
+        changes: variables to set in the helper's environment or, by None, to remove.
+        deadline: by which the helper has answered and been stopped.
+
+    Raises:
+        PeerError: if the call or the helper fails, or the time runs out.
+    """
     helper = Helper(changes)
     try:
         return ask(helper, call, deadline.with_reserve(0.5))

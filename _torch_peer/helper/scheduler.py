@@ -1,248 +1,250 @@
-"""Runs a job on many pairs, in helper processes: side by side, or one pair at a time."""
+"""Runs a procedure on many pairs, in helper processes: side by side, or one pair at a time.
+
+An endpoint is first prepared, and is then idle until a pair occupies it. If that pair spoils its
+helper, the helper is retired, and the endpoint is prepared afresh for the pairs that remain.
+"""
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic
 
 from _torch_peer.drivers.interface.masking import Changes
 from _torch_peer.drivers.interface.vendor import Vendor
-from _torch_peer.errors import (
-    DeadlineError,
-    ErrorKind,
-    HiddenGpuError,
-    NoHelperError,
-    PeerError,
-    StalledError,
-    kind_of,
-)
+from _torch_peer.errors import DeadlineError, ErrorKind, HiddenGpuError, NoHelperError, kind_of
 from _torch_peer.helper import process, worker
-from _torch_peer.helper.steps import Pace, Step, StepError, engine_trial, patience, preparation
+from _torch_peer.helper.pace import Pace
+from _torch_peer.helper.procedure import Batch, Endpoint, Needs, Procedure, Result
+from _torch_peer.helper.runner import TICK_SECONDS, Runner, Task
+from _torch_peer.helper.steps import Step, StepError, engine_step, preparing_step
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Deadline
 
-Result = TypeVar("Result")
-
-_TICK = 0.1
-
-
-@dataclass
-class Participant:
-    """A GPU, and the helper that acts for it."""
-
-    slot: int
-    key: str
-    #: The step that gives it a context and a buffer in some helper.
-    preparation: Step
-    environment: Changes = field(default_factory=dict)
-    helper: process.Helper | None = None
-    #: Why each engine that does not work even within this GPU does not.
-    broken_engines: dict[str, str] = field(default_factory=dict)
-    own_transfer_seconds: float = 0.0
-    buffer_bytes: int = 0
-
-
-class Needs(NamedTuple):
-    """What a job asks of each GPU."""
-
-    #: Its buffer gets the first of these that there is room for.
-    buffer_sizes: Sequence[int]
-    #: Each is first tried within the GPU.
-    engines: Sequence[str]
-    #: Whether one helper acts for all GPUs, and so for one pair at a time. Otherwise each has one.
-    one_helper: bool = False
-    #: Whether a context may take a GPU that is in an exclusive compute mode.
-    may_take_exclusive: bool = False
-
-
-class Batch(NamedTuple):
-    """Steps for one GPU's helper to run in order."""
-
-    gpu: Participant
-    steps: Sequence[Step]
-
-
-#: Given the accessor and the owner, it yields batches, each of which gives its steps' results.
-#: It yields its own result once, may tidy up after that, and returns whether its helpers are sound.
-Procedure = Callable[[Participant, Participant], Generator[Batch | Result, Any, bool]]
-_Task = Generator[Batch, Any, None]
-
-
-@dataclass
-class _Running:
-    task: _Task
-    batch: Batch
-    since: float
-    results: list[Any] = field(default_factory=list)
-
-    @property
-    def step(self) -> Step:
-        return self.batch.steps[len(self.results)]
-
 
 class Scheduler(Generic[Result]):
-    """GPUs are named by their position in `keys`. A pair in progress occupies both helpers."""
+    """Decides which pair runs when. A pair in progress occupies the helpers of both its ends.
+
+    Args:
+        vendor: that of all the GPUs.
+        keys: the GPU of each endpoint. A position here is the endpoint's buffer id.
+        environments: the changes to the environment of each endpoint's helper.
+        procedure_for: gives the procedure for an accessor and an owner.
+        needs: what those procedures need of each GPU.
+        deadline: by which every helper has been stopped.
+        may_take_exclusive: whether a context may take a GPU in an exclusive compute mode.
+    """
 
     def __init__(
         self,
         vendor: Vendor,
+        *,
         keys: Sequence[str],
         environments: Sequence[Changes],
-        deadline: Deadline,
-        job: Procedure[Result],
+        procedure_for: Callable[[Endpoint, Endpoint], Procedure[Result]],
         needs: Needs,
+        deadline: Deadline,
+        may_take_exclusive: bool,
     ) -> None:
         self._vendor = vendor
-        self._job = job
+        self._procedure_for = procedure_for
         self._needs = needs
         self._deadline = deadline
-        self._gpus = []
-        for slot, key in enumerate(keys):
-            step = preparation(slot, vendor, key, needs.buffer_sizes, needs.may_take_exclusive)
-            self._gpus.append(Participant(slot, key, step, environments[slot]))
+        self._endpoints: list[Endpoint] = []
+        for buffer_id, key in enumerate(keys):
+            preparation = preparing_step(
+                vendor, key, buffer_id, needs.buffer_sizes, may_take_exclusive=may_take_exclusive
+            )
+            self._endpoints.append(Endpoint(key, buffer_id, preparation, environments[buffer_id]))
+
+        # Here endpoints and pairs go by buffer ids.
+        self._idle: set[int] = set()
         self._pending: dict[Pair, None] = {}
+        #: Pairs that will probably hang, and so go last.
         self._suspect: set[Pair] = set()
         self._results: dict[Pair, Result | StepError] = {}
-        self._idle: set[int] = set()
-        self._running: dict[process.Helper, _Running] = {}
+
+        self._runner = Runner(deadline.timeout, on_task_end=self._note_change)
         self._retired: list[process.Helper] = []
-        self._helpers_start = False
-        # Seconds for which helpers have been watched. A pause of this process is not their fault.
-        self._watched = self._last_start = 0.0
-        self._last_look = time.monotonic()
-        self._may_schedule = True
+        self._has_started_a_helper = False
+        #: Whether anything has happened that may let more work start.
+        self._has_changed = True
 
     def run(self, pairs: Sequence[Pair]) -> Generator[dict[Pair, Result | StepError], None, None]:
-        """Yields what is new, several times a second. Pairs that the deadline cuts off get nothing.
+        """Runs the pairs, which are of buffer ids, and yields new results several times a second.
 
-        A pair gets a StepError if one of its GPUs could not be prepared.
+        A pair gets a StepError if one of its GPUs could not be prepared, and nothing if the
+        deadline came before its turn. Closing the generator stops the helpers.
         """
         self._pending = dict.fromkeys(pairs)
         last_wait = self._deadline.with_reserve(0.3)
         next_report = 0.0
         try:
-            while last_wait.left() and (self._pending or self._running):
-                while self._may_schedule:
-                    self._may_schedule = False
-                    self._schedule()
-                self._wait(min(last_wait.left(), _TICK))
+            while last_wait.left() and (self._pending or self._runner.is_busy):
+                while self._has_changed:
+                    self._has_changed = False
+                    self._start_preparations()
+                    self._start_pairs()
+                self._runner.wait(last_wait.left())
                 if time.monotonic() >= next_report:
                     yield self._take_results()
-                    next_report = time.monotonic() + _TICK
-            self._interrupt()
+                    next_report = time.monotonic() + TICK_SECONDS
+            self._runner.interrupt()
         finally:
-            helpers = [gpu.helper for gpu in self._gpus if gpu.helper]
-            process.stop([*helpers, *self._retired], self._deadline.at_most(2.0))
+            process.stop(self._live_helpers() + self._retired, self._deadline.at_most(2.0))
         yield self._take_results()
 
+    def _note_change(self) -> None:
+        self._has_changed = True
+
     def _take_results(self) -> dict[Pair, Result | StepError]:
-        results, self._results = self._results, {}
+        results = self._results
+        self._results = {}
         return results
 
-    def _schedule(self) -> None:
-        one_helper = self._needs.one_helper
-        for gpu in self._gpus:
-            # One at first: if sys.executable is no Python, it should not run once for each GPU.
-            may_start = (self._helpers_start and not one_helper) or not self._running
-            if not gpu.helper and may_start and any(gpu.slot in pair for pair in self._pending):
-                self._advance(self._prepare(gpu))
-        if one_helper and self._running:
-            return
-        ready = [(a, b) for a in self._idle for b in self._idle if (a, b) in self._pending]
-        for pair in sorted(ready, key=lambda pair: (pair in self._suspect, pair)):
-            if self._idle.issuperset(pair) and not (one_helper and self._running):
-                del self._pending[pair]
-                self._idle.difference_update(pair)
-                self._advance(self._run_job(pair))
+    def _live_helpers(self) -> list[process.Helper]:
+        return [endpoint.helper for endpoint in self._endpoints if endpoint.helper]
 
-    def _prepare(self, gpu: Participant) -> _Task:
-        try:
-            yield from self._start_helper(gpu)
-            (gpu.buffer_bytes,) = yield Batch(gpu, [gpu.preparation])
-            for engine in self._needs.engines:
-                if engine not in gpu.broken_engines and not (yield from self._try(gpu, engine)):
-                    self._retire(gpu)  # its context may be spoilt
-                    return
-            self._idle.add(gpu.slot)
-        except StepError as failure:
-            self._retire(gpu)
-            if (
-                isinstance(failure.error, HiddenGpuError)
-                and gpu.environment != self._vendor.masking.unmask()
-            ):
-                gpu.environment = (
-                    self._vendor.masking.unmask()
-                )  # the narrower mask was only a good guess
+    # Preparing endpoints.
+
+    def _start_preparations(self) -> None:
+        # One at first: if sys.executable is no Python, it should not run once for each GPU.
+        one_at_a_time = self._needs.one_helper or not self._has_started_a_helper
+        for endpoint in self._endpoints:
+            if one_at_a_time and self._runner.is_busy:
                 return
-            concerns_all = isinstance(failure.error, NoHelperError) and not self._helpers_start
-            for pair in [pair for pair in self._pending if concerns_all or gpu.slot in pair]:
-                del self._pending[pair]
-                self._results[pair] = failure
+            if endpoint.helper:
+                continue
+            if any(endpoint.buffer_id in pair for pair in self._pending):
+                self._runner.start(self._prepare(endpoint))
 
-    def _start_helper(self, gpu: Participant) -> _Task:
-        step = Step("starting a helper process", (worker.ping, ()), Pace.START, gpu=gpu.key)
+    def _prepare(self, endpoint: Endpoint) -> Task:
+        """Gives an endpoint its helper, context and buffer, and tries its engines."""
         try:
-            shared = (other.helper for other in self._gpus if self._needs.one_helper)
-            gpu.helper = next(filter(None, shared), None) or process.Helper(gpu.environment)
-            yield Batch(gpu, [step])
+            yield from self._start_helper(endpoint)
+            (endpoint.buffer_bytes,) = yield Batch(endpoint, [endpoint.preparation])
+            for engine in self._needs.engines:
+                if engine in endpoint.broken_engines:
+                    continue
+                works = yield from self._try_engine(endpoint, engine)
+                if not works:
+                    # Its context may be spoilt. It is prepared again, without this engine.
+                    self._retire(endpoint)
+                    return
+            self._idle.add(endpoint.buffer_id)
+        except StepError as failure:
+            self._retire(endpoint)
+            is_hidden = isinstance(failure.error, HiddenGpuError)
+            if is_hidden and endpoint.environment != self._vendor.masking.unmask():
+                # The narrower mask was only a good guess, so it is prepared again without one.
+                endpoint.environment = self._vendor.masking.unmask()
+            else:
+                self._give_up_on(endpoint, failure)
+
+    def _start_helper(self, endpoint: Endpoint) -> Task:
+        step = Step("starting a helper process", (worker.ping, ()), Pace.START, gpu=endpoint.key)
+        live_helpers = self._live_helpers()
+        try:
+            if self._needs.one_helper and live_helpers:
+                endpoint.helper = live_helpers[0]
+            else:
+                endpoint.helper = process.Helper(endpoint.environment)
+            yield Batch(endpoint, [step])
         except NoHelperError as error:
             raise StepError(step, error) from None
         except StepError as failure:
             if isinstance(failure.error, DeadlineError):
                 raise
             raise StepError(step, NoHelperError(str(failure.error))) from None
-        self._helpers_start = self._may_schedule = True
+        self._has_started_a_helper = True
+        self._note_change()
 
-    def _try(self, gpu: Participant, engine: str) -> Generator[Batch, Any, bool]:
-        """Whether an engine works within the GPU. It raises if the GPU is of no use at all."""
+    def _try_engine(self, endpoint: Endpoint, engine: str) -> Generator[Batch, Any, bool]:
+        """Returns whether an engine works within the GPU. It raises if the GPU is of no use."""
         # The copy checks must keep enough time if the kernel's compiler sticks.
         pace = Pace.OPTIONAL if engine == "kernel" else Pace.SLOW
+        step = engine_step(endpoint.key, endpoint.buffer_id, engine, pace)
         try:
-            (seconds,) = yield Batch(gpu, [engine_trial(gpu.slot, gpu.key, engine, pace)])
+            (seconds,) = yield Batch(endpoint, [step])
         except StepError as failure:
-            error = failure.error
-            gpu.broken_engines[engine] = str(failure)
+            endpoint.broken_engines[engine] = str(failure)
             # A loss under our own kernel may be that kernel's doing. If not, it will show again.
-            is_lost = engine != "kernel" and kind_of(error) == ErrorKind.LOST
-            none_left = len(gpu.broken_engines) == len(self._needs.engines)
-            if is_lost or none_left or isinstance(error, DeadlineError):
+            is_lost = engine != "kernel" and kind_of(failure.error) == ErrorKind.LOST
+            none_left = len(endpoint.broken_engines) == len(self._needs.engines)
+            if is_lost or none_left or isinstance(failure.error, DeadlineError):
                 raise
             return False
-        gpu.own_transfer_seconds = max(gpu.own_transfer_seconds, seconds)
+        endpoint.own_transfer_seconds = max(endpoint.own_transfer_seconds, seconds)
         return True
 
-    def _run_job(self, pair: Pair) -> _Task:
-        accessor, owner = (self._gpus[slot] for slot in pair)
-        job = self._job(accessor, owner)
-        try:
-            item = next(job)
-            while True:
-                if not isinstance(item, Batch):
-                    self._results[pair] = item
-                    item = next(job)
-                    continue
-                try:
-                    results = yield item
-                except StepError as failure:
-                    item = job.throw(failure)
-                else:
-                    item = job.send(results)
-        except StopIteration as end:
-            helpers_are_sound = end.value
+    def _give_up_on(self, endpoint: Endpoint, failure: StepError) -> None:
+        """Makes the failure the result of every pair that it keeps from running."""
+        concerns_all = isinstance(failure.error, NoHelperError) and not self._has_started_a_helper
+        for pair in list(self._pending):
+            if concerns_all or endpoint.buffer_id in pair:
+                del self._pending[pair]
+                self._results[pair] = failure
+
+    # Running pairs.
+
+    def _start_pairs(self) -> None:
+        if self._is_only_helper_busy():
+            return
+        for pair in self._ready_pairs():
+            # An earlier pair of this loop may have taken one of its ends.
+            if self._idle.issuperset(pair) and not self._is_only_helper_busy():
+                del self._pending[pair]
+                self._idle.difference_update(pair)
+                self._runner.start(self._run_pair(pair))
+
+    def _is_only_helper_busy(self) -> bool:
+        return self._needs.one_helper and self._runner.is_busy
+
+    def _ready_pairs(self) -> list[Pair]:
+        """Returns the pending pairs whose ends are both idle, with the suspect ones last."""
+        ready = []
+        for accessor in self._idle:
+            for owner in self._idle:
+                if (accessor, owner) in self._pending:
+                    ready.append((accessor, owner))
+        return sorted(ready, key=lambda pair: (pair in self._suspect, pair))
+
+    def _run_pair(self, pair: Pair) -> Task:
+        accessor_id, owner_id = pair
+        accessor = self._endpoints[accessor_id]
+        owner = self._endpoints[owner_id]
+        helpers_are_sound = yield from self._follow(self._procedure_for(accessor, owner), pair)
         if helpers_are_sound:
             self._idle.update(pair)
             return
         # The owner goes too: a stuck accessor could still write into its buffer.
         self._retire(accessor, owner)
         # The way back will probably hang as well, so it should not hold up the rest.
-        self._suspect.add((owner.slot, accessor.slot))
+        self._suspect.add((owner_id, accessor_id))
 
-    def _retire(self, *gpus: Participant) -> None:
-        helpers = {gpu.helper for gpu in gpus if gpu.helper}
-        for gpu in self._gpus:
-            if gpu.helper in helpers:
-                gpu.helper = None
-                self._idle.discard(gpu.slot)
+    def _follow(self, procedure: Procedure[Result], pair: Pair) -> Generator[Batch, Any, bool]:
+        """As `yield from procedure`, except that it keeps the pair's result."""
+        try:
+            item = next(procedure)
+            while True:
+                if not isinstance(item, Batch):
+                    self._results[pair] = item
+                    item = next(procedure)
+                    continue
+                try:
+                    results = yield item
+                except StepError as failure:
+                    item = procedure.throw(failure)
+                else:
+                    item = procedure.send(results)
+        except StopIteration as end:
+            return bool(end.value)
+
+    def _retire(self, *endpoints: Endpoint) -> None:
+        """Kills these endpoints' helpers. Every endpoint that used one must be prepared again."""
+        helpers = {endpoint.helper for endpoint in endpoints if endpoint.helper}
+        for endpoint in self._endpoints:
+            if endpoint.helper in helpers:
+                endpoint.helper = None
+                self._idle.discard(endpoint.buffer_id)
         self._retired += helpers
         for helper in helpers:
             helper.kill()
@@ -250,56 +252,3 @@ class Scheduler(Generic[Result]):
         grace = self._deadline.with_reserve(0.3).at_most(0.5)
         for helper in helpers:
             helper.reap(grace)
-
-    def _advance(self, task: _Task, outcome: list[Any] | StepError | None = None) -> None:
-        try:
-            batch = task.throw(outcome) if isinstance(outcome, StepError) else task.send(outcome)
-        except StopIteration:
-            self._may_schedule = True
-            return
-        assert batch.gpu.helper
-        batch.gpu.helper.send([step.call for step in batch.steps])
-        self._running[batch.gpu.helper] = _Running(task, batch, self._watched)
-
-    def _wait(self, seconds: float) -> None:
-        if not self._running:
-            return
-        ready = process.readable(self._running, seconds)
-        before, self._last_look = self._last_look, time.monotonic()
-        now = self._watched = self._watched + min(self._last_look - before, 2 * _TICK)
-        if any(running.step.pace is Pace.START for running in self._running.values()):
-            self._last_start = now
-        for helper in ready:
-            self._receive(helper)
-        for helper, running in list(self._running.items()):
-            waited = now - running.since
-            if waited < _TICK or helper in ready:
-                continue
-            pace = running.step.pace
-            if pace is not Pace.QUICK:  # it may only be queued behind one of our own starts
-                waited = min(waited, now - self._last_start)
-            limit = patience(pace, self._deadline.timeout, running.batch.gpu.own_transfer_seconds)
-            if waited >= limit:
-                self._fail(helper, StalledError(f"no answer in {limit:.2g} s{helper.last_words()}"))
-
-    def _receive(self, helper: process.Helper) -> None:
-        running = self._running[helper]
-        for result in helper.receive():
-            if isinstance(result, PeerError):
-                return self._fail(helper, result)
-            running.results.append(result)
-            running.since = self._watched
-        if len(running.results) == len(running.batch.steps):
-            del self._running[helper]
-            self._advance(running.task, running.results)
-
-    def _fail(self, helper: process.Helper, error: PeerError) -> None:
-        running = self._running.pop(helper)
-        self._advance(running.task, StepError(running.step, error))
-
-    def _interrupt(self) -> None:
-        """Lets each job say where it was when the time ran out."""
-        while self._running:
-            helper = next(iter(self._running))
-            late = f"the time ran out, so a GPU is busy or slow{helper.last_words()}"
-            self._fail(helper, DeadlineError(late))

@@ -1,4 +1,4 @@
-"""One helper process that runs steps in turn, for jobs that are not over pairs of one host."""
+"""One helper process that runs steps in turn, for trials that are not over pairs of one host."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,12 +6,16 @@ from typing import Any
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.errors import DeadlineError, PeerError, StalledError
 from _torch_peer.helper import process
-from _torch_peer.helper.steps import Step, StepError, patience
+from _torch_peer.helper.pace import patience
+from _torch_peer.helper.steps import Step, StepError
 from _torch_peer.support.deadline import Deadline
 
 
 class Session:
-    """Its helper dies with the thread that first uses it."""
+    """Runs steps in a helper that sees the GPUs of `keys`, and acts for the first of them.
+
+    The helper starts with the first step, and dies with the thread that ran that step.
+    """
 
     def __init__(self, vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> None:
         names = [vendor.naming.printed_name(key) for key in keys]
@@ -21,15 +25,18 @@ class Session:
         self._helper: process.Helper | None = None
 
     def run(self, step: Step) -> Any:
-        """The step's result. It raises StepError."""
+        """Returns the step's result, or raises StepError."""
         try:
-            self._helper = self._helper or process.Helper(self._environment)
+            if self._helper is None:
+                self._helper = process.Helper(self._environment)
             return self._result(self._helper, step)
         except PeerError as error:
             raise StepError(step, error) from None
 
     def close(self) -> None:
-        process.stop([self._helper] if self._helper else [], self._deadline.at_most(1.0))
+        """Stops the helper."""
+        if self._helper:
+            process.stop([self._helper], self._deadline.at_most(1.0))
 
     def _result(self, helper: process.Helper, step: Step) -> Any:
         seconds = patience(step.pace, self._deadline.timeout)
@@ -37,6 +44,7 @@ class Session:
         try:
             return process.ask(helper, step.call, limit)
         except DeadlineError:
-            if limit.at < self._last_wait.at:
+            caller_had_time = limit.at < self._last_wait.at
+            if caller_had_time:
                 raise StalledError(f"no answer in {seconds:.2g} s{helper.last_words()}") from None
             raise

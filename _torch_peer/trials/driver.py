@@ -1,4 +1,4 @@
-"""One run of the transfer test: a survey, a probe, and advice about the faults."""
+"""The one driver of a trial over pairs: a survey, the pairs in helpers, and advice about faults."""
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
@@ -6,49 +6,84 @@ from contextlib import closing
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
-from _torch_peer.helper.scheduler import Needs, Scheduler
+from _torch_peer.helper.procedure import Result
+from _torch_peer.helper.scheduler import Scheduler
 from _torch_peer.helper.steps import StepError
-from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.arguments import KeyPair, Pair
+from _torch_peer.trials.checks import outcome_of
 from _torch_peer.trials.survey import Survey
-from _torch_peer.trials.transfers import BUFFER_BYTES, TransferTest, outcome_of
+from _torch_peer.trials.transfers import TransferTest
+from _torch_peer.trials.trial import Trial
 
 _PERHAPS_LOST = (Cause.OBSTRUCTED, Cause.PARTLY_PASSED)
 
 
-def run_test(
-    backend: NativeBackend, pairs: Sequence[KeyPair], addresses: Mapping[str, str], request: Request
-) -> Generator[dict[KeyPair, Outcome], None, None]:
-    """Yields what is new, several times a second.
+def run_trial(
+    trial: Trial[Result], pairs: Sequence[KeyPair], addresses: Mapping[str, str], request: Request
+) -> Generator[Mapping[KeyPair, Result | Outcome], None, None]:
+    """Runs a trial on some pairs, and yields new results several times a second.
 
-    A GPU that is paired with itself is tested between two buffers, in two processes.
+    A pair that cannot be tried gets an Outcome that says why, and one that the deadline cuts off
+    gets nothing. Nothing is recorded as evidence. Closing the generator stops the helpers.
+
+    Args:
+        trial: what to do with each pair.
+        pairs: a GPU that is paired with itself is tried between two buffers.
+        addresses: the PCI addresses of GPUs that a mask hides from this process, by key.
+        request: it gives the deadline, and whether an exclusive GPU may be taken.
     """
-    vendor = backend.vendor
-    survey = Survey(backend, pairs, addresses)
+    survey = Survey(trial.backend, pairs, addresses)
     survey.take(request.deadline)
-    obstacles = {pair: found for pair in pairs if (found := survey.obstacle(pair))}
-    yield survey.advised(obstacles)
+    obstacles = survey.obstacles(pairs)
+    yield obstacles
 
-    ends = {(a, b): ((a, False), (b, a == b)) for a, b in pairs if (a, b) not in obstacles}
-    slots = {end: n for n, end in enumerate(dict.fromkeys(e for p in ends.values() for e in p))}
-    keys = [key for key, _ in slots]
+    keys, numbered_pairs = _number_endpoints([pair for pair in pairs if pair not in obstacles])
+    if not keys:
+        return
     names = [survey.printed_names[key] for key in keys]
-    masks = backend.masks if survey.all_visible else None
-    environments = [vendor.masking.expose(name, names, masks) for name in names]
-    needs = Needs([BUFFER_BYTES], vendor.transfers.engines, False, request.may_take_exclusive)
-    probe = Scheduler(
-        vendor, keys, environments, request.deadline, TransferTest(vendor.transfers), needs
+    scheduler = Scheduler(
+        trial.backend.vendor,
+        keys=keys,
+        environments=trial.environments(names, all_visible=survey.all_visible),
+        procedure_for=trial.procedure,
+        needs=trial.needs(),
+        deadline=request.deadline,
+        may_take_exclusive=request.may_take_exclusive,
     )
     obstructed = []
-    with closing(probe.run([(slots[a], slots[b]) for a, b in ends.values()])) as news:
-        for results in news:
-            outcomes = {
-                (keys[a], keys[b]): outcome_of(result) if isinstance(result, StepError) else result
-                for (a, b), result in results.items()
-            }
-            obstructed += [pair for pair, f in outcomes.items() if f.cause in _PERHAPS_LOST]
-            yield survey.advised(outcomes)
+    with closing(scheduler.run(numbered_pairs)) as reports:
+        for report in reports:
+            results: dict[KeyPair, Result | Outcome] = {}
+            for (accessor_id, owner_id), reported in report.items():
+                pair = keys[accessor_id], keys[owner_id]
+                result = outcome_of(reported) if isinstance(reported, StepError) else reported
+                if isinstance(result, Outcome):
+                    result = survey.with_advice(pair, result)
+                    if result.cause in _PERHAPS_LOST:
+                        obstructed.append(pair)
+                results[pair] = result
+            yield results
 
-    if obstructed:  # perhaps by a GPU that was lost meanwhile
+    if obstructed and trial.looks_for_lost_gpus:
         survey.take(request.deadline)
-        lost = {pair: found for pair in obstructed if (found := survey.obstacle(pair))}
-        yield survey.advised(lost)
+        yield survey.obstacles(obstructed)
+
+
+def run_test(
+    backend: NativeBackend, pairs: Sequence[KeyPair], addresses: Mapping[str, str], request: Request
+) -> Generator[Mapping[KeyPair, Outcome], None, None]:
+    """Runs the transfer test, as `run_trial` describes."""
+    return run_trial(TransferTest(backend), pairs, addresses, request)
+
+
+def _number_endpoints(pairs: Sequence[KeyPair]) -> tuple[list[str], list[Pair]]:
+    """Returns the GPU of each endpoint, and the pairs as positions in that list."""
+    # By the GPU's key, and which of its buffers it is.
+    ids: dict[tuple[str, int], int] = {}
+    numbered_pairs = []
+    for accessor, owner in pairs:
+        owners_buffer = 1 if owner == accessor else 0
+        accessor_id = ids.setdefault((accessor, 0), len(ids))
+        owner_id = ids.setdefault((owner, owners_buffer), len(ids))
+        numbered_pairs.append((accessor_id, owner_id))
+    return [key for key, _ in ids], numbered_pairs

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from _torch_peer.drivers.backend import Backend
@@ -12,16 +12,15 @@ from _torch_peer.evidence.cache import Cache
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence
-from _torch_peer.helper.scheduler import Needs, Scheduler
-from _torch_peer.helper.steps import StepError
 from _torch_peer.model.measurements import Measurement, Measurements
 from _torch_peer.support import settings
-from _torch_peer.support.arguments import KeyPair, Pair
-from _torch_peer.trials.survey import Survey
+from _torch_peer.support.arguments import Pair
+from _torch_peer.support.deadline import Deadline
+from _torch_peer.trials.ask import Asked, ask
+from _torch_peer.trials.driver import run_trial
 from _torch_peer.trials.timing import LinkTimer, Timing
 from _torch_peer.trials.timing_worker import PIECE
-from _torch_peer.trials.transfers import outcome_of
-from _torch_peer.trials.verify import ask, no_test_for
+from _torch_peer.trials.verify import no_test_for
 
 #: It lasts 90 microseconds on the fastest link there is.
 _COPY_BYTES = 64 * PIECE
@@ -34,130 +33,169 @@ _WAITED = Outcome(Cause.OUT_OF_TIME, "the time ran out while another process mea
 def measure(
     backend: Backend, indices: Sequence[int], request: Request, remedies: explain.Remedies
 ) -> tuple[Measurements, dict[Pair, Outcome]]:
-    """It also returns why each pair without figures has none, and what stands of mended pairs."""
+    """Measures each ordered pair of these devices.
+
+    Returns:
+        The measurements, and some outcomes: why each pair without figures has none, and what now
+        stands of each pair that this measurement has mended.
+    """
     pairs = list(itertools.permutations(indices, 2))
     request = request._replace(retries_faults=False)  # which only a transfer test could mend
-    keys, evidence, known, claimed = ask(backend, pairs, request)
-    staged = {pair for pair, outcome in known.items() if outcome.cause is Cause.NO_ACCESS}
-    # Only a measurement can show that these are mended. Other faults would only repeat.
-    suspect = {pair for pair, outcome in known.items() if outcome.is_of_measurement}
-    wanted = sorted(claimed | staged | suspect)
-    outcomes = {pair: known.get(pair, explain.UNANSWERED) for pair in set(pairs) - set(wanted)}
-    size = _COPY_BYTES
-    while size > PIECE and size * len(pairs) > _ROUND_BYTES:
-        size //= 2
-    timings: dict[Pair, Timing] = {}
-    if evidence is None:
-        outcomes |= dict.fromkeys(wanted, no_test_for(backend))
-    elif wanted:
+    asked = ask(backend, pairs, request)
+    measuring = _Measuring(pairs, asked, request)
+    if asked.evidence is None:
+        measuring.explain_the_rest(no_test_for(backend))
+    elif measuring.wanted:
         assert isinstance(backend, NativeBackend)
-        pair_of = {keys[pair]: pair for pair in wanted}
-        timing = request._replace(deadline=request.deadline.with_reserve(0.3))
-        with _alone(evidence, timing) as is_alone:
-            results = _time(backend, list(pair_of), {keys[p] for p in staged}, size, timing)
-            for key_pair, result in results if is_alone else ():
-                pair = pair_of[key_pair]
-                if isinstance(result, Timing):
-                    timings[pair] = result
-                else:
-                    outcomes[pair] = result
-                if pair not in staged and (news := _as_evidence(result, pair in suspect, size)):
-                    evidence.record({key_pair: news})
-                    evidence.save(request.deadline)
-        missed = _LATE if is_alone else _WAITED
-        outcomes |= dict.fromkeys(set(wanted).difference(outcomes, timings), missed)
-        # What has not been mended stands, and so does a hang of the driver's own query.
-        doubted = [keys[p] for p in pairs if p in suspect or outcomes.get(p) is explain.UNANSWERED]
-        standing = evidence.standing(doubted, request)
-        stands = {pair: standing[keys[pair]] for pair in pairs if keys[pair] in standing}
-        outcomes |= {pair: f for pair, f in stands.items() if f.is_fault or pair in timings}
-        evidence.spread_news(request.deadline)
-    found = {
-        pair: _measurement(timings.get(pair), outcomes.get(pair), pair in staged, size, remedies)
-        for pair in pairs
-    }
-    return Measurements(backend.device_type, tuple(indices), found), outcomes
+        measuring.run(backend, asked.evidence)
+    found = {pair: measuring.measurement(pair, remedies) for pair in pairs}
+    return Measurements(backend.device_type, tuple(indices), found), measuring.outcomes
 
 
-def _as_evidence(result: Timing | Outcome, is_suspect: bool, size: int) -> Outcome | None:
-    if isinstance(result, Outcome):
-        return result if result.is_fault else None
-    return Outcome(Cause.LARGE_PASSED) if is_suspect and result.size == size else None
+class _Measuring:
+    """One call's pairs, and what has been found out about them so far."""
+
+    def __init__(self, pairs: Sequence[Pair], asked: Asked, request: Request) -> None:
+        self._pairs = pairs
+        self._keys = asked.keys
+        self._request = request
+        self._copy_bytes = _copy_bytes(len(pairs))
+        #: The pairs without access, whose copies go through the host.
+        self._staged: set[Pair] = set()
+        #: Only a measurement can show that these are mended. Other faults would only repeat.
+        self._suspect: set[Pair] = set()
+        for pair, outcome in asked.known.items():
+            if outcome.cause is Cause.NO_ACCESS:
+                self._staged.add(pair)
+            elif outcome.is_of_measurement:
+                self._suspect.add(pair)
+        wanted = asked.claimed | self._staged | self._suspect
+        #: The pairs to time.
+        self.wanted = sorted(wanted)
+        self._timings: dict[Pair, Timing] = {}
+        self.outcomes: dict[Pair, Outcome] = {}
+        for pair in pairs:
+            if pair not in wanted:
+                self.outcomes[pair] = asked.known.get(pair, explain.UNANSWERED)
+
+    def run(self, backend: NativeBackend, evidence: Evidence) -> None:
+        """Times the wanted pairs, and brings the evidence up to date."""
+        deadline = self._request.deadline.with_reserve(0.3)
+        with _alone(evidence, deadline) as is_alone:
+            if is_alone:
+                self._time_pairs(backend, evidence, deadline)
+        self.explain_the_rest(_LATE if is_alone else _WAITED)
+        self._add_what_stands(evidence)
+        evidence.spread_news(self._request.deadline)
+
+    def explain_the_rest(self, outcome: Outcome) -> None:
+        """Gives this outcome to each wanted pair that has no result yet."""
+        for pair in self.wanted:
+            if pair not in self._timings:
+                self.outcomes.setdefault(pair, outcome)
+
+    def measurement(self, pair: Pair, remedies: explain.Remedies) -> Measurement:
+        """Returns the pair's result, as the user sees it."""
+        timing = self._timings.get(pair)
+        outcome = self.outcomes.get(pair, _LATE)
+        is_staged = pair in self._staged
+        if timing is None or outcome.is_fault:
+            verdict = explain.verdict_of(outcome, remedies)
+            return Measurement(staged=is_staged, reason=verdict.reason)
+        host_bandwidth = None
+        if timing.host_bandwidth:
+            host_bandwidth = _rounded(timing.host_bandwidth)
+        return Measurement(
+            bandwidth=_rounded(timing.bandwidth),
+            latency=_rounded(timing.latency),
+            staged=is_staged,
+            reason=self._caveat(timing),
+            _host_bandwidth=host_bandwidth,
+            _is_simulated=settings.simulation() is not None,
+        )
+
+    def _time_pairs(self, backend: NativeBackend, evidence: Evidence, deadline: Deadline) -> None:
+        by_keys = {self._keys[pair]: pair for pair in self.wanted}
+        staged = {self._keys[pair] for pair in self._staged}
+        timer = LinkTimer(backend, staged, self._copy_bytes)
+        request = self._request._replace(deadline=deadline)
+        done = 0
+        with closing(run_trial(timer, list(by_keys), addresses={}, request=request)) as news:
+            for results in news:
+                for keys, result in results.items():
+                    self._keep(by_keys[keys], result, evidence)
+                done += len(results)
+                if request.progress:
+                    request.progress(done, len(by_keys))
+
+    def _keep(self, pair: Pair, result: Timing | Outcome, evidence: Evidence) -> None:
+        if isinstance(result, Timing):
+            self._timings[pair] = result
+        else:
+            self.outcomes[pair] = result
+        if outcome := self._as_evidence(pair, result):
+            evidence.record({self._keys[pair]: outcome})
+            evidence.save(self._request.deadline)
+
+    def _as_evidence(self, pair: Pair, result: Timing | Outcome) -> Outcome | None:
+        """Returns what a result shows about the link: a fault, the end of one, or nothing."""
+        if pair in self._staged:
+            return None
+        if isinstance(result, Outcome):
+            return result if result.is_fault else None
+        if pair in self._suspect and result.copy_bytes == self._copy_bytes:
+            return Outcome(Cause.LARGE_PASSED)
+        return None
+
+    def _add_what_stands(self, evidence: Evidence) -> None:
+        """What has not been mended stands, and so does a hang of the driver's own query."""
+        doubted = {}
+        for pair in self._pairs:
+            if pair in self._suspect or self.outcomes.get(pair) is explain.UNANSWERED:
+                doubted[self._keys[pair]] = pair
+        for keys, outcome in evidence.standing(list(doubted), self._request).items():
+            pair = doubted[keys]
+            if outcome.is_fault or pair in self._timings:
+                self.outcomes[pair] = outcome
+
+    def _caveat(self, timing: Timing) -> str | None:
+        """Says why the figures are less certain than usual, if they are."""
+        if timing.copy_bytes < self._copy_bytes:
+            taken = timing.copy_bytes // PIECE
+            usual = self._copy_bytes // PIECE
+            return (
+                f"a GPU is nearly full, so it took copies of {taken} MiB in place of {usual}, "
+                "which may be slower"
+            )
+        if timing.is_rough:
+            return "the latency is most of each copy's time, so the bandwidth may be higher"
+        return None
+
+
+def _copy_bytes(pair_count: int) -> int:
+    size = _COPY_BYTES
+    while size > PIECE and size * pair_count > _ROUND_BYTES:
+        size //= 2
+    return size
+
+
+def _rounded(figure: float) -> float:
+    """Keeps four significant digits."""
+    return float(f"{figure:.4g}")
 
 
 @contextmanager
-def _alone(evidence: Evidence, request: Request) -> Iterator[bool]:
-    """Waits for any other measurement on the host, since each would slow the other."""
-    if not evidence.load(request.deadline):  # without a disk, there are no locks either
+def _alone(evidence: Evidence, deadline: Deadline) -> Iterator[bool]:
+    """Waits for any other measurement on the host, since each would slow the other.
+
+    It yields whether this one's turn came in time.
+    """
+    if not evidence.load(deadline):  # without a disk, there are no locks either
         yield True
         return
     while True:
         with Cache(evidence.scope).holding(["measuring"]) as held:
-            if held or not request.deadline.left():
+            if held or not deadline.left():
                 yield bool(held)
                 return
-        time.sleep(min(0.05, request.deadline.left()))
-
-
-def _time(
-    backend: NativeBackend,
-    pairs: Sequence[KeyPair],
-    staged: Collection[KeyPair],
-    size: int,
-    request: Request,
-) -> Iterator[tuple[KeyPair, Timing | Outcome]]:
-    vendor, survey = backend.vendor, Survey(backend, pairs, {})
-    survey.take(request.deadline)
-    obstacles = {pair: found for pair in pairs if (found := survey.obstacle(pair))}
-    yield from survey.advised(obstacles).items()
-    keys = list(dict.fromkeys(key for pair in pairs if pair not in obstacles for key in pair))
-    slots = {p: (keys.index(p[0]), keys.index(p[1])) for p in pairs if p not in obstacles}
-    if not slots:
-        return
-    masks = vendor.masking.expose_for_timing(
-        [survey.printed_names[key] for key in keys], backend.masks
-    )
-    job = LinkTimer(vendor.transfers, {slots[pair] for pair in staged if pair in slots})
-    sizes = [2 * size >> halvings for halvings in range((size // PIECE).bit_length())]
-    probe = Scheduler(
-        vendor,
-        keys,
-        [masks] * len(keys),
-        request.deadline,
-        job,
-        Needs(sizes, ["copy"], True, request.may_take_exclusive),
-    )
-    done = len(obstacles)
-    with closing(probe.run(list(slots.values()))) as news:
-        for results in news:
-            for (a, b), result in results.items():
-                pair = keys[a], keys[b]
-                end = outcome_of(result) if isinstance(result, StepError) else result
-                yield pair, end if isinstance(end, Timing) else survey.advised({pair: end})[pair]
-            done += len(results)
-            if request.progress:
-                request.progress(done, len(pairs))
-
-
-def _measurement(
-    timing: Timing | None,
-    outcome: Outcome | None,
-    staged: bool,
-    size: int,
-    remedies: explain.Remedies,
-) -> Measurement:
-    if timing is None or (outcome and outcome.is_fault):
-        return Measurement(
-            None, None, staged, explain.verdict_of(outcome or _LATE, remedies).reason
-        )
-    reason = None
-    if timing.size < size:
-        copies = f"copies of {timing.size // PIECE} MiB in place of {size // PIECE}"
-        reason = f"a GPU is nearly full, so it took {copies}, which may be slower"
-    elif timing.is_rough:
-        reason = "the latency is most of each copy's time, so the bandwidth may be higher"
-    bandwidth, latency, through_host = (
-        float(f"{figure or 0:.4g}") for figure in (*timing[:2], timing.host_bandwidth)
-    )
-    is_simulated = settings.simulation() is not None
-    return Measurement(bandwidth, latency, staged, reason, through_host or None, is_simulated)
+        time.sleep(min(0.05, deadline.left()))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 from _torch_peer import _C
 from _torch_peer.describe import usable
@@ -13,74 +14,98 @@ from _torch_peer.errors import ErrorKind, kind_of
 from _torch_peer.evidence import explain, rules
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.helper import worker
+from _torch_peer.helper.pace import Pace
 from _torch_peer.helper.session import Session
-from _torch_peer.helper.steps import Pace, Step, StepError, preparation
+from _torch_peer.helper.steps import Step, StepError, preparing_step
 from _torch_peer.support import log
 from _torch_peer.support.deadline import Background, Deadline
-from _torch_peer.trials.transfers import CHECK_BYTES, outcome_of
+from _torch_peer.trials.checks import CHECK_BYTES, outcome_of
 
-# Other jobs may give theirs back at any time, so this one is not kept.
-_NO_ROOM = "the switches have no room for another multicast object"
+_NO_ROOM = Outcome(Cause.LINK_ERROR, "the switches have no room for another multicast object")
 
 # By the GPUs' keys. A pass lasts, and anything else is tried again after ten minutes.
 _outcomes: dict[frozenset[str], Outcome] = {}
 
 
+class _Attempt(NamedTuple):
+    """What one trial of a team came to."""
+
+    outcome: Outcome
+    #: Whether it failed only for want of multicast objects, which other jobs may give back.
+    switches_are_full: bool = False
+
+
 def forms_team(backend: Backend, indices: Sequence[int], deadline: Deadline) -> bool:
+    """Returns whether the driver claims multicast for these devices, and nothing speaks against it.
+
+    A known fault between two of them does, and so does a failed trial in a helper. A trial that
+    cannot run leaves the driver's word, with a warning.
+    """
     if not isinstance(backend, NativeBackend) or len(indices) < 2:
         return False
     keys, veto = Background(lambda: _keys_and_veto(backend, indices)).result(deadline)
     if veto:
-        explain.warn_of_veto(*veto)
-    if veto or not keys:
+        ends, reason = veto
+        explain.warn_of_veto(ends, reason)
         return False
-    team = frozenset(keys)
-    outcome = _outcomes.get(team)
-    if not outcome or _is_due(outcome):
-        latest = _try(backend.vendor, keys, deadline)
-        if latest.rule.vetoes:
-            log.logger().warning("Multicast is claimed, but does not work: %s", latest.reason)
-        # A trial that could not run mends nothing.
-        outcome = outcome if outcome and outcome.is_fault and latest.is_untested else latest
-        if outcome.reason != _NO_ROOM and not outcome.rule.needs_more_time:
-            _outcomes[team] = outcome._replace(found_at=time.time())
+    if not keys:
+        return False
+    outcome = _outcome_for(backend.vendor, keys, deadline)
     explain.warn_untested([outcome], explain.BY_VARIABLE, "multicast rests on the driver's word")
     return not outcome.rule.vetoes
-
-
-def _is_due(outcome: Outcome) -> bool:
-    return outcome.found_at < time.time() - max(outcome.rule.trusted_for, rules.TEN_MINUTES)
 
 
 def _keys_and_veto(
     backend: NativeBackend, indices: Sequence[int]
 ) -> tuple[list[str], tuple[str, str] | None]:
-    """No keys unless the driver claims multicast. A veto is a pair, and the reason against it."""
-    if not all(_C.claims_multicast(backend.vendor.name, backend.handles[i]) for i in indices):
-        return [], None
+    """Returns no keys unless the driver claims multicast. A veto is a pair, and its reason."""
+    for index in indices:
+        if not _C.claims_multicast(backend.vendor.name, backend.handles[index]):
+            return [], None
     keys = [backend.key(index) or "" for index in indices]
     return keys, usable.first_veto(usable.topology(backend, indices))
 
 
-def _try(vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> Outcome:
-    """First without contexts: they take a second each, and every rank of a job may be asking."""
-    start = Step("starting the driver", (worker.find, (vendor.name, keys)), Pace.START)
+def _outcome_for(vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> Outcome:
+    """Returns the team's earlier outcome while that holds, or else tries the team."""
+    team = frozenset(keys)
+    earlier = _outcomes.get(team)
+    if earlier and not _is_due(earlier):
+        return earlier
+
+    outcome, switches_are_full = _try(vendor, keys, deadline)
+    if outcome.rule.vetoes:
+        log.logger().warning("Multicast is claimed, but does not work: %s", outcome.reason)
+    if outcome.is_untested and earlier and earlier.is_fault:
+        outcome = earlier  # a trial that could not run mends nothing
+    if not switches_are_full and not outcome.rule.needs_more_time:
+        _outcomes[team] = outcome._replace(found_at=time.time())
+    return outcome
+
+
+def _is_due(outcome: Outcome) -> bool:
+    age = time.time() - outcome.found_at
+    return age > max(outcome.rule.trusted_for, rules.TEN_MINUTES)
+
+
+def _try(vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> _Attempt:
+    starting = Step("starting the driver", (worker.find, (vendor.name, keys)), Pace.START)
     call = worker.form_multicast_team, (vendor.name, keys)
-    form = Step("binding memory to a multicast object", call, Pace.OPTIONAL, crosses_link=True)
-    contexts = [preparation(slot, vendor, key, [CHECK_BYTES]) for slot, key in enumerate(keys)]
-    with closing(Session(vendor, keys, deadline)) as session:
-        failure = _first_failure(session, [start, form])
-        if failure and failure.step is form and kind_of(failure.error) == ErrorKind.BUSY:
-            failure = _first_failure(session, [*contexts, form])
-    if failure and failure.step is form and kind_of(failure.error) == ErrorKind.FULL:
-        return Outcome(Cause.LINK_ERROR, _NO_ROOM)
-    return outcome_of(failure) if failure else Outcome(Cause.PASSED)
-
-
-def _first_failure(session: Session, steps: Sequence[Step]) -> StepError | None:
+    binding = Step("binding memory to a multicast object", call, Pace.OPTIONAL, crosses_link=True)
     try:
-        for step in steps:
-            session.run(step)
+        with closing(Session(vendor, keys, deadline)) as session:
+            session.run(starting)
+            try:
+                # First without contexts: they take a second each, and every rank may be asking.
+                session.run(binding)
+            except StepError as failure:
+                if kind_of(failure.error) != ErrorKind.BUSY:
+                    raise
+                for buffer_id, key in enumerate(keys):
+                    session.run(preparing_step(vendor, key, buffer_id, [CHECK_BYTES]))
+                session.run(binding)
     except StepError as failure:
-        return failure
-    return None
+        if failure.step is binding and kind_of(failure.error) == ErrorKind.FULL:
+            return _Attempt(_NO_ROOM, switches_are_full=True)
+        return _Attempt(outcome_of(failure))
+    return _Attempt(Outcome(Cause.PASSED))

@@ -1,6 +1,7 @@
-"""What a test should know about its GPUs, and can do without if the driver is slow to say."""
+"""What a trial should know about its GPUs, and can do without if the driver is slow to say."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 from _torch_peer.drivers.interface.links import wiring_of
 from _torch_peer.drivers.interface.naming import Identity
@@ -15,64 +16,91 @@ from _torch_peer.support.deadline import Background, Deadline
 
 
 class Survey:
+    """The names, addresses and links of some pairs' GPUs, and which of them are lost.
+
+    `addresses` has the PCI addresses of GPUs that a mask hides from this process.
+    """
+
     def __init__(
         self, backend: NativeBackend, pairs: Sequence[KeyPair], addresses: Mapping[str, str]
     ) -> None:
-        """`addresses` has the PCI addresses of GPUs that a mask hides from this process."""
-        self.keys = list(dict.fromkeys(key for pair in pairs for key in pair))
-        self.addresses = dict(addresses)
-        self.printed_names = {key: backend.vendor.naming.printed_name(key) for key in self.keys}
-        self.all_visible = False
-        self.lost: set[str] = set()
-        self.kinds: dict[frozenset[str], str] = {}
         self._backend = backend
         self._pairs = pairs
+        self._keys = list(dict.fromkeys(itertools.chain.from_iterable(pairs)))
+        self._addresses = dict(addresses)
+        self._lost: set[str] = set()
+        self._link_kinds: dict[frozenset[str], str] = {}
+        #: How the vendor's tools and masks name each GPU, by its key.
+        self.printed_names = {key: backend.vendor.naming.printed_name(key) for key in self._keys}
+        #: Whether this process is known to see them all.
+        self.all_visible = False
 
     def take(self, deadline: Deadline) -> None:
         """Fills in what it can. It may be taken again, to see whether a GPU has been lost."""
+        seconds = min(deadline.left() / 5, 10.0)
         try:
-            Background(self._read).result(deadline.at_most(min(deadline.left() / 5, 10.0)))
+            Background(self._read).result(deadline.at_most(seconds))
         except PeerError as error:
             log.debug("Testing without a full description of the GPUs: %s", error)
 
-    def obstacle(self, pair: KeyPair) -> Outcome | None:
-        """Why the pair should not even be tried."""
+    def obstacles(self, pairs: Iterable[KeyPair]) -> dict[KeyPair, Outcome]:
+        """Returns those of the pairs that should not even be tried, each with the reason."""
+        obstacles = {}
+        for pair in pairs:
+            if obstacle := self._obstacle(pair):
+                obstacles[pair] = self.with_advice(pair, obstacle)
+        return obstacles
+
+    def with_advice(self, pair: KeyPair, outcome: Outcome) -> Outcome:
+        """Returns the same outcome, with what to try if it is a fault between two GPUs."""
+        accessor, owner = pair
+        if not outcome.is_fault or accessor == owner:
+            return outcome
+        kind = self._link_kinds.get(frozenset(pair), "unknown")
+        addresses = [self._addresses[key] for key in pair if key in self._addresses]
+        return outcome._replace(advice=advice(self._backend.vendor, outcome, kind, addresses))
+
+    def _obstacle(self, pair: KeyPair) -> Outcome | None:
+        accessor, owner = pair
         for key in pair:
             name = self.printed_names[key]
-            if key in self.lost:
-                at = f" at {self.addresses[key]}" if key in self.addresses else ""
-                return Outcome(
-                    Cause.LOST_GPU, f"{name}{at} is lost: it has stopped responding", gpu=key
-                )
-            if pair[0] != pair[1] and (isolation := self._backend.vendor.transfers.isolation(name)):
+            if key in self._lost:
+                if key in self._addresses:
+                    name += f" at {self._addresses[key]}"
+                text = f"{name} is lost: it has stopped responding"
+                return Outcome(Cause.LOST_GPU, text, gpu=key)
+            isolation = self._backend.vendor.transfers.isolation(name)
+            if isolation and accessor != owner:
                 return Outcome(Cause.OBSTRUCTED, f"{name} cannot be tested: {isolation}")
         return None
 
-    def advised(self, outcomes: Mapping[KeyPair, Outcome]) -> dict[KeyPair, Outcome]:
-        """The same outcomes, each fault with what to try."""
-        advised = dict(outcomes)
-        for pair, outcome in outcomes.items():
-            if outcome.is_fault and pair[0] != pair[1]:
-                kind = self.kinds.get(frozenset(pair), "unknown")
-                addresses = [self.addresses[key] for key in pair if key in self.addresses]
-                tips = advice(self._backend.vendor, outcome, kind, addresses)
-                advised[pair] = outcome._replace(advice=tips)
-        return advised
-
     def _read(self) -> None:
+        self._read_addresses()
+        self._read_wiring()
+
+    def _read_addresses(self) -> None:
         backend = self._backend
-        visible = {backend.key(index): index for index in range(backend.device_count())}
-        self.all_visible = visible.keys() >= set(self.keys)
-        for key in self.keys:
-            if key in visible and (address := backend.pci_address(visible[key])):
-                self.addresses[key] = address
-        slots = {key: slot for slot, key in enumerate(self.keys)}
-        identities = {slots[k]: Identity(k, None, k, self.addresses.get(k)) for k in self.keys}
-        with wiring_of(backend.vendor, identities) as wiring:
-            for key, slot in slots.items():
-                self.printed_names[key] = wiring.printed_uuid(slot) or key
-                if LOST in wiring.traits(slot):
-                    self.lost.add(key)
-            for a, b in self._pairs:
-                if frozenset((a, b)) not in self.kinds:
-                    self.kinds[frozenset((a, b))] = wiring.route(slots[a], slots[b]).kind
+        indices = {backend.key(index): index for index in range(backend.device_count())}
+        visible = [key for key in self._keys if key in indices]
+        self.all_visible = visible == self._keys
+        for key in visible:
+            if address := backend.pci_address(indices[key]):
+                self._addresses[key] = address
+
+    def _read_wiring(self) -> None:
+        # A hidden GPU has no index, so they go by their positions here.
+        positions = {key: position for position, key in enumerate(self._keys)}
+        identities = {}
+        for key, position in positions.items():
+            identities[position] = Identity(key=key, uuid=key, pci_address=self._addresses.get(key))
+
+        with wiring_of(self._backend.vendor, identities) as wiring:
+            for key, position in positions.items():
+                self.printed_names[key] = wiring.printed_uuid(position) or key
+                if LOST in wiring.traits(position):
+                    self._lost.add(key)
+            for accessor, owner in self._pairs:
+                ends = frozenset((accessor, owner))
+                if ends not in self._link_kinds:
+                    route = wiring.route(positions[accessor], positions[owner])
+                    self._link_kinds[ends] = route.kind

@@ -1,4 +1,7 @@
-"""What the helper of a measurement does. A buffer's first half is sent, and its second receives."""
+"""What the helper of a measurement does. It holds the buffers of all the GPUs.
+
+A buffer's first half is sent, and its second half receives.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -6,80 +9,102 @@ from collections.abc import Sequence
 from _torch_peer import _C
 from _torch_peer.drivers import vendors
 from _torch_peer.errors import WrongBytesError
-from _torch_peer.helper import worker
-from _torch_peer.helper.worker import Pattern, buffer
+from _torch_peer.helper import patterns, worker
+from _torch_peer.helper.patterns import Pattern
 
 #: Buffers are filled and compared in such pieces, which stay in the CPU's cache.
 PIECE = 1 << 20
 
-#: The size and number of copies, back to back.
+#: The size and number of copies that are timed together, back to back.
 Run = tuple[int, int]
+
+#: The size of a copy whose time is all latency.
+SMALL_BYTES = 16
 
 _filled: set[int] = set()
 
 
-def _patterns(seed: int, slot: int, size: int) -> list[Pattern]:
-    """No two pieces are alike on any GPU, so what an earlier pair left behind cannot pass."""
-    return [(seed, (slot << 8 | n) % worker.PATTERNS, PIECE) for n in range(size // PIECE)]
+def fill_once(buffer_id: int, seed: int) -> None:
+    """Fills the half that is sent, unless it is filled already.
+
+    It also times a copy within the GPU: what fails even there says nothing about a link.
+    """
+    if buffer_id in _filled:
+        return
+    pieces = _pieces(seed, buffer_id, _half(buffer_id))
+    worker.fill(buffer_id, 0, [(pattern, False) for pattern in pieces])
+    time_direct(buffer_id, buffer_id, [(SMALL_BYTES, 1)])
+    _filled.add(buffer_id)
 
 
-def _target(slot: int) -> int:
-    return buffer(slot).address + buffer(slot).size // 2
-
-
-def fill_once(slot: int, seed: int) -> None:
-    """It also times a copy within the GPU: what fails even there says nothing about a link."""
-    if slot not in _filled:
-        worker.fill(slot, [(p, False) for p in _patterns(seed, slot, buffer(slot).size // 2)])
-        time_direct(slot, slot, [(16, 1)])
-        _filled.add(slot)
-
-
-def connect(slot: int, peer: int) -> None:
-    vendor, handle, _, _ = buffer(slot)
-    _, owner, address, size = buffer(peer)
-    if vendors.BY_NAME[vendor].transfers.in_one_process:
-        _C.map(vendor, handle, _C.share(vendor, owner, address), size)
+def connect(accessor_id: int, owner_id: int) -> None:
+    """Lets the accessor's copies reach the owner's buffer over the link."""
+    accessor = worker.buffer(accessor_id)
+    owner = worker.buffer(owner_id)
+    if vendors.BY_NAME[accessor.vendor].transfers.in_one_process:
+        _C.map(accessor.vendor, accessor.handle, worker.share(owner_id), owner.size)
     else:
-        _C.enable_peer(vendor, handle, owner)
+        _C.enable_peer(accessor.vendor, accessor.handle, owner.handle)
 
 
-def disconnect(slot: int, peer: int) -> None:
-    vendor, handle, _, _ = buffer(slot)
-    _, owner, address, size = buffer(peer)
-    if vendors.BY_NAME[vendor].transfers.in_one_process:
-        _C.unmap(vendor, handle, address, size)
+def disconnect(accessor_id: int, owner_id: int) -> None:
+    """Undoes `connect`."""
+    accessor = worker.buffer(accessor_id)
+    owner = worker.buffer(owner_id)
+    if vendors.BY_NAME[accessor.vendor].transfers.in_one_process:
+        _C.unmap(accessor.vendor, accessor.handle, owner.address, owner.size)
     else:
-        _C.disable_peer(vendor, handle, owner)
+        _C.disable_peer(accessor.vendor, accessor.handle, owner.handle)
 
 
-def time_direct(slot: int, peer: int, runs: Sequence[Run]) -> list[float]:
-    vendor, handle, source, _ = buffer(slot)
-    return _C.time_copies(vendor, handle, buffer(peer).handle, _target(peer), source, list(runs))
+def time_direct(accessor_id: int, owner_id: int, runs: Sequence[Run]) -> list[float]:
+    """Returns the seconds that each run of copies to the owner takes, by the device's clock."""
+    vendor, accessor, source, _ = worker.buffer(accessor_id)
+    owner = worker.buffer(owner_id).handle
+    return _C.time_copies(vendor, accessor, owner, _target(owner_id), source, list(runs))
 
 
-def time_staged(slot: int, peer: int, runs: Sequence[Run]) -> list[float]:
-    """For a pair that is not connected. Unless the driver stages, it is two copies in turn."""
-    vendor, handle, source, _ = buffer(slot)
+def time_staged(accessor_id: int, owner_id: int, runs: Sequence[Run]) -> list[float]:
+    """As `time_direct`, through the host, for a pair that is not connected."""
+    vendor, accessor, source, _ = worker.buffer(accessor_id)
     if vendors.BY_NAME[vendor].transfers.driver_stages_copies:
-        return time_direct(slot, peer, runs)
-    owner, host = buffer(peer).handle, _host_memory(slot)
-    out = _C.time_copies(vendor, handle, handle, host, source, list(runs))
-    back = _C.time_copies(vendor, owner, owner, _target(peer), host, list(runs))
-    return [sum(legs) for legs in zip(out, back, strict=True)]
+        return time_direct(accessor_id, owner_id, runs)
+    owner = worker.buffer(owner_id).handle
+    host = _host_memory(accessor_id)
+    to_host = _C.time_copies(vendor, accessor, accessor, host, source, list(runs))
+    from_host = _C.time_copies(vendor, owner, owner, _target(owner_id), host, list(runs))
+    return [first + second for first, second in zip(to_host, from_host, strict=True)]
+
+
+def compare(accessor_id: int, owner_id: int, seed: int, size: int) -> None:
+    """Raises WrongBytesError unless the owner has received so many of the accessor's bytes."""
+    pieces = _pieces(seed, accessor_id, size)
+    for number, pattern in enumerate(pieces):
+        try:
+            worker.compare(owner_id, _half(owner_id) + number * PIECE, pattern)
+        except WrongBytesError as error:
+            raise WrongBytesError(f"{error}, in MiB {number + 1} of {len(pieces)}") from None
+
+
+def _pieces(seed: int, buffer_id: int, size: int) -> list[Pattern]:
+    """No two pieces are alike on any GPU, so what an earlier pair left behind cannot pass."""
+    pieces = []
+    for number in range(size // PIECE):
+        start = (buffer_id * 256 + number) % patterns.STARTS
+        pieces.append((seed, start, PIECE))
+    return pieces
+
+
+def _half(buffer_id: int) -> int:
+    return worker.buffer(buffer_id).size // 2
+
+
+def _target(buffer_id: int) -> int:
+    return worker.buffer(buffer_id).address + _half(buffer_id)
 
 
 @functools.cache
-def _host_memory(slot: int) -> int:
+def _host_memory(buffer_id: int) -> int:
     """Each GPU has its own, which the driver may put on that GPU's node."""
-    vendor, handle, _, size = buffer(slot)
-    return _C.allocate_on_host(vendor, handle, size // 2)
-
-
-def compare(slot: int, peer: int, seed: int, size: int) -> None:
-    """Whether the peer has received the GPU's bytes."""
-    for n, pattern in enumerate(_patterns(seed, slot, size)):
-        try:
-            worker.compare(peer, buffer(peer).size // 2 + n * PIECE, pattern)
-        except WrongBytesError as error:
-            raise WrongBytesError(f"{error}, in MiB {n + 1} of {size // PIECE}") from None
+    own = worker.buffer(buffer_id)
+    return _C.allocate_on_host(own.vendor, own.handle, _half(buffer_id))

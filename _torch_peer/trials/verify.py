@@ -1,10 +1,12 @@
-"""Judges pairs: from the evidence where it can, by a test where it must."""
+"""Judges pairs: from the evidence where it can, by the transfer test where it must.
 
-import math
+A cached answer comes through here, so whatever only a test needs is imported when one runs.
+"""
+
+import itertools
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
-from typing import NamedTuple
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
@@ -14,54 +16,10 @@ from _torch_peer.evidence.cache import Cache
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence, evidence_for
-from _torch_peer.helper.steps import Pace, patience
 from _torch_peer.support.arguments import KeyPair, Pair
 from _torch_peer.support.deadline import Background
 from _torch_peer.support.fork import unforkable
-from _torch_peer.support.mapping import map_within
-
-_QUERY_HUNG = Outcome(Cause.HUNG, "asking the driver, which tries the link to answer: no answer")
-
-
-class Asked(NamedTuple):
-    """What is known of some pairs before any test."""
-
-    #: Neither is there for devices that cannot be tested.
-    keys: dict[Pair, KeyPair]
-    evidence: Evidence | None
-    #: The pairs that are known to be faulty, or that the driver refuses.
-    found: dict[Pair, Outcome]
-    #: Those that it claims. It has not answered about the rest.
-    claimed: set[Pair]
-
-
-def ask(
-    backend: Backend, pairs: Sequence[Pair], request: Request, all_needed: Sequence[Pair] = ()
-) -> Asked:
-    """The driver is not asked if one of `all_needed` is known to be faulty."""
-    deadline = request.deadline
-    keys, evidence = Background(lambda: _identify(backend, pairs)).result(deadline)
-    found: dict[Pair, Outcome] = {}
-    if evidence:
-        # What is known to be faulty needs no asking, which on some drivers can itself hang.
-        evidence.load(deadline)
-        known = evidence.standing([k for k in keys.values() if k in evidence.vetoed], request)
-        found = {p: known[k] for p, k in keys.items() if k in known and known[k].is_fault}
-    if not found.keys().isdisjoint(all_needed):
-        return Asked(keys, evidence, found, set())
-    may_hang = evidence and backend.vendor and backend.vendor.transfers.query_crosses_link
-    claim = backend.remembered_claim if request.is_repeated else backend.can_access
-    claims, stuck = map_within(
-        lambda pair: claim(*pair),
-        [pair for pair in pairs if pair not in found],
-        patience(Pace.QUICK, deadline.timeout) if may_hang else math.inf,
-        deadline.with_reserve(0.2),
-    )
-    if evidence and stuck:
-        evidence.record({keys[pair]: _QUERY_HUNG for pair in stuck})
-        evidence.save(deadline)
-    found |= {pair: explain.NO_ACCESS for pair, claim in claims.items() if not claim}
-    return Asked(keys, evidence, found, {pair for pair, claim in claims.items() if claim})
+from _torch_peer.trials.ask import ask, identify
 
 
 def judge_pairs(
@@ -71,137 +29,180 @@ def judge_pairs(
     all_needed: Sequence[Pair] = (),
     along: Sequence[Pair] = (),
 ) -> dict[Pair, Outcome]:
-    """Asks the driver about pairs of torch's indices, and judges those that it claims.
+    """Asks the driver about some pairs, tests those that need it, and returns each one's outcome.
 
-    If one of `all_needed` is refused or known to be faulty, the others are left out.
-    If there is anything to test, the pairs `along` are tested too, with the same contexts.
+    Args:
+        backend: that of the devices.
+        pairs: by torch's indices.
+        request: the deadline, and what counts as tested already.
+        all_needed: if one of these is refused or known to be faulty, nothing is tested, and the
+            result has only what was known.
+        along: if there is anything to test, these are tested too, with the same contexts.
     """
-    keys, evidence, found, claims = ask(backend, pairs, request, all_needed)
-    if not found.keys().isdisjoint(all_needed):
-        return found
-    rest = [pair for pair in pairs if pair not in found]
+    keys, evidence, known, claimed = ask(backend, pairs, request, all_needed)
+    if any(pair in known for pair in all_needed):
+        return known
+    outcomes = dict(known)
+    open_pairs = [pair for pair in pairs if pair not in known]
     if not evidence:
         untestable = no_test_for(backend)
-        return found | {pair: untestable if pair in claims else explain.UNANSWERED for pair in rest}
+        for pair in open_pairs:
+            outcomes[pair] = untestable if pair in claimed else explain.UNANSWERED
+        return outcomes
+
     assert isinstance(backend, NativeBackend)
-    unanswered = [keys[pair] for pair in rest if pair not in claims]
-    claimed = [keys[pair] for pair in rest if pair in claims]
-    if along and len(evidence.standing(claimed, request)) < len(claimed):
+    claimed_keys = [keys[pair] for pair in open_pairs if pair in claimed]
+    unanswered_keys = [keys[pair] for pair in open_pairs if pair not in claimed]
+    if along and len(evidence.standing(claimed_keys, request)) < len(claimed_keys):
+        all_pairs = list(dict.fromkeys([*pairs, *along]))
         with suppress(DriverError):  # about a GPU that the caller has not asked about
-            everything = judge_pairs(backend, list(dict.fromkeys([*pairs, *along])), request)
-            return {pair: everything[pair] for pair in pairs}
-    judged = _judge_keys(backend, evidence, claimed, unanswered, {}, request)
-    return found | {pair: judged[keys[pair]] for pair in rest}
+            all_outcomes = judge_pairs(backend, all_pairs, request)
+            return {pair: all_outcomes[pair] for pair in pairs}
+
+    judging = _Judging(backend, evidence, claimed_keys, addresses={}, request=request)
+    judged = judging.run(unanswered_keys)
+    for pair in open_pairs:
+        outcomes[pair] = judged[keys[pair]]
+    return outcomes
 
 
 def judge_claimed(
     backend: Backend, pairs: Sequence[KeyPair], addresses: Mapping[str, str], request: Request
 ) -> dict[KeyPair, Outcome]:
-    """Judges pairs that the driver is known to claim, even if a mask hides them here."""
+    """As `judge_pairs`, for pairs that the driver is known to claim, even if a mask hides them.
+
+    `addresses` has the PCI addresses of the hidden GPUs, by key.
+    """
     if not isinstance(backend, NativeBackend):
         return dict.fromkeys(pairs, no_test_for(backend))
     evidence = Background(lambda: evidence_for(backend)).result(request.deadline)
-    return _judge_keys(backend, evidence, pairs, [], addresses, request)
+    return _Judging(backend, evidence, pairs, addresses, request).run(unanswered=())
 
 
 def not_passed(backend: Backend, pairs: Sequence[Pair], request: Request) -> list[Pair]:
-    """It tests nothing, and does not ask the driver about pairs."""
-    keys, evidence = Background(lambda: _identify(backend, pairs)).result(request.deadline)
+    """Returns the pairs for which no pass stands. It neither tests nor asks about any pair."""
+    keys, evidence = identify(backend, pairs, request.deadline)
     if not evidence:
         return list(pairs)
     evidence.load(request.deadline)
-    found = evidence.standing(list(keys.values()), request)
-    passed = {key for key, outcome in found.items() if outcome.cause is Cause.PASSED}
+    standing = evidence.standing(list(keys.values()), request)
+    passed = {key_pair for key_pair, outcome in standing.items() if outcome.cause is Cause.PASSED}
     return [pair for pair in pairs if keys[pair] not in passed]
 
 
 def no_test_for(backend: Backend) -> Outcome:
+    """Returns the outcome for any pair of a back end whose devices cannot be tested."""
     reason = f"there is no transfer test for devices that {backend.source} answers for"
     return Outcome(Cause.NO_TESTER, reason)
 
 
-def _identify(
-    backend: Backend, pairs: Sequence[Pair]
-) -> tuple[dict[Pair, KeyPair], Evidence | None]:
-    """No evidence can be kept of devices that have no key each."""
-    if not isinstance(backend, NativeBackend) or not pairs:
-        return {}, None
-    keys = {index: backend.key(index) or "" for pair in pairs for index in pair}
-    if not all(keys.values()) or len(set(keys.values())) < len(keys):
-        return {}, None
-    return {(a, b): (keys[a], keys[b]) for a, b in pairs}, evidence_for(backend)
+class _Judging:
+    """One call's work on pairs that the driver claims.
 
+    Other processes may want the same pairs at the same time. Each GPU has a lock, so that one of
+    them tests while the rest wait for its outcomes to reach the cache.
+    """
 
-def _judge_keys(
-    backend: NativeBackend,
-    evidence: Evidence,
-    claimed: Sequence[KeyPair],
-    unanswered: Sequence[KeyPair],
-    addresses: Mapping[str, str],
-    request: Request,
-) -> dict[KeyPair, Outcome]:
-    deadline = request.deadline
-    testing = request._replace(deadline=deadline.with_reserve(0.2))
-    settle_at = deadline.at_most(deadline.left() / 4)
-    found: dict[KeyPair, Outcome] = {}
+    def __init__(
+        self,
+        backend: NativeBackend,
+        evidence: Evidence,
+        claimed: Sequence[KeyPair],
+        addresses: Mapping[str, str],
+        request: Request,
+    ) -> None:
+        self._backend = backend
+        self._evidence = evidence
+        self._claimed = claimed
+        self._addresses = addresses
+        self._request = request
+        #: It ends a little early, which leaves time to save what was found.
+        self._testing = request._replace(deadline=request.deadline.with_reserve(0.2))
+        #: Until then it waits for all the GPUs that it needs. After that it tests any that it gets.
+        self._wait_for_all = request.deadline.at_most(request.deadline.left() / 4)
+        self._outcomes: dict[KeyPair, Outcome] = {}
+        self._has_disk = False
 
-    def untested() -> tuple[list[KeyPair], bool]:
-        has_disk = evidence.load(testing.deadline)
-        found.update(evidence.standing(claimed, request))
-        return [pair for pair in claimed if pair not in found], has_disk
+    def run(self, unanswered: Sequence[KeyPair]) -> dict[KeyPair, Outcome]:
+        """Returns an outcome for each claimed pair, and each that the driver left unanswered."""
+        deadline = self._testing.deadline
+        has_waited = False
+        untested = self._look_up()
+        while untested and deadline.left():
+            if not self._test_what_is_free(untested):
+                # Whoever holds a GPU is probably testing these very pairs.
+                has_waited = True
+                time.sleep(min(0.02, deadline.left()))
+            untested = self._look_up()
 
-    has_waited = False
-    missing, has_disk = untested()
-    while missing and testing.deadline.left():
-        # Whoever holds a GPU is probably testing these very pairs, so wait a while for them.
-        gpus = {key for pair in missing for key in pair}
-        locks = Cache(evidence.scope).holding(list(gpus), not settle_at.left())
-        with locks if has_disk else nullcontext(gpus) as held:
-            ours = [pair for pair in untested()[0] if held.issuperset(pair)] if held else []
-            if ours:
-                _test(backend, evidence, ours, addresses, testing, found, len(claimed))
-                found |= {pair: explain.OUT_OF_TIME for pair in ours if pair not in found}
-                evidence.save(deadline)
-        if not ours:
-            has_waited = True
-            time.sleep(min(0.02, testing.deadline.left()))
-        missing, has_disk = untested()
+        attempts = {pair: self._outcomes[pair] for pair in self._claimed if pair in self._outcomes}
+        never_tried = explain.WAITED if has_waited else explain.OUT_OF_TIME
+        self._outcomes |= dict.fromkeys(untested, never_tried)
+        self._outcomes |= dict.fromkeys(unanswered, explain.UNANSWERED)
+        return self._conclude(attempts)
 
-    never_tried = explain.WAITED if has_waited else explain.OUT_OF_TIME
-    found |= dict.fromkeys(missing, never_tried) | dict.fromkeys(unanswered, explain.UNANSWERED)
-    attempts = {pair: found[pair] for pair in claimed if pair not in missing}
-    found = evidence.settle(found)
-    crowded_out = evidence.record(rules.after_test(found, request.began))
-    if crowded_out:
-        evidence.save(deadline)
-    found |= crowded_out
-    if request.is_repeated:
-        evidence.spare_repeats({p: f for p, f in attempts.items() if p not in crowded_out})
-    evidence.spread_news(deadline)
-    return found
+    def _look_up(self) -> list[KeyPair]:
+        """Takes in what the evidence now says, and returns the pairs that still have no outcome."""
+        self._has_disk = self._evidence.load(self._testing.deadline)
+        self._outcomes |= self._evidence.standing(self._claimed, self._request)
+        return [pair for pair in self._claimed if pair not in self._outcomes]
 
+    def _test_what_is_free(self, untested: Sequence[KeyPair]) -> bool:
+        """Tests the pairs whose GPUs it can lock, and returns whether there were any."""
+        gpus = set(itertools.chain.from_iterable(untested))
+        with self._lock(gpus) as held:
+            if not held:
+                return False
+            # The last holder may have tested some of them since we looked.
+            ours = [pair for pair in self._look_up() if held.issuperset(pair)]
+            if not ours:
+                return False
+            self._test(ours)
+            for pair in ours:
+                self._outcomes.setdefault(pair, explain.OUT_OF_TIME)
+            self._evidence.save(self._request.deadline)
+        return True
 
-def _test(
-    backend: NativeBackend,
-    evidence: Evidence,
-    pairs: Sequence[KeyPair],
-    addresses: Mapping[str, str],
-    request: Request,
-    found: dict[KeyPair, Outcome],
-    total: int,
-) -> None:
-    """Adds to `found` as it goes, and saves often, as other processes may be waiting."""
-    with unforkable("an import"):  # a cached answer needs none of this
-        from _torch_peer.trials.driver import run_test
+    def _lock(self, gpus: set[str]) -> AbstractContextManager[set[str]]:
+        if not self._has_disk:  # then there are no locks either
+            return nullcontext(gpus)
+        settle_for_some = not self._wait_for_all.left()
+        return Cache(self._evidence.scope).holding(list(gpus), settle_for_some)
 
-    next_save, is_unsaved = 0.0, False
-    with closing(run_test(backend, pairs, addresses, request)) as news:
-        for outcomes in news:
-            found |= evidence.record(outcomes)
-            is_unsaved = is_unsaved or bool(outcomes)
-            if request.progress:
-                request.progress(len(found), total)
-            if is_unsaved and (began := time.monotonic()) >= next_save:
-                evidence.save(request.deadline)
-                # A large cache takes a while to write, which must not slow the test itself.
-                next_save, is_unsaved = began + 20 * (time.monotonic() - began), False
+    def _test(self, pairs: Sequence[KeyPair]) -> None:
+        """Runs the transfer test. It saves often, as other processes may be waiting."""
+        with unforkable("an import"):  # a cached answer needs none of this
+            from _torch_peer.trials.driver import run_test
+
+        request = self._testing
+        next_save = 0.0
+        is_unsaved = False
+        with closing(run_test(self._backend, pairs, self._addresses, request)) as news:
+            for outcomes in news:
+                self._outcomes |= self._evidence.record(outcomes)
+                if outcomes:
+                    is_unsaved = True
+                if request.progress:
+                    request.progress(len(self._outcomes), len(self._claimed))
+                now = time.monotonic()
+                if is_unsaved and now >= next_save:
+                    self._evidence.save(request.deadline)
+                    is_unsaved = False
+                    # A large cache takes a while to write, which must not slow the test itself.
+                    save_seconds = time.monotonic() - now
+                    next_save = now + 20 * save_seconds
+
+    def _conclude(self, attempts: Mapping[KeyPair, Outcome]) -> dict[KeyPair, Outcome]:
+        """Applies the rules that need the whole test. `attempts` omits pairs never come to."""
+        evidence = self._evidence
+        request = self._request
+        outcomes = evidence.settle(self._outcomes)
+        crowded_out = evidence.record(rules.after_test(outcomes, request.began))
+        if crowded_out:
+            evidence.save(request.deadline)
+        if request.is_repeated:
+            evidence.spare_repeats(
+                {pair: outcome for pair, outcome in attempts.items() if pair not in crowded_out}
+            )
+        evidence.spread_news(request.deadline)
+        return outcomes | crowded_out

@@ -10,7 +10,8 @@ from ranks import agreed, on_ranks, outcome
 from toolkit import change_machine, events, link, shipped, simulate, simulated, with_warnings
 
 from _torch_peer.evidence.rules import Cause, Outcome
-from _torch_peer.group.domains import IMPORT_CHECK, MAX_STARS, Domains
+from _torch_peer.group.domains import MAX_STARS, Domains
+from _torch_peer.trials.fabric import IMPORT_CHECK
 
 PASSED = Outcome(Cause.PASSED, None, (IMPORT_CHECK, "copy_read"))
 REFUSED = Outcome(Cause.LINK_ERROR, "refused", (IMPORT_CHECK,))
@@ -19,8 +20,10 @@ CORRUPT = Outcome(Cause.WRONG_BYTES, "wrong", (IMPORT_CHECK, "copy_read"))
 
 def half(number, *links, trait=None, **simulation):
     """A rack's four GPUs, of which this host or pod sees two. GPU 3 may have a trait."""
-    hidden = dict.fromkeys([0, 1] if number else [2, 3], "hidden")
-    return shipped("gb200", *links, traits=({3: trait} if trait else {}) | hidden, **simulation)
+    traits = {3: trait} if trait else {}
+    other_half = [0, 1] if number else [2, 3]
+    traits |= dict.fromkeys(other_half, "hidden")
+    return shipped("gb200", *links, traits=traits, **simulation)
 
 
 def halves(*links, same_host=False, domains=(0, 0), trait=None, calls=(), **options):
@@ -82,6 +85,7 @@ def test_a_rank_that_cannot_be_tested_keeps_the_drivers_word_and_all_are_warned(
     assert result["reason"][0][2].endswith("verified")
     assert "untested" in result["reason"][0][3]
     assert why in result["warnings"][0]
+    assert "preparing local rank 1's GPU: " in result["warnings"][0]
 
 
 @simulated
@@ -126,7 +130,8 @@ class TwoHosts:
 @simulated
 @pytest.mark.slow
 def test_a_fault_stands_in_later_jobs_until_its_own_check_passes():
-    job, no_jit = TwoHosts().job, [{"function": "cuModuleLoadData", "error": 221}]
+    job = TwoHosts().job
+    no_jit = [{"function": "cuModuleLoadData", "error": 221}]
     for fault in "dropped_kernel_stores", "corrupt":
         assert not job(*(link(3, owner, fault=fault) for owner in (0, 1)))["all_peers"]
     for untested in {"trait": "busy"}, {"calls": no_jit}:
@@ -146,7 +151,8 @@ def test_a_pair_that_failed_before_is_tried_though_the_ring_passes_it_by():
 def settle(domain_of_pod, pod_size, bad=None):
     """Each rank's standing and the number of visits, where a visit's result follows from these."""
     pods = [range(n * pod_size, (n + 1) * pod_size) for n in range(len(domain_of_pod))]
-    domains, visits = Domains(pods, {}, {}), 0
+    domains = Domains(pods, {}, {})
+    visits = 0
 
     def result(a, b):
         if domain_of_pod[a // pod_size] != domain_of_pod[b // pod_size]:
@@ -156,7 +162,7 @@ def settle(domain_of_pod, pod_size, bad=None):
     for pairs in domains.turns():
         visits += len(pairs)
         domains.record({pair: result(*pair) for pair in pairs})
-    return [domains.standing(rank) for pod in pods for rank in pod], visits
+    return [domains.standing(rank) for rank in range(len(pods) * pod_size)], visits
 
 
 def test_two_bad_accessors_are_not_excused_by_their_common_owner():
@@ -168,8 +174,8 @@ def test_two_bad_accessors_are_not_excused_by_their_common_owner():
 
 
 def test_ranks_that_share_a_gpu_share_its_fault():
-    gpus = "abcdexey"
-    domains = Domains([[0, 1, 2, 3], [4, 5, 6, 7]], {}, {(0, 6): CORRUPT}, gpus.__getitem__)
+    gpus = dict(enumerate("abcdexey"))
+    domains = Domains([[0, 1, 2, 3], [4, 5, 6, 7]], {}, {(0, 6): CORRUPT}, gpus)
     for pairs in domains.turns():
         domains.record({pair: CORRUPT if pair == (0, 6) else PASSED for pair in pairs})
     assert [rank for rank in range(8) if domains.standing(rank).problem] == [0, 4, 6]
@@ -183,8 +189,10 @@ def test_domains_never_join_wrongly_and_a_few_are_found_exactly(domain_of_pod, p
     for a, b in itertools.permutations(range(len(standings)), 2):
         truth = domain_of_pod[a // pod_size] == domain_of_pod[b // pod_size]
         found = b in standings[a].domain
-        assert found == truth if len(set(domain_of_pod)) <= MAX_STARS else found <= truth
-    assert not any(standing.doubt or standing.problem for standing in standings)
+        if found or len(set(domain_of_pod)) <= MAX_STARS:
+            assert found == truth
+    assert not any(standing.doubt for standing in standings)
+    assert not any(standing.problem for standing in standings)
 
 
 @pytest.mark.parametrize(("pods", "pod_size"), [(2, 2), (2, 4), (3, 1), (18, 4)])

@@ -56,6 +56,11 @@ def verify(timeout, *devices):
     return "timeout" not in statuses
 
 
+def verify_amd(timeout):
+    as_cpu_build()
+    return verify(timeout)
+
+
 def patched(_):
     torch_peer.patch_torch(verify=True)
     return torch.cuda.can_device_access_peer(0, 1)
@@ -71,10 +76,11 @@ def group(timeout):
     return group_topology(verify=True, timeout=timeout).all_peers
 
 
+# A machine, and a call that takes a timeout and returns whether it found nothing against a pair.
 CALLS = {
     "verify": (BRIDGE, verify),
     "xpu verify": (XPU, lambda timeout: verify(timeout, "xpu:0", "xpu:1")),
-    "amd verify": (as_amd(healthy(2)), lambda timeout: (as_cpu_build(), verify(timeout))[1]),
+    "amd verify": (as_amd(healthy(2)), verify_amd),
     "compat": (BRIDGE, lambda _: vllm._can_p2p(0, 2)),
     "patch": (BRIDGE, patched),
     "command": (shipped("gb200") | {"links": [between((0, 1), access=True)]}, command),
@@ -84,6 +90,7 @@ CALLS = {
 
 
 def reached(machine, call):
+    """The vendor's functions that the call uses."""
     simulate(changed(machine, trace=True))
     assert call(60)
     return list(vendor_calls())
@@ -111,7 +118,8 @@ def test_each_vendor_call_stalls_in_turn(name):
     left = forked(reached, machine, call)
     assert len(left) > 10
     for timeout in TIMEOUTS:
-        functions, left = left, []
+        functions = left
+        left = []
         for start in range(0, len(functions), AT_ONCE):
             batch = functions[start : start + AT_ONCE]
             runs = {f: Fork(stalled, machine, call, f, timeout) for f in batch}
@@ -136,19 +144,25 @@ def test_translating_vllms_assigned_ids_is_within_the_deadline(function):
         healthy(2, calls=[{"function": function, "delay_ms": 600_000}]), TORCH_PEER_TIMEOUT="1"
     )
     vllm.set_assigned_physical_gpu_ids([0, 1])
-    for ask in (vllm._can_p2p, vllm.gpu_p2p_access_check):
-        with pytest.raises(PeerError, match="within 1 s"):
-            ask(0, 2 if ask is vllm._can_p2p else 1)
+    with pytest.raises(PeerError, match="within 1 s"):
+        vllm._can_p2p(0, 2)
+    with pytest.raises(PeerError, match="within 1 s"):
+        vllm.gpu_p2p_access_check(0, 1)
+
+
+def stuck_on_the_cache(function):
+    def stuck(path, *arguments, **options):
+        if "verified-" in str(path):
+            time.sleep(600)
+        return function(path, *arguments, **options)
+
+    return stuck
 
 
 def test_a_cache_that_never_answers_is_done_without():
     simulate(healthy(2))
-    os.open = lambda path, *rest, real=os.open, **options: (
-        time.sleep(600) if "verified-" in str(path) else real(path, *rest, **options)
-    )
-    os.stat = lambda path, real=os.stat, **options: (
-        time.sleep(600) if "verified-" in str(path) else real(path, **options)
-    )
+    os.open = stuck_on_the_cache(os.open)
+    os.stat = stuck_on_the_cache(os.stat)
     assert torch_peer.verify_peer_access().ok
 
 

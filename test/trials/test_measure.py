@@ -1,3 +1,5 @@
+"""measure_links: its figures, and the faults that it finds and mends."""
+
 import os
 import pickle
 import select
@@ -23,6 +25,7 @@ from toolkit import (
     processes,
     simulate,
     simulated,
+    uuid,
     vendor_calls,
     with_fields,
 )
@@ -44,9 +47,14 @@ def test_each_direction_has_its_own_rate_and_no_access_is_staged(vendor):
     links = link(0, 1, rate=750, latency=0.7), link(1, 0, access=False, staged_rate=5.7, latency=21)
     result = measure_on(vendor, healthy(2, *links))
     forth, back = result[0, 1], result[1, 0]
-    assert (forth.bandwidth, back.bandwidth) == pytest.approx((750, 5.7), rel=0.005)
-    assert (forth.latency, back.latency) == pytest.approx((0.7, 21), rel=0.03)
-    assert (forth.staged, back.staged, forth.reason, back.reason) == (False, True, None, None)
+    assert forth.bandwidth == pytest.approx(750, rel=0.005)
+    assert forth.latency == pytest.approx(0.7, rel=0.03)
+    assert forth.staged is False
+    assert forth.reason is None
+    assert back.bandwidth == pytest.approx(5.7, rel=0.005)
+    assert back.latency == pytest.approx(21, rel=0.03)
+    assert back.staged is True
+    assert back.reason is None
     assert "only echo" in repr(result)
     assert "only echo" in repr(forth)
     assert pickle.loads(pickle.dumps(result))[1, 0] == back
@@ -80,7 +88,8 @@ def test_wrong_bytes_in_a_measurement_veto(vendor):
     assert "arrived wrong" in result[0, 1].reason
     assert result[1, 0].bandwidth > 0
     verdict = verify_peer_access(devices)[0, 1]
-    assert (verdict.status, verdict.checks) == ("corrupt", ("large_copy",))
+    assert verdict.status == "corrupt"
+    assert verdict.checks == ("large_copy",)
 
 
 def test_only_a_measurement_at_full_size_ends_that_veto():
@@ -148,7 +157,7 @@ def test_a_gpu_that_cannot_be_used_vetoes_nothing(trait):
     simulate(healthy(3, traits={1: trait}))
     result = measure_links()
     assert [pair for pair in result if result[pair].bandwidth] == [(0, 2), (2, 0)]
-    assert "preparing GPU" in result[0, 1].reason
+    assert f"preparing GPU {uuid(1)}: " in result[0, 1].reason
     assert verify_peer_access()[0, 1].status == "inconclusive"
 
 
@@ -168,7 +177,8 @@ def calls_of_a_measurement(vendor):
 
 def measure_with(vendor, call, timeout):
     document = with_fields(healthy(2, link(1, 0, access=False)), {0: {"free_mib": 2}})
-    device_type, began = on(vendor, changed(document, calls=[call])), time.monotonic()
+    device_type = on(vendor, changed(document, calls=[call]))
+    began = time.monotonic()
     devices = [f"{device_type}:0", f"{device_type}:1"]
     try:
         result = measure_links(devices, timeout=timeout)
@@ -183,7 +193,10 @@ def measure_with(vendor, call, timeout):
 @pytest.mark.parametrize("vendor", VENDORS)
 def test_each_new_vendor_call_may_fail_or_stall(vendor):
     timing = ("Stream", "Event", "Async", "Host", "Queue", "Timestamp", "Barrier", "ListC", "ListD")
-    names = [n for n in forked(calls_of_a_measurement, vendor) if any(w in n for w in timing)]
+    names = []
+    for name in forked(calls_of_a_measurement, vendor):
+        if any(word in name for word in timing):
+            names.append(name)
     assert len(names) >= 8
     stalls = [Fork(measure_with, vendor, {"function": n, "delay_ms": 60_000}, 3) for n in names]
     assert all(stall.result()[0] < 30 for stall in stalls)
@@ -198,7 +211,8 @@ def test_each_new_vendor_call_may_fail_or_stall(vendor):
 
 def test_bad_arguments():
     simulate(healthy(2))
-    assert len(measure_links([])) == len(measure_links([1])) == 0
+    assert len(measure_links([])) == 0
+    assert len(measure_links([1])) == 0
     assert not processes()
     with pytest.raises(InvalidDeviceError, match="more than once"):
         measure_links([0, "cuda:0"])

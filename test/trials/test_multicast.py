@@ -1,3 +1,5 @@
+"""supports_multicast: the driver's claim, and the trial of it."""
+
 import os
 import time
 import warnings
@@ -9,6 +11,7 @@ from toolkit import (
     change_machine,
     events,
     healthy,
+    is_running,
     link,
     on,
     processes,
@@ -40,7 +43,8 @@ def test_it_is_proved_once_in_a_helper_on_only_the_devices_asked_about():
     assert supports_multicast([7, 5, 2])
     assert events("multicast_bound") == [(2,), (5,), (7,)]
     assert len(processes()) == 1
-    assert events("context_created") == events("allocated", os.getpid()) == []
+    assert events("context_created") == []
+    assert events("allocated", os.getpid()) == []
     assert supports_multicast()
     assert len(events("multicast_bound")) == 3 + 8
 
@@ -82,11 +86,22 @@ def test_a_short_stall_is_survived():
     assert events("context_created") == []
 
 
-def test_a_bind_that_hangs_is_false_within_the_limit():
-    simulate(h100({"function": BIND, "delay_ms": 600_000}), TORCH_PEER_TIMEOUT="4")
+def test_a_bind_that_hangs_is_false_within_the_limit(caplog):
+    timeout = 10
+    simulate(h100({"function": BIND, "delay_ms": 600_000}), TORCH_PEER_TIMEOUT=str(timeout))
     began = time.monotonic()
     assert supports_multicast([0, 1]) is False
-    assert time.monotonic() - began < 60
+    seconds = time.monotonic() - began
+    # The bind gets half of the timeout: it is neither cut short, nor left to use up the rest.
+    assert seconds >= timeout / 2
+    assert seconds < timeout
+    assert "binding memory to a multicast object: no answer in 5 s" in caplog.text
+    (helper,) = processes()
+    assert not is_running(helper)
+
+    # The hang is remembered, so the next caller does not wait for it again.
+    assert supports_multicast([0, 1]) is False
+    assert processes() == {helper}
 
 
 def test_a_driver_that_wants_contexts_gets_them():
@@ -116,16 +131,26 @@ def test_full_switches_are_asked_again():
     assert supports_multicast([0, 1])
 
 
+def test_any_other_error_is_remembered():
+    simulate(h100({"function": BIND, "error": 401}))
+    assert not supports_multicast([0, 1])
+    change_machine(h100())
+    assert not supports_multicast([0, 1])
+
+
 def test_a_trial_that_cannot_run_leaves_the_drivers_word_and_a_warning():
-    simulate(h100(traits={1: "full"}))
-    with pytest.warns(PeerWarning, match="multicast rests on the driver's word.*full"):
+    machine = simulate(h100(traits={1: "full"}))
+    with pytest.warns(PeerWarning, match="multicast rests on the driver's word.*full") as warned:
         assert supports_multicast([0, 1])
+    key = machine["devices"][1]["uuid"].removeprefix("GPU-")
+    assert f"preparing GPU {key}: " in str(warned[0].message)
 
 
 def test_arguments_and_driver_errors():
     simulate(h100({"function": "cuDeviceGetAttribute", "error": 999, "device": 4}))
     as_cpu_build()  # or torch's own start would meet the error first
-    assert supports_multicast([]) is supports_multicast([0]) is False
+    assert supports_multicast([]) is False
+    assert supports_multicast([0]) is False
     for bad, error in [([0, 0], InvalidDeviceError), ([0, 8], InvalidDeviceError), (0, TypeError)]:
         with pytest.raises(error):
             supports_multicast(bad)

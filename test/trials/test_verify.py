@@ -1,3 +1,5 @@
+"""verify_peer_access, on healthy, faulty and stuck machines."""
+
 import itertools
 import operator
 import os
@@ -19,17 +21,21 @@ from toolkit import (
     mig,
     one_way,
     processes,
+    python,
     run,
     scratch,
     shipped,
     simulate,
     simulated,
+    uuid,
 )
 
 import torch_peer
+from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.drivers.vendors import Nvidia
-from _torch_peer.helper import scheduler, worker
-from _torch_peer.trials import transfers
+from _torch_peer.helper import patterns, worker
+from _torch_peer.helper.procedure import Batch, Endpoint
+from _torch_peer.trials.transfers import TransferTest
 from torch_peer import InvalidDeviceError, PeerError
 from torch_peer import verify_peer_access as verify
 
@@ -53,9 +59,11 @@ def test_a_healthy_machine_takes_one_context_per_gpu_and_none_in_the_caller():
     assert result
     assert isinstance(result, torch_peer.Verification)
     assert list(result) == list(itertools.permutations(range(8), 2))
-    assert (result[7, "cuda:0"].checks, result[7, 0].reason) == (CUDA_CHECKS, None)
+    assert result[7, "cuda:0"].checks == CUDA_CHECKS
+    assert result[7, 0].reason is None
     assert sorted(events("context_created")) == [(gpu,) for gpu in range(8)]
-    assert events("context_created", os.getpid()) == events("peer_enabled") == []
+    assert events("context_created", os.getpid()) == []
+    assert events("peer_enabled") == []
     assert len(processes()) == 8
     assert not any(map(is_running, processes()))
 
@@ -121,20 +129,29 @@ def test_copies_between_arc_cards_are_verified_too(fault, status):
     assert result[0, 2].checks == ("make_resident", *CUDA_CHECKS[1:])
 
 
+def bytes_expected_by(procedure):
+    """What each of its comparisons looks for, if every step succeeds."""
+    expected = []
+    next(procedure)
+    while isinstance(batch := procedure.send([b""]), Batch):
+        for step in batch.steps:
+            function, arguments = step.call
+            if function is worker.compare:
+                expected.append(patterns.bytes_of(arguments[-1]))
+    return expected
+
+
 def test_no_two_checks_share_a_pattern():
-    gpus = [scheduler.Participant(slot, key, None) for slot, key in enumerate("ab")]
-    patterns = []
-    for test in (transfers.TransferTest(Nvidia().transfers) for _ in range(2)):
-        for job in (test(*gpus), test(*reversed(gpus))):
-            next(job)
-            while isinstance(batch := job.send([b""]), scheduler.Batch):
-                calls = [step.call for step in batch.steps]
-                patterns += [
-                    worker.bytes_of(given[2]) for call, given in calls if call is worker.compare
-                ]
-    assert len(patterns) == 20
-    assert not any(0 in pattern for pattern in patterns)
-    for first, second in itertools.combinations(patterns, 2):
+    a = Endpoint("a", buffer_id=0, preparation=None)
+    b = Endpoint("b", buffer_id=1, preparation=None)
+    expected = []
+    for _ in range(2):
+        test = TransferTest(NativeBackend(Nvidia(), handles=[]))
+        expected += bytes_expected_by(test.procedure(a, b))
+        expected += bytes_expected_by(test.procedure(b, a))
+    assert len(expected) == 20
+    assert not any(0 in pattern for pattern in expected)
+    for first, second in itertools.combinations(expected, 2):
         assert sum(map(operator.eq, first, second)) < min(len(first), len(second)) / 100
 
 
@@ -160,7 +177,8 @@ def test_a_round_trip_through_the_host_never_counts(cuda_torch):
 @pytest.mark.peer_machine("pcie-10gpu")
 def test_ten_pcie_gpus_stay_under_the_peer_limit():
     assert verify(timeout=60).ok
-    assert len(events("ipc_opened")) == len(events("ipc_closed")) == 90
+    assert len(events("ipc_opened")) == 90
+    assert len(events("ipc_closed")) == 90
 
 
 @pytest.mark.parametrize(
@@ -173,7 +191,34 @@ def test_a_gpu_that_cannot_be_used_is_inconclusive(trait, reason):
     assert not_verified(result) == dict.fromkeys([(0, 1), (1, 0), (1, 2), (2, 1)], "inconclusive")
     assert reason in result[0, 1].reason
     assert result[0, 1].checks == ()
-    assert trait == "full" or (1,) not in events("context_created")
+    if trait != "full":
+        assert (1,) not in events("context_created")
+
+
+@pytest.mark.parametrize(
+    ("function", "skip", "action"),
+    [
+        ("cuDevicePrimaryCtxRetain", 0, "preparing"),
+        ("cuModuleLoadData", 0, "trying a kernel within"),
+        ("cuMemcpyHtoD_v2", 2, "filling the buffer of"),
+    ],
+)
+def test_a_step_that_fails_within_one_gpu_names_it(function, skip, action):
+    failure = {"function": function, "error": 999, "device": 1, "skip": skip}
+    simulate(healthy(2, calls=[failure]))
+    assert f"{action} GPU {uuid(1)}: " in verify()[1, 0].reason
+
+
+def test_a_cached_answer_loads_nothing_that_runs_a_test():
+    simulate(healthy(2))
+    assert verify().ok
+    loaded = python("""
+        import sys, torch_peer
+        assert torch_peer.verify_peer_access().ok
+        print(*sorted(name for name in sys.modules if name.startswith("_torch_peer.")))
+    """).split()
+    assert [name for name in loaded if ".helper." in name] == ["_torch_peer.helper.pace"]
+    assert "_torch_peer.trials.driver" not in loaded
 
 
 @pytest.mark.parametrize("error", [711, 807, 810])

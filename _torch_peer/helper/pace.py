@@ -1,0 +1,36 @@
+"""How long a step may take before it counts as stuck. A cached answer needs this, and no helper."""
+
+import enum
+import math
+
+
+class Pace(enum.Enum):
+    """How long a step may fairly take."""
+
+    #: Starting a process, the driver or a context: any time at all.
+    START = enum.auto()
+    #: It may queue behind any process's start, or behind a neighbour's work.
+    SLOW = enum.auto()
+    #: As slow, but other checks can run without it, and so need time left.
+    OPTIONAL = enum.auto()
+    #: Moving a few bytes with an engine that has just been seen to work.
+    QUICK = enum.auto()
+
+
+def patience(pace: Pace, timeout: float, own_transfer_seconds: float = 0.0) -> float:
+    """Returns the seconds after which a step counts as stuck.
+
+    Args:
+        pace: the step's.
+        timeout: that of the whole call.
+        own_transfer_seconds: what a transfer took within the GPU, which shows how busy it is.
+    """
+    if pace is Pace.START:
+        return math.inf
+    if pace is Pace.OPTIONAL:
+        return timeout / 2
+    if pace is Pace.SLOW:
+        return max(20.0, timeout / 4)
+    # Long enough to be evidence under any timeout, and short enough to leave time for the rest.
+    on_an_idle_gpu = min(max(timeout / 6, 1.5), 20.0)
+    return on_an_idle_gpu + 2 * own_transfer_seconds

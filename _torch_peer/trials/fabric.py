@@ -1,0 +1,148 @@
+"""One GPU's part in the fabric test: it offers memory, and reads and writes that of other hosts.
+
+Offered memory starts with the owner's pattern. The rest is divided among those who write to it.
+group/fabric_test.py decides who visits whom.
+"""
+
+import os
+from typing import Any, NamedTuple
+
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.errors import (
+    THE_GPU,
+    DriverError,
+    HelperDiedError,
+    HelperKilledError,
+    WrongBytesError,
+)
+from _torch_peer.evidence.rules import Outcome, passed
+from _torch_peer.helper import worker
+from _torch_peer.helper.pace import Pace
+from _torch_peer.helper.patterns import Pattern
+from _torch_peer.helper.session import Session
+from _torch_peer.helper.steps import Step, StepError, engine_step, preparing_step
+from _torch_peer.support.deadline import Deadline
+from _torch_peer.trials.checks import CHECK_BYTES, Plan, Transfer, outcome_of, usable_checks
+
+#: The first check of a visit.
+IMPORT_CHECK = "fabric_import"
+
+_BUFFER_BYTES = 2 << 20
+# Each helper has only the one buffer.
+_BUFFER_ID = 0
+# A kernel moves whole words.
+_WORD_BYTES = 4
+
+
+class Offer(NamedTuple):
+    """Memory that any GPU of the fabric may import."""
+
+    handle: bytes
+    #: What the memory starts with.
+    pattern: Pattern
+
+
+class FabricGpu:
+    """This rank's GPU, as an owner and as an accessor. Call `offer` first, and `close` last."""
+
+    def __init__(self, vendor: Vendor, key: str, deadline: Deadline) -> None:
+        self._vendor = vendor
+        self._key = key
+        self._deadline = deadline
+        #: Its helper holds the offered memory, so it stays to the end even if it is spoilt.
+        self._offering = Session(vendor, [key], deadline)
+        #: The same session, until a visit spoils that.
+        self._visiting = self._offering
+        self._is_spoilt = False
+        self._broken_engines: dict[str, str] = {}
+        #: Whether the helper that held the offered memory has ended.
+        self.is_offer_gone = False
+
+    def offer(self) -> Offer | Outcome:
+        """Exports memory for others to visit. If it cannot, the outcome says why."""
+        pattern = _new_pattern(CHECK_BYTES)
+        export = worker.export_to_fabric, (_BUFFER_ID, pattern)
+        try:
+            self._prepare()
+            handle = self._run(Step(f"exporting memory of {THE_GPU}", export, gpu=self._key))
+        except StepError as failure:
+            return outcome_of(failure)
+        return Offer(handle, pattern)
+
+    def visit(self, offer: Offer, position: int, visitors: int) -> Outcome:
+        """Imports another GPU's memory, and runs the checks on it.
+
+        Args:
+            offer: what that GPU's `offer` returned.
+            position: this GPU's, among those that visit it at the same time.
+            visitors: how many of those there are.
+        """
+        if self._is_spoilt:  # its next partner shows which end was at fault
+            try:
+                self._replace_helper()
+            except StepError as failure:
+                return outcome_of(failure)
+        plan = self._plan(offer, position, visitors)
+        try:
+            for planned in plan.steps:
+                self._run(planned.step)
+        except StepError as failure:
+            is_harmless = plan.is_refusal(failure) or isinstance(failure.error, WrongBytesError)
+            self._is_spoilt = not is_harmless
+            has_ended = isinstance(failure.error, (HelperDiedError, HelperKilledError))
+            if has_ended and self._visiting is self._offering:
+                self.is_offer_gone = True
+            return outcome_of(failure, plan.begun_by(failure.step))
+        return passed(plan.checks, self._broken_engines, self._key)
+
+    def close(self) -> None:
+        """Stops its helpers, which ends the offer."""
+        self._offering.close()
+        if self._visiting is not self._offering:
+            self._visiting.close()
+
+    def _run(self, step: Step) -> Any:
+        return self._visiting.run(step)
+
+    def _prepare(self) -> None:
+        """Gives the GPU a context and a buffer, and tries its engines within it."""
+        self._run(preparing_step(self._vendor, self._key, _BUFFER_ID, [_BUFFER_BYTES]))
+        self._run(engine_step(self._key, _BUFFER_ID, "copy"))
+        try:
+            self._run(engine_step(self._key, _BUFFER_ID, "kernel"))
+        except StepError as failure:
+            if not isinstance(failure.error, DriverError):
+                raise
+            self._broken_engines["kernel"] = str(failure)
+
+    def _replace_helper(self) -> None:
+        if self._visiting is not self._offering:
+            self._visiting.close()
+        self._visiting = Session(self._vendor, [self._key], self._deadline)
+        self._prepare()
+        self._is_spoilt = False
+
+    def _plan(self, offer: Offer, position: int, visitors: int) -> Plan:
+        room_for_each = (_BUFFER_BYTES - CHECK_BYTES) // visitors
+        write_bytes = min(CHECK_BYTES, room_for_each - room_for_each % _WORD_BYTES)
+        write_offset = CHECK_BYTES + position * write_bytes
+
+        plan = Plan(self._key, _BUFFER_ID)
+        call = worker.map_from_fabric, (_BUFFER_ID, offer.handle)
+        importing = Step("importing a fabric handle", call, Pace.OPTIONAL, crosses_link=True)
+        plan.add_mapping(IMPORT_CHECK, importing)
+        for check in usable_checks(("copy", "kernel"), self._broken_engines):
+            if check.writes:
+                pattern = _new_pattern(write_bytes)
+                offset = write_offset
+            else:
+                pattern = offer.pattern
+                offset = 0
+            transfer = Transfer(check, pattern, accessor_offset=offset, owner_offset=offset)
+            plan.add_check_without_owner(transfer)
+        return plan
+
+
+def _new_pattern(size: int) -> Pattern:
+    seed = int.from_bytes(os.urandom(6), "little")
+    return seed, 0, size
