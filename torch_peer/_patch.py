@@ -13,19 +13,23 @@ from _torch_peer.support.fork import unforkable
 from torch_peer._access import _NOT_GIVEN, answer, given_peer
 from torch_peer._backends.registry import calling_torch
 from torch_peer._compile import fold, is_tracing, question
-from torch_peer._device import backend_of
+from torch_peer._device import resolve
 from torch_peer._verify import permits
 from torch_peer._warm import with_warm_path
 
 NAME = "can_device_access_peer"
 #: The modules of torch to patch. None is torch.accelerator.
 DEVICE_TYPES = ("cuda", "xpu", None)
-_KNOWN, _VERIFIED = f"torch.{NAME}", f"torch.{NAME}, verified"
+# The names of the two questions that a patched query may put, which compiled code holds.
+_KNOWN = f"torch.{NAME}"
+_VERIFIED = f"torch.{NAME}, verified"
 
-_handles: list["Patch"] = []
+# The handles that are in force, each with whether it asked for `verify`.
+_handles: dict["Patch", bool] = {}
+# Torch's own query in each patched module, or None where it has none.
 _originals: dict[str | None, Callable[..., bool] | None] = {}
 
-#: Compiled code guards on this.
+#: Whether any handle in force asked for `verify`. Compiled code guards on this.
 is_verifying = False
 
 #: The frameworks whose ranks each ask torch about one peer, until our plug-in replaces that code.
@@ -35,13 +39,18 @@ asking_rank_by_rank = {"vllm", "sglang"}
 class Patch:
     """Undoes one ``patch_torch`` call, by ``undo()`` or at the end of a ``with`` block."""
 
-    def __init__(self, verify: bool) -> None:
-        self._verify = verify
-
     def undo(self) -> None:
-        """Torch is restored once every handle is undone. Undoing twice is harmless."""
+        """Ends this patch. Torch is restored once every handle is undone.
+
+        Undoing twice is harmless. NCCL's variables stay, as a group may be about to read them.
+
+        Example::
+
+            >>> patch = torch_peer.patch_torch()
+            >>> patch.undo()
+        """
         if self in _handles:
-            _handles.remove(self)
+            del _handles[self]
             _apply()
 
     def __enter__(self) -> "Patch":
@@ -67,12 +76,24 @@ def patch_torch(*, verify: bool = False) -> Patch:
         A handle with ``undo()``, which is also a context manager.
 
     Raises:
-        PeerError: with ``verify``, if a pair is faulty and an NCCL group already exists.
+        PeerError: with ``verify``, if an NCCL group already exists and its variables do not keep
+            it off a faulty pair. This call's patch is then undone.
+
+    Example::
+
+        >>> import torch
+        >>> with torch_peer.patch_torch(verify=True):
+        ...     torch.cuda.can_device_access_peer(0, 1)
+        True
     """
-    handle = Patch(verify)
-    _handles.append(handle)
+    handle = Patch()
+    _handles[handle] = verify
     try:
         _apply()
+        if verify:
+            from torch_peer._protect import groups  # `_apply` has loaded it
+
+            groups.check_existing_groups()
     except BaseException:
         handle.undo()
         raise
@@ -80,52 +101,69 @@ def patch_torch(*, verify: bool = False) -> Patch:
 
 
 def unpatched(device_type: str) -> Callable[..., bool]:
-    """Torch's own function."""
-    return _originals.get(device_type) or getattr(getattr(torch, device_type), NAME)
+    """Torch's own query for a device type, whether or not it is patched."""
+    return _originals.get(device_type) or getattr(_module_of(device_type), NAME)
 
 
 def _apply() -> None:
+    """Makes torch what the handles in force ask for."""
     global is_verifying
     with unforkable("an import"):
         from torch_peer._protect import switch
-    is_verifying = any(handle._verify for handle in _handles)
-    _replace_queries()
-    _choose_paths()
+    is_verifying = any(_handles.values())
     if _handles:
-        switch.turn_on(is_verifying)
+        _replace_queries()
+        _choose_paths()
+        switch.turn_on(verify=is_verifying)
     else:
+        _restore_queries()
         switch.turn_off()
 
 
 def _choose_paths() -> None:
-    """The warm path knows only each pair's own answer, and never tests."""
+    """Lets the patched queries take the warm path, unless they may have to test or to refuse.
+
+    The warm path knows only each pair's own answer, and never tests.
+    """
+    is_warm = not (is_verifying or notices.fingerprint())
     for device_type in list(_originals):
-        _C.set_warm(_routed_for(device_type).func, not (is_verifying or notices.fingerprint()))
+        _C.set_warm(_routed_for(device_type).func, is_warm)
 
 
 notices.listeners.append(_choose_paths)
 
 
+def _module_of(device_type: str | None) -> Any:
+    return getattr(torch, device_type or "accelerator")
+
+
 def _replace_queries() -> None:
     for device_type in DEVICE_TYPES:
-        module, routed = getattr(torch, device_type or "accelerator"), _routed_for(device_type)
-        if _handles and device_type not in _originals:
-            original = getattr(module, NAME, None)
-            if device_type or original is None:
-                _originals[device_type] = original
-                routed.__dict__.update(__name__=NAME, __doc__=getattr(original, "__doc__", None))
-                setattr(module, NAME, routed)
-        elif not _handles and device_type in _originals:
-            original = _originals.pop(device_type)
-            if original is None:
-                delattr(module, NAME)
-            else:
-                setattr(module, NAME, original)
+        if device_type in _originals:
+            continue
+        module = _module_of(device_type)
+        original = getattr(module, NAME, None)
+        if device_type is None and original is not None:  # torch.accelerator keeps one of its own
+            continue
+        _originals[device_type] = original
+        routed = _routed_for(device_type)
+        vars(routed).update(__name__=NAME, __doc__=getattr(original, "__doc__", None))
+        setattr(module, NAME, routed)
+
+
+def _restore_queries() -> None:
+    for device_type in list(_originals):
+        module = _module_of(device_type)
+        original = _originals.pop(device_type)
+        if original is None:
+            delattr(module, NAME)
+        else:
+            setattr(module, NAME, original)
 
 
 @functools.cache
 def _routed_for(device_type: str | None) -> "functools.partial[bool]":
-    """The same object for every patch, since compiled code guards on which it is."""
+    """Our query for one module. Every patch uses the same, as compiled code guards on which."""
     with unforkable("an import"):  # older torch has not loaded it, and only a patch needs it
         import pkgutil
 
@@ -133,11 +171,13 @@ def _routed_for(device_type: str | None) -> "functools.partial[bool]":
         device: Any, peer_device: Any = _NOT_GIVEN, *, peer: Any = _NOT_GIVEN
     ) -> bool:
         devices = device, given_peer(peer_device, peer)
+        # A back end of ours that asks torch must reach torch's own function.
         if not is_tracing() and getattr(calling_torch, "now", False):
             original = _originals.get(device_type)
             if original is not None:
                 return original(*devices)
-        result: bool = fold(_VERIFIED if is_verifying else _KNOWN, devices, device_type)
+        question_name = _VERIFIED if is_verifying else _KNOWN
+        result: bool = fold(question_name, devices, device_type)
         return result
 
     # Pickled by its name, as torch's own is. Ray sends the partial to its workers, and
@@ -163,12 +203,17 @@ def _verified_answer_for_torch(devices: Sequence[object], device_type: object) -
 
 
 def _must_refuse_all(devices: Sequence[object], device_type: object) -> bool:
-    """If one such rank hears no and another yes, they choose different collectives, and hang."""
+    """Whether a pair that is fine must be refused, because another pair of the job is vetoed.
+
+    That is so in a framework of `asking_rank_by_rank`. If one of its ranks hears no and another
+    yes, they choose different collectives, and hang.
+    """
     if not any(name in sys.modules for name in asking_rank_by_rank):
         return False
-    from torch_peer._protect import avoided, collectives
+    from torch_peer._protect import avoided, groups  # `_apply` has loaded them
 
-    if collectives.job_has_veto is not None:
-        return collectives.job_has_veto
-    backend = backend_of(devices, device_type)
+    backend, indices = resolve(devices, device_type)
+    job_has_veto = groups.job_has_veto(backend, also=indices)
+    if job_has_veto is not None:
+        return job_has_veto
     return avoided.is_avoided(backend.device_type, range(backend.device_count()))

@@ -1,10 +1,12 @@
 """torch-peer run: tests the visible GPUs, protects a command from their faults, and becomes it."""
 
+import errno
 import os
 import shutil
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from _torch_peer.cli import choice
 from _torch_peer.cli.labels import printable
@@ -14,74 +16,132 @@ from _torch_peer.errors import PeerError
 from _torch_peer.evidence import explain
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
-from _torch_peer.protect import gpus, limits
+from _torch_peer.protect import environment, gpus, handover, limits
 from _torch_peer.support import settings
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Background, Deadline
 
 _PATCH = {settings.PATCH: "verify"}
-# As a shell gives them.
-_CANNOT_RUN, _NOT_FOUND = 126, 127
+# Exit codes, as a shell gives them.
+_CANNOT_RUN = 126
+_NOT_FOUND = 127
 
 
 def run(command: Sequence[str], deadline: Deadline) -> int:
-    """It returns only if the command cannot be started."""
-    program = command[0]
-    if not shutil.which(program):
-        is_there = os.sep in program and os.path.exists(program)
-        _say(f"cannot run {program!r}: {'it is no program' if is_there else 'it was not found'}")
-        return _CANNOT_RUN if is_there else _NOT_FOUND
+    """Tests the GPUs by the deadline, sets the command's variables, and becomes the command.
 
+    It returns, with an exit code, only if the command cannot be started.
+    """
+    program = command[0]
+    path = shutil.which(program)
+    if path is None:
+        if os.sep in program and os.path.exists(program):
+            _say(f"cannot run {program!r}: it is no program")
+            return _CANNOT_RUN
+        _say(f"cannot run {program!r}: it was not found")
+        return _NOT_FOUND
+
+    changes = {}
     try:
-        summary, changes = _test(deadline)
+        changes = _test(deadline)
     except PeerError as error:  # the job may not need the GPUs, and will test those that it uses
-        summary, changes = f"no GPU was tested: {error}", {}
-    limits.put_in_environment(changes)
+        _say_result(f"no GPU was tested: {error}")
+    environment.apply(changes)
     os.environ.update(_PATCH)
-    _say("SIMULATED: " * bool(settings.simulation()) + summary)
     _say(f"running with {limits.as_text(changes | _PATCH)}")
 
-    # Python ignores these, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    _undo_pythons_start_up()
     try:
-        os.execvp(program, list(command))
+        _become(path, command)
+    except FileNotFoundError:  # the file itself was there
+        _say(f"cannot run {program!r}: the interpreter that it names was not found")
     except OSError as error:
         _say(f"cannot run {program!r}: {error.strerror}")
-        return _CANNOT_RUN
+    return _CANNOT_RUN
 
 
-def _test(deadline: Deadline) -> tuple[str, dict[str, str]]:
-    """What it found, and the variables that the collective library still needs."""
+def _test(deadline: Deadline) -> dict[str, str]:
+    """Says what it finds, and returns the variables that the collective library still needs."""
     backend = Background(choice.open_without_torch).result(deadline, "the GPU driver did not start")
     index_of = Background(lambda: gpus.indices_by_key(backend)).result(deadline)
     # The job has not started, so a context cannot lock it out of an exclusive GPU.
     request = Request.within(deadline)._replace(may_take_exclusive=True)
     outcomes = gpus.judge_visible(backend, range(backend.device_count()), request)
+    _say_result(_summary(backend, index_of, outcomes))
+
+    half_time = deadline.at_most(deadline.left() / 2)
+    if not handover.are_faults_cached(backend, outcomes, half_time):
+        _give_private_cache(backend, outcomes)
     needed = gpus.limits_for(backend, outcomes, deadline)
-    return _summary(backend, index_of, outcomes), limits.changes_for(backend.vendor, needed)
+    return environment.changes_for(backend.vendor, needed)
 
 
 def _summary(
     backend: NativeBackend, index_of: Mapping[str, int], outcomes: Mapping[KeyPair, Outcome]
 ) -> str:
     count = backend.device_count()
-    devices = f"{count} {backend.device_type} device{'s' * (count > 1)}"
-    claimed = {pair: f for pair, f in outcomes.items() if f.cause is not Cause.NO_ACCESS}
+    noun = "devices" if count > 1 else "device"
+    devices = f"{count} {backend.device_type} {noun}"
+    claimed = [outcome for outcome in outcomes.values() if outcome.cause is not Cause.NO_ACCESS]
     if not claimed:
         return f"{devices}, and no pair with peer access to test"
-    verified = sum(outcome.cause is Cause.PASSED for outcome in claimed.values())
+
+    verified = sum(outcome.cause is Cause.PASSED for outcome in claimed)
     parts = [f"{devices}, {verified} of {len(claimed)} pairs verified"]
-    faulty = [(index_of[a], index_of[b]) for (a, b), f in claimed.items() if f.is_fault]
+    faulty = [(index_of[a], index_of[b]) for (a, b), found in outcomes.items() if found.is_fault]
     if faulty:
         parts.append(f"faulty: {listed(faulty)} ('torch-peer' says why)")
-    untested = [outcome for outcome in claimed.values() if outcome.is_untested]
+    untested = [outcome for outcome in claimed if outcome.is_untested]
     if untested:
-        parts.append(f"untested: {explain.verdict_of(untested[0], explain.BY_FLAG).reason}")
+        verdict = explain.verdict_of(untested[0], explain.BY_FLAG)
+        parts.append(f"untested: {verdict.reason}")
     return "; ".join(parts)
 
 
+def _give_private_cache(backend: NativeBackend, outcomes: Mapping[KeyPair, Outcome]) -> None:
+    problem = f"the faults could not be cached in {settings.cache_folder()!r}"
+    try:
+        folder = handover.move_to_private_cache(backend, outcomes)
+    except PeerError as error:
+        _say(f"{problem}, and {error}, so torch's copies may use a faulty pair")
+    else:
+        _say(f"{problem}, so the command gets them in {settings.CACHE_DIR}={folder}")
+
+
+def _undo_pythons_start_up() -> None:
+    """The command must not inherit what Python did to this process."""
+    # It ignores these signals.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+
+    # In the C locale it sets LC_CTYPE (PEP 538). The kernel still has the first environment.
+    try:
+        first_environment = Path("/proc/self/environ").read_bytes()
+    except OSError:
+        return
+    os.environb.pop(b"LC_CTYPE", None)
+    for entry in first_environment.split(b"\0"):
+        name, _, value = entry.partition(b"=")
+        if name == b"LC_CTYPE":
+            os.environb.setdefault(name, value)
+
+
+def _become(path: str, command: Sequence[str]) -> None:
+    """Replaces this process, or raises OSError."""
+    try:
+        os.execv(path, list(command))
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A shell and env(1) take a file that has no #! line for a shell script.
+    os.execv("/bin/sh", ["/bin/sh", path, *command[1:]])
+
+
+def _say_result(line: str) -> None:
+    _say(f"SIMULATED: {line}" if settings.simulation() else line)
+
+
 def _say(line: str) -> None:
-    """Standard output is the command's."""
+    """Writes to standard error, as standard output is the command's."""
     if sys.stderr:
         print(f"torch-peer: {printable(line)}", file=sys.stderr, flush=True)

@@ -1,26 +1,33 @@
-"""Values of NCCL's variables that do not do what their user meant."""
+"""Finds values of NCCL's variables that do not do what their user meant."""
 
 import os
-import re
 from collections.abc import Iterator
 
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.health.findings import Finding
-from _torch_peer.protect.limits import DISABLE, LEVEL, ONE, ZERO
+from _torch_peer.protect import nccl_config
+from _torch_peer.protect.nccl_config import DISABLE, LEVEL
+
+_CODE = "nccl_setting_ignored"
 
 
 def ignored_settings(vendor: Vendor) -> Iterator[Finding]:
-    levels = vendor.transfers.collectives.levels
-    if not levels:
+    """A finding for each variable of peer access in the environment that NCCL would ignore."""
+    library = vendor.transfers.collectives
+    if not library.levels:
         return
-    level, disable = os.environ.get(LEVEL), os.environ.get(DISABLE, "")
-    code, is_disabled = "nccl_setting_ignored", re.match(ONE, disable)
-    if not is_disabled and disable.strip() and not re.fullmatch(ZERO, disable):
+
+    disable = os.environ.get(DISABLE, "")
+    if disable.strip() and nccl_config.number_in(disable) not in (0, 1):
         evidence = f"NCCL ignores {DISABLE}={disable!r}, and keeps peer access on"
-        yield Finding(code, evidence, f"set {DISABLE}=1, or unset it")
-    if level and is_disabled:
+        yield Finding(_CODE, evidence, f"set {DISABLE}=1, or unset it")
+
+    level = os.environ.get(LEVEL)
+    if not level:
+        return
+    if nccl_config.is_peer_access_disabled(os.environ):
         evidence = f"NCCL ignores {LEVEL}={level!r}, as {DISABLE} is 1"
-        yield Finding(code, evidence, "unset one of them")
-    elif level and level not in levels and not re.match("[0-9]", level):
+        yield Finding(_CODE, evidence, "unset one of them")
+    elif nccl_config.level_named(library, level) is None:
         evidence = f"NCCL ignores {LEVEL}={level!r}, and uses its default"
-        yield Finding(code, evidence, f"use one of {', '.join(levels)}")
+        yield Finding(_CODE, evidence, f"use one of {', '.join(library.levels)}")

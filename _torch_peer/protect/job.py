@@ -5,87 +5,130 @@ a host need one level, and so do those of a fabric. The other limits hold for th
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.links import wiring_of
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import NoDevicesError, PeerError
-from _torch_peer.evidence import explain, known
+from _torch_peer.evidence import known
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Outcome
 from _torch_peer.evidence.store import evidence_for
 from _torch_peer.group.exchange import Round, run_round
-from _torch_peer.protect import gpus, limits
+from _torch_peer.protect import environment, gpus, limits, nccl_config
 from _torch_peer.protect.limits import Limits
 from _torch_peer.support import host, log
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.trials.verify import no_test_for
 
-#: Finds this rank's back end and index by a deadline, and says whether the job named that index.
-OwnDevice = Callable[[Deadline], tuple[Backend, int, bool]]
+
+class OwnGpus(NamedTuple):
+    """The GPUs that one rank uses, by their indices in its process."""
+
+    backend: Backend
+    device: int
+    #: Whether the job named `device`. Otherwise it is the current one, which may not be set yet.
+    is_named: bool
+    #: Those between which the rank has copied tensors.
+    copied_between: Collection[int]
+
+
+#: Finds this rank's GPUs by a deadline. It raises NoDevicesError if the rank has none.
+FindOwnGpus = Callable[[Deadline], OwnGpus]
 
 
 class Agreement(NamedTuple):
+    """What the ranks' meeting came to, for one of them."""
+
     #: The variables that this rank must set.
     changes: dict[str, str]
-    #: What is wrong on this host, if anything is.
+    #: The keys of the job's GPUs on this host.
+    job_gpus: tuple[str, ...] = ()
+    #: The pairs of this host that the library stays off, once the changes are made.
+    vetoed: tuple[KeyPair, ...] = ()
+    #: Why the first of those is vetoed, in words.
     fault: str | None = None
+    #: Why some pairs of this host could not be tested.
+    untested: tuple[Outcome, ...] = ()
     #: The ranks that need changes, and whose library has read its variables already.
     late_ranks: tuple[int, ...] = ()
     is_first_of_host: bool = False
-    untested: tuple[Outcome, ...] = ()
-
-
-class _Rank(NamedTuple):
-    """What a rank tells the others of its host. GPUs go by their keys."""
-
-    vendor: str
-    gpu: str
-    #: Otherwise it is only the current device, which the rank may not have set yet.
-    is_named: bool
-    visible: list[str]
-    fabric: str | None
-    #: Those that it knows of its own GPU, as it may have been unable to cache them.
-    faults: list[tuple[str, str, Any]]
 
 
 def agree(
-    store: Any, rank: int, size: int, own_device: OwnDevice, has_started: bool, deadline: Deadline
+    store: Any,
+    rank: int,
+    size: int,
+    find_own_gpus: FindOwnGpus,
+    *,
+    has_started: bool,
+    deadline: Deadline,
 ) -> Agreement:
-    """A collective. `has_started` is whether this rank's library may have read its variables."""
+    """Tests each host's GPUs once, and tells this rank what to set. Every rank must call it.
+
+    Args:
+        store: the torch.distributed store through which the ranks meet.
+        has_started: whether this rank's library may have read its variables.
+
+    Raises:
+        PeerError: on every rank, if one fails or does not come in time.
+    """
 
     def steps(current: Round) -> Agreement:
-        return _Call(current, rank, own_device, has_started).steps()
+        return _Meeting(current, rank, find_own_gpus, has_started=has_started).steps()
 
     return run_round(store, rank, size, deadline, steps, "the test of the job's GPUs")
 
 
-def _gpus_of_job(ranks: list[_Rank]) -> list[str]:
-    """Ranks that have one current device have yet to choose, and may take any that they see."""
-    have_chosen = len({rank.gpu for rank in ranks}) == len(ranks)
-    keys = []
-    for rank in ranks:
-        keys += [rank.gpu] if have_chosen or rank.is_named else rank.visible
-    return list(dict.fromkeys(keys))
+class _Introduction(NamedTuple):
+    """What a rank tells the others of its host. It is `OwnGpus` by keys, and a little more."""
+
+    vendor: str
+    gpu: str
+    is_named: bool
+    copied_between: list[str]
+    visible: list[str]
+    fabric: str | None
+    #: Those that it knows of its own GPUs, as it may have been unable to cache them.
+    faults: list[tuple[str, str, Any]]
+
+    def faults_by_key(self) -> dict[KeyPair, Outcome]:
+        return {(a, b): Outcome.from_json(fields) for a, b, fields in self.faults}
 
 
-class _Call:
-    """One rank's side of one round."""
+class _Levels(NamedTuple):
+    """What a rank tells the others that must have the same level."""
 
-    def __init__(self, current: Round, rank: int, own_device: OwnDevice, has_started: bool) -> None:
-        self._round, self._rank = current, rank
-        self._own_device, self._has_started = own_device, has_started
+    #: By the faults that it has found, if any.
+    needed: int | None
+    #: A higher level would loosen its user's setting, or the library's default.
+    highest: int
+
+
+class _Meeting:
+    """One rank's side of one round. Each step reads what the ranks posted in the step before."""
+
+    def __init__(
+        self, current: Round, rank: int, find_own_gpus: FindOwnGpus, *, has_started: bool
+    ) -> None:
+        self._round = current
+        self._rank = rank
+        self._find_own_gpus = find_own_gpus
+        self._has_started = has_started
         # Our own work ends first, so that its failure reaches the others before they give up.
         self._deadline = current.last_wait.with_reserve(current.step_seconds)
         self._host = host.host_id()
-        #: None for a rank that has no GPU of our own back ends.
+        #: None for a rank that has no GPU of our own back ends. It only takes part in the steps.
         self._backend: NativeBackend | None = None
-        self._near: dict[int, _Rank] = {}
-        self._fabric: str | None = None
-        self._agreement = Agreement({})
+        #: The ranks of this host whose GPUs are of the same vendor, this one included.
+        self._neighbours: dict[int, _Introduction] = {}
+        self._is_first_of_host = False
+        #: The host's fabric, or else the host. All its ranks need one level.
+        self._level_domain = self._host
+        self._agreement = Agreement(changes={})
 
     def steps(self) -> Agreement:
         gather = self._round.all_gather
@@ -101,55 +144,66 @@ class _Call:
         return self._agreement._replace(late_ranks=tuple(late_ranks))
 
     def _arrive(self) -> None:
+        """Step 1: introduces this rank to its host and its fabric."""
         try:
-            backend, index, is_named = self._own_device(self._deadline)
+            own = self._find_own_gpus(self._deadline)
         except NoDevicesError:
             return
+        backend = own.backend
         if not isinstance(backend, NativeBackend):
-            self._agreement = Agreement({}, untested=(no_test_for(backend),))
+            self._agreement = Agreement(changes={}, untested=(no_test_for(backend),))
             return
         self._backend = backend
-        me = Background(lambda: _introduce(backend, index, is_named)).result(self._deadline)
-        me = me._replace(fabric=_fabric_of(backend, index, self._deadline))
+        me = Background(lambda: _introduce(backend, own)).result(self._deadline)
+        me = me._replace(fabric=_fabric_of(backend, own.device, self._deadline))
         self._round.post(f"ranks {self._host}", me)
         if me.fabric:
             self._round.post(f"on {me.fabric}", f"{me.gpu} of {self._host}")
 
     def _look_around(self) -> None:
-        if self._backend:
-            posts = self._round.read(f"ranks {self._host}")
-            self._near = {rank: _Rank(*fields) for rank, fields in posts.items()}
-            self._fabric = next((near.fabric for near in self._near.values() if near.fabric), None)
+        """Step 2: learns who else is on this host."""
+        if self._backend is None:
+            return
+        posts = self._round.read(f"ranks {self._host}")
+        self._is_first_of_host = self._rank == min(posts)
+        fabrics = []
+        for rank, fields in posts.items():
+            other = _Introduction(*fields)
+            if other.fabric:
+                fabrics.append(other.fabric)
+            if other.vendor == self._backend.vendor.name:
+                self._neighbours[rank] = other
+        if fabrics:
+            self._level_domain = fabrics[0]
 
     def _test(self) -> Limits:
-        """It posts what holds for its host and fabric, and returns what holds for the job."""
+        """Step 3: posts what holds for its host and fabric, and returns what holds for the job."""
         backend = self._backend
         if backend is None:
             return limits.NO_LIMITS
         outcomes = self._judge(backend)
         needed = gpus.limits_for(backend, outcomes, self._deadline)
-        if across_fabric := self._faults_across_fabric():
+        across_fabric = self._faults_across_fabric()
+        if across_fabric:
             outcomes |= across_fabric
             needed = limits.STRICTEST
-        present = limits.in_force(backend.vendor)
-        if limits.were_set_by_us():  # as by 'torch-peer run', on this host alone
-            needed = limits.strictest_of([needed, present])
-        self._round.post(f"levels {self._fabric or self._host}", [needed.level, present.level])
+        # 'torch-peer run' may have set limits on this host alone, which the others need too.
+        needed = limits.strictest_of([needed, environment.our_limits(backend.vendor)])
 
-        vetoes = [_in_words(pair, found) for pair, found in outcomes.items() if found.rule.vetoes]
-        untested = [found for found in outcomes.values() if found.is_untested]
-        self._round.post(f"found {self._host}", [vetoes[:1], untested[:1]])
+        highest = nccl_config.highest_level(backend.vendor.transfers.collectives)
+        self._round.post(f"levels {self._level_domain}", _Levels(needed.level, highest))
+        self._post_outcomes(outcomes)
         return needed._replace(level=None)
 
     def _judge(self, backend: NativeBackend) -> dict[KeyPair, Outcome]:
         """Each pair is tested by the first rank that can see it, masks aside."""
-        near = {r: other for r, other in self._near.items() if other.vendor == backend.vendor.name}
-        keys = _gpus_of_job(list(near.values()))
-        earlier = [other for rank, other in near.items() if rank < self._rank]
+        keys = _gpus_of_job(self._neighbours.values())
+        earlier = [other for rank, other in self._neighbours.items() if rank < self._rank]
         if len(keys) < 2 or any(set(other.visible) >= set(keys) for other in earlier):
             return {}
-        reported = [entry for other in near.values() for entry in other.faults]
-        evidence_for(backend).merge(((a, b), Outcome.from_json(f)) for a, b, f in reported)
+        for other in self._neighbours.values():
+            evidence_for(backend).merge(other.faults_by_key().items())
+
         request = Request.within(self._deadline)
         visible = gpus.indices_by_key(backend)
         if visible.keys() >= set(keys) and not earlier:
@@ -161,42 +215,93 @@ class _Call:
 
     def _faults_across_fabric(self) -> dict[KeyPair, Outcome]:
         """Those that a group's test has left standing, from this rank's GPU to another rank's."""
-        me = self._near[self._rank]
+        me = self._neighbours[self._rank]
         if not (me.fabric and me.faults):
             return {}
-        names = set(self._round.read(f"on {me.fabric}").values())
-        return {(a, b): Outcome.from_json(fields) for a, b, fields in me.faults if b in names}
+        on_fabric = set(self._round.read(f"on {me.fabric}").values())
+        return {pair: fault for pair, fault in me.faults_by_key().items() if pair[1] in on_fabric}
+
+    def _post_outcomes(self, outcomes: Mapping[KeyPair, Outcome]) -> None:
+        """One fault and one untested pair are enough for the messages."""
+        vetoed = [pair for pair, outcome in outcomes.items() if outcome.rule.vetoes]
+        untested = [outcome for outcome in outcomes.values() if outcome.is_untested]
+        faults = [gpus.veto_in_words(pair, outcomes[pair]) for pair in vetoed[:1]]
+        post = {"vetoed": vetoed, "faults": faults, "untested": untested[:1]}
+        self._round.post(f"outcomes {self._host}", post)
 
     def _settle(self, for_whole_job: Limits) -> bool:
-        """Returns whether it is too late for this rank."""
+        """Step 4: works out this rank's agreement, and returns whether it is too late for it."""
         if self._backend is None:
             return False
-        level = None
-        if for_whole_job != limits.NO_LIMITS:
-            posts = self._round.read(f"levels {self._fabric or self._host}").values()
-            if any(needed is not None for needed, _ in posts):
-                level = min(each for post in posts for each in post if each is not None)
-        changes = limits.changes_for(self._backend.vendor, for_whole_job._replace(level=level))
+        vendor = self._backend.vendor
+        needed = for_whole_job
+        if needed != limits.NO_LIMITS:
+            needed = needed._replace(level=self._shared_level())
 
+        vetoed: list[KeyPair] = []
         faults: list[str] = []
         untested: list[Outcome] = []
-        for vetoes, doubts in self._round.read(f"found {self._host}").values():
-            faults += vetoes
-            untested += map(Outcome.from_json, doubts)
-        is_first = self._rank == min(self._near)
-        self._agreement = Agreement(changes, next(iter(faults), None), (), is_first, (*untested,))
-        return bool(changes) and self._has_started
+        for post in self._round.read(f"outcomes {self._host}").values():
+            vetoed += map(tuple, post["vetoed"])
+            faults += post["faults"]
+            untested += map(Outcome.from_json, post["untested"])
+        self._agreement = Agreement(
+            changes=environment.changes_for(vendor, needed),
+            job_gpus=tuple(_gpus_of_job(self._neighbours.values())),
+            vetoed=tuple(vetoed),
+            fault=faults[0] if faults else None,
+            untested=tuple(untested),
+            is_first_of_host=self._is_first_of_host,
+        )
+        return self._has_started and not environment.covers(vendor, needed)
+
+    def _shared_level(self) -> int | None:
+        """The level of this host or fabric. None if it has no fault."""
+        posts = self._round.read(f"levels {self._level_domain}")
+        ranks = [_Levels(*fields) for fields in posts.values()]
+        needed = [rank.needed for rank in ranks if rank.needed is not None]
+        if not needed:
+            return None
+        highest = [rank.highest for rank in ranks]
+        return min(needed + highest)
 
 
-def _introduce(backend: NativeBackend, index: int, is_named: bool) -> _Rank:
-    gpu = backend.key(index) or ""
-    known_faults = known.faults_by_key(backend)
-    faults = [(*pair, fault) for pair, fault in known_faults.items() if gpu in pair]
+def _gpus_of_job(ranks: Collection[_Introduction]) -> list[str]:
+    """The keys of the GPUs that these ranks of one host use, or may come to use."""
+    # Ranks that have the same current device have yet to choose, and may take any that they see.
+    have_chosen = len({rank.gpu for rank in ranks}) == len(ranks)
+    keys = []
+    for rank in ranks:
+        if have_chosen or rank.is_named:
+            keys += [rank.gpu, *rank.copied_between]
+        else:
+            keys += rank.visible
+    return list(dict.fromkeys(keys))
+
+
+def _introduce(backend: NativeBackend, own: OwnGpus) -> _Introduction:
+    """All but the fabric, which has a shorter time limit."""
     visible = list(gpus.indices_by_key(backend))
-    return _Rank(backend.vendor.name, gpu, is_named, visible, None, faults)
+    gpu = backend.key(own.device) or ""
+    copied_between = [backend.key(index) or "" for index in sorted(own.copied_between)]
+    faults = []
+    for (accessor, owner), fault in known.faults_by_key(backend).items():
+        if {accessor, owner} & {gpu, *copied_between}:
+            faults.append((accessor, owner, fault))
+    return _Introduction(
+        vendor=backend.vendor.name,
+        gpu=gpu,
+        is_named=own.is_named,
+        copied_between=copied_between,
+        visible=visible,
+        fabric=None,
+        faults=faults,
+    )
 
 
 def _fabric_of(backend: NativeBackend, index: int, deadline: Deadline) -> str | None:
+    """A name for the GPU's fabric. None if it has none, or if that cannot be read in time."""
+
     def read() -> str | None:
         with wiring_of(backend.vendor, {index: backend.identity(index)}) as wiring:
             fabric = wiring.fabric(index)
@@ -209,7 +314,3 @@ def _fabric_of(backend: NativeBackend, index: int, deadline: Deadline) -> str | 
     except PeerError as error:
         log.debug("This rank's fabric is unknown: %s", error)
         return None
-
-
-def _in_words(pair: KeyPair, veto: Outcome) -> str:
-    return f"from GPU {pair[0]} to GPU {pair[1]}, {explain.reason_for(veto)}"

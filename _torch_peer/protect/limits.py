@@ -1,149 +1,120 @@
-"""The variables that keep a collective library, such as NCCL, off faulty pairs.
+"""Works out the limits that keep a collective library, such as NCCL, off faulty pairs.
 
 No library has a setting for one pair. NCCL and RCCL have a level: they use peer access over every
 path that is no farther than it. So the narrowest setting is the highest level below every fault.
 """
 
-import os
-import pwd
-import re
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.model.topology import Topology
-from _torch_peer.support import settings
+from _torch_peer.protect import nccl_config
 from _torch_peer.support.arguments import Pair
-
-LEVEL, DISABLE = "NCCL_P2P_LEVEL", "NCCL_P2P_DISABLE"
-SWITCH_REDUCTIONS, WINDOWS = "NCCL_NVLS_ENABLE", "NCCL_WIN_ENABLE"
-#: What strtol reads as 1, and as 0.
-ONE = r"\s*\+?(0*1(?![0-9])|0+1[89]|0[xX]0*1(?![0-9a-fA-F]))"
-ZERO = r"\s*0+\s*"
-
-#: What a level means when it is given as a number. Higher numbers mean the last.
-_NUMBERED_LEVELS = ("LOC", "PIX", "PXB", "PHB", "SYS")
 
 
 class Limits(NamedTuple):
+    """What a collective library may not use. `variables` puts that in the library's own words."""
+
     #: A position in `Collectives.levels`. 0 allows no peer access, and None leaves it open.
     level: int | None = None
-    #: Neither of these takes any notice of the level.
+    #: Reductions inside a switch take no notice of the level.
     no_switch_reductions: bool = False
-    no_windows: bool = False
+    #: Nor do the features that `Collectives.off_after_fault` turns off.
+    no_direct_features: bool = False
 
 
 NO_LIMITS = Limits()
+#: What every fault needs, wherever it lies.
+FOR_ANY_FAULT = Limits(no_direct_features=True)
 #: For faulty pairs whose links could not be described.
-STRICTEST = Limits(0, True, True)
+STRICTEST = Limits(level=0, no_switch_reductions=True, no_direct_features=True)
 
 
 def strictest_of(several: Iterable[Limits]) -> Limits:
+    """The limits that forbid all that any of these forbids."""
     several = list(several)
+    levels = [limits.level for limits in several if limits.level is not None]
     return Limits(
-        min((limits.level for limits in several if limits.level is not None), default=None),
-        any(limits.no_switch_reductions for limits in several),
-        any(limits.no_windows for limits in several),
+        level=min(levels, default=None),
+        no_switch_reductions=any(limits.no_switch_reductions for limits in several),
+        no_direct_features=any(limits.no_direct_features for limits in several),
+    )
+
+
+def loosest_against(vendor: Vendor, topology: Topology, faulty: Collection[Pair]) -> Limits:
+    """The least that keeps the library off the faulty pairs, by which to judge a setting."""
+    if not faulty:
+        return NO_LIMITS
+    if not vendor.transfers.collectives.levels:
+        return FOR_ANY_FAULT
+    nearest_fault = min(_level_of(vendor, topology, pair) for pair in faulty)
+    return FOR_ANY_FAULT._replace(
+        level=max(nearest_fault - 1, 0),
+        no_switch_reductions=any(_may_cross_switch(vendor, topology, pair) for pair in faulty),
     )
 
 
 def against(
     vendor: Vendor, topology: Topology, faulty: Collection[Pair], good: Collection[Pair]
 ) -> Limits:
-    """What keeps the library off the faulty pairs, and on as many good ones as a level can."""
-    if not faulty:
-        return NO_LIMITS
-    if not vendor.transfers.collectives.levels:
-        return STRICTEST
-    lowest_faulty = min(_level_of(vendor, topology, pair) for pair in faulty)
-    good_levels = (_level_of(vendor, topology, pair) for pair in good)
-    level = max((level for level in good_levels if level < lowest_faulty), default=0)
-    kinds = {topology.link(a, b).kind for a, b in faulty}
-    switched = {kind for kind, link in vendor.links.fast_links.items() if link.hub}
-    may_be_switched = bool(switched) and not kinds.isdisjoint({"unknown", *switched})
-    return Limits(level, may_be_switched, no_windows=True)
+    """The limits to set: they keep the library off the faulty pairs, and on as many good as can be.
+
+    The level is never above the library's default, unless the user's own is. It would turn on peer
+    access that the library avoids.
+    """
+    loosest = loosest_against(vendor, topology, faulty)
+    if loosest.level is None:
+        return loosest
+    good_levels = [_level_of(vendor, topology, pair) for pair in good]
+    farthest_good = max((level for level in good_levels if level <= loosest.level), default=0)
+
+    library = vendor.transfers.collectives
+    default = library.levels.index(nccl_config.DEFAULT_LEVEL)
+    ceiling = max(default, nccl_config.highest_level(library))
+    return loosest._replace(level=min(farthest_good, ceiling))
 
 
 def _level_of(vendor: Vendor, topology: Topology, pair: Pair) -> int:
-    """The lowest at which NCCL might use a link."""
+    """The lowest level at which NCCL might use a pair's link."""
     link = topology.link(*pair)
+    if link.kind in FAST_LINKS:
+        return 1
     if link.kind != "pcie":
-        return int(link.kind in FAST_LINKS)
+        return 0
+    path = link.pcie_path or "PIX"
     # To NCCL, all that lies within one NUMA node of sysfs is at most PHB.
-    is_one_node = len({topology.devices[end].numa_node for end in pair}) == 1
-    is_phb = link.pcie_path == "NODE" or (link.pcie_path == "SYS" and is_one_node)
-    return vendor.transfers.collectives.levels.index("PHB" if is_phb else link.pcie_path or "PIX")
+    device, peer = map(topology.device, pair)
+    if path == "NODE" or (path == "SYS" and device.numa_node == peer.numa_node):
+        path = "PHB"
+    return vendor.transfers.collectives.levels.index(path)
+
+
+def _may_cross_switch(vendor: Vendor, topology: Topology, pair: Pair) -> bool:
+    switched_kinds = [kind for kind, link in vendor.links.fast_links.items() if link.hub]
+    kind = topology.link(*pair).kind
+    if kind == "unknown":
+        return bool(switched_kinds)
+    return kind in switched_kinds
 
 
 def variables(vendor: Vendor, limits: Limits) -> dict[str, str]:
+    """The variables that put these limits on the vendor's library."""
     library = vendor.transfers.collectives
-    if not library.levels:  # it has one switch, for everything
-        return {library.peer_switch: "0"} if library.peer_switch and limits != NO_LIMITS else {}
-    found = {}
-    if limits.level == 0:
-        found[DISABLE] = "1"
-    elif limits.level:
-        found[LEVEL] = library.levels[limits.level]
-    if limits.no_switch_reductions:
-        found[SWITCH_REDUCTIONS] = "0"
-    if limits.no_windows:
-        found[WINDOWS] = "0"
-    return found
-
-
-def as_text(values: dict[str, str]) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
-
-
-def changes_for(vendor: Vendor, limits: Limits) -> dict[str, str]:
-    """The variables that this process still lacks. A stricter setting of the user's stays."""
-    present = in_force(vendor)
-    already = variables(vendor, present)
-    wanted = variables(vendor, strictest_of([present, limits]))
-    return {name: value for name, value in wanted.items() if already.get(name) != value}
-
-
-def put_in_environment(changes: dict[str, str]) -> None:
-    if changes:
-        os.environ.update({**changes, settings.SET_LIMITS: "1"})
-
-
-def were_set_by_us() -> bool:
-    """In this process, or in one that started it."""
-    return settings.SET_LIMITS in os.environ
-
-
-def in_force(vendor: Vendor) -> Limits:
-    """What the library would read if it started now."""
-    library = vendor.transfers.collectives
-    if not library.levels:
-        is_off = re.fullmatch(ZERO, os.environ.get(library.peer_switch, ""))
-        return STRICTEST if is_off else NO_LIMITS
-    values = {**_configured(library.name), **os.environ}
-    text = values.get(LEVEL, "")
-    if number := re.match("[0-9]{1,9}", text):
-        text = _NUMBERED_LEVELS[min(int(number[0]), len(_NUMBERED_LEVELS) - 1)]
-    level = library.levels.index(text) if text in library.levels else None
-    return Limits(
-        0 if re.match(ONE, values.get(DISABLE, "")) else level,
-        bool(re.fullmatch(ZERO, values.get(SWITCH_REDUCTIONS, ""))),
-        bool(re.fullmatch(ZERO, values.get(WINDOWS, ""))),
-    )
-
-
-def _configured(library_name: str) -> dict[str, str]:
-    """Its configuration files, which a variable of ours would override. The first value counts."""
-    name = f"{library_name.lower()}.conf"
-    own_file = os.environ.get("NCCL_CONF_FILE", "")
-    with suppress(KeyError):  # a user whom the container does not list
-        own_file = own_file or f"{pwd.getpwuid(os.getuid()).pw_dir}/.{name}"
-    values: dict[str, str] = {}
-    for path in (own_file, f"/etc/{name}"):
-        with suppress(OSError), open(path, errors="replace", newline="\n") as file:
-            for line in file:
-                variable, has_value, value = line.removesuffix("\n").partition("=")
-                if has_value:
-                    values.setdefault(variable, value)
+    values = {}
+    if library.levels:
+        if limits.level == 0:
+            values[nccl_config.DISABLE] = "1"
+        elif limits.level is not None:
+            values[nccl_config.LEVEL] = library.levels[limits.level]
+        if limits.no_switch_reductions:
+            values[nccl_config.SWITCH_REDUCTIONS] = "0"
+    if limits.no_direct_features:
+        values |= dict.fromkeys(library.off_after_fault, "0")
     return values
+
+
+def as_text(values: Mapping[str, str]) -> str:
+    """Variables as a user would type them before a command."""
+    return " ".join(f"{name}={value}" for name, value in values.items())

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from toolkit import VENDORS, as_amd, healthy, link, run, scratch, shipped, simulate, simulated
+from toolkit import VENDORS, healthy, link, on, run, scratch, shipped, simulate, simulated
+
+import torch_peer
 
 pytestmark = simulated
 
@@ -20,12 +22,22 @@ print(torch.equal(sent.to("cuda:0").to("cuda:1").cpu(), sent))
 
 
 def run_env(*options):
-    """The variables that it sets, and its lines."""
+    """The variables that it sets for the libraries, and its lines."""
     done = run(*RUN, *options, "--", "env")
-    found = dict(line.split("=", 1) for line in done.stdout.splitlines() if "=" in line)
-    ours = ("NCCL_", "CCL_", "TORCH_PEER_PATCH")
-    changed = {n: v for n, v in found.items() if n.startswith(ours) and os.environ.get(n) != v}
+    changed = {}
+    for line in done.stdout.splitlines():
+        name, _, value = line.partition("=")
+        is_ours = name.startswith(("NCCL_", "RCCL_", "CCL_", "TORCH_PEER_PATCH"))
+        if is_ours and os.environ.get(name) != value:
+            changed[name] = value
     return changed, done.stderr.splitlines()
+
+
+def script(text):
+    path = scratch() / "script"
+    path.write_text(text)
+    path.chmod(0o755)
+    return str(path)
 
 
 @pytest.mark.slow
@@ -46,18 +58,55 @@ def test_a_healthy_machine_gets_only_the_patch():
     )
 
 
+NCCL_OFF = {"NCCL_P2P_DISABLE": "1", "NCCL_WIN_ENABLE": "0"}
+SETTINGS = {
+    "nvidia": NCCL_OFF,
+    "amd": {**NCCL_OFF, "RCCL_DDA_ENABLE": "0", "RCCL_MSCCLPP_ENABLE": "0"},
+    "intel": {"CCL_TOPO_P2P_ACCESS": "0", "CCL_ENABLE_SYCL_KERNELS": "0"},
+}
+
+
 @pytest.mark.parametrize("vendor", VENDORS)
 def test_a_faulty_machine_gets_its_librarys_setting_without_torch(vendor):
-    machine = healthy(
-        3, link(2, 0, fault="zeros"), device_type="xpu" if vendor == "intel" else "cuda"
-    )
-    simulate(as_amd(machine) if vendor == "amd" else machine, PYTHONPROFILEIMPORTTIME="1")
+    on(vendor, healthy(3, link(2, 0, fault="zeros")))
+    os.environ["PYTHONPROFILEIMPORTTIME"] = "1"
     changed, lines = run_env()
-    nccl = {"NCCL_P2P_DISABLE": "1", "NCCL_WIN_ENABLE": "0"}
-    library = {"CCL_TOPO_P2P_ACCESS": "0"} if vendor == "intel" else nccl
-    assert changed == {**library, "TORCH_PEER_PATCH": "verify"}
-    assert "5 of 6 pairs verified; faulty: 2->0" in lines[-2]
+    assert changed == {**SETTINGS[vendor], "TORCH_PEER_PATCH": "verify"}
+    lines_of_ours = [line for line in lines if line.startswith("torch-peer:")]
+    assert "5 of 6 pairs verified; faulty: 2->0" in lines_of_ours[0]
     assert not any(line.endswith("| torch") for line in lines)
+
+
+@pytest.mark.slow
+def test_a_fault_that_cannot_be_cached_still_reaches_the_command(cuda_torch):
+    """The command could not find it again, as its own contexts hold the exclusive GPUs."""
+    machine = healthy(2, link(1, 0, fault="zeros"), traits={0: "exclusive", 1: "exclusive"})
+    simulate(machine, TORCH_PEER_CACHE_DIR="/proc/nope", TMPDIR=str(scratch()))
+    both_ways = MOVE.replace('.to("cuda:1")', '.to("cuda:1").to("cuda:0")')
+    assert run(*RUN, "--", sys.executable, "-c", both_ways).stdout == "True\n"
+
+
+@pytest.mark.parametrize(
+    ("links", "can_cache", "gets_private_cache"),
+    [
+        ([link(1, 0, fault="zeros")], False, True),
+        ([link(1, 0, fault="zeros")], True, False),
+        ([], False, False),
+    ],
+)
+def test_only_an_uncached_fault_brings_a_private_cache(links, can_cache, gets_private_cache):
+    simulate(healthy(2, *links), TMPDIR=str(scratch()))
+    if not can_cache:
+        os.environ["TORCH_PEER_CACHE_DIR"] = "/proc/nope"
+    done = run(*RUN, "--", "printenv", "TORCH_PEER_CACHE_DIR")
+    folder = done.stdout.strip()
+    assert (folder != os.environ["TORCH_PEER_CACHE_DIR"]) == gets_private_cache
+    assert (f"gets them in TORCH_PEER_CACHE_DIR={folder}" in done.stderr) == gets_private_cache
+    if gets_private_cache:
+        assert os.stat(folder).st_mode & 0o077 == 0
+        os.environ["TORCH_PEER_CACHE_DIR"] = folder
+        with pytest.warns(torch_peer.PeerWarning, match="corrupt"):
+            assert not torch_peer.can_device_access_peer(1, 0)
 
 
 def test_a_stricter_setting_stays():
@@ -88,12 +137,33 @@ def test_the_command_runs_even_if_nothing_can_be_tested(machine, why):
 
 def test_it_becomes_the_command():
     simulate(healthy(2))
-    script = 'echo $$ "$1"; cat; exit 7'
-    command = *RUN, "--", "sh", "-c", script, "sh", "-- $(text) *"
+    text = 'echo $$ "$1"; cat; exit 7'
+    command = *RUN, "--", "sh", "-c", text, "sh", "-- $(text) *"
     job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     assert job.communicate("input")[0] == f"{job.pid} -- $(text) *\ninput"
     assert job.returncode == 7
     run(*RUN, "--", "sh", "-c", "kill -PIPE $$", status=-signal.SIGPIPE)
+
+
+def test_a_script_without_a_first_line_for_its_interpreter_runs_in_a_shell():
+    simulate(healthy(1))
+    done = run(*RUN, "--", script('echo "$1" $TORCH_PEER_PATCH; exit 7'), "a  b", status=7)
+    assert done.stdout == "a  b verify\n"
+
+
+def test_a_missing_interpreter_is_told_from_a_missing_script():
+    simulate(healthy(1))
+    done = run(*RUN, "--", script("#!/no/such/interpreter\n"), status=126)
+    assert "the interpreter that it names was not found" in done.stderr
+
+
+@pytest.mark.parametrize("locale", [{}, {"LC_CTYPE": "C"}, {"LC_CTYPE": "C.UTF-8"}])
+def test_the_command_gets_no_variable_that_python_set(locale):
+    simulate(healthy(1))
+    given = {name: value for name, value in os.environ.items() if name[:3] not in ("LC_", "LAN")}
+    given |= locale
+    entries = run(*RUN, "--", "env", "-0", env=given).stdout.split("\0")[:-1]
+    assert dict(entry.split("=", 1) for entry in entries) == given | {"TORCH_PEER_PATCH": "verify"}
 
 
 def test_a_command_that_cannot_run_is_refused_before_any_test():

@@ -3,23 +3,31 @@
 import datetime
 import logging.handlers
 import os
+import pwd
+import sys
+import types
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 from toolkit import (
     Fork,
+    as_cpu_build,
     between,
     case,
+    cli,
     events,
     forked,
     healthy,
     link,
     on,
+    python,
     scratch,
     shipped,
     simulate,
     simulated,
+    with_fields,
     with_warnings,
 )
 
@@ -32,45 +40,83 @@ OFF = {"NCCL_P2P_DISABLE": "1", "NCCL_WIN_ENABLE": "0"}
 OFF_ON_A_SWITCH = {**OFF, "NCCL_NVLS_ENABLE": "0"}
 NEAR_ONLY = {"NCCL_P2P_LEVEL": "PIX", "NCCL_WIN_ENABLE": "0"}
 FAR_FAULT = shipped("pcie-8gpu", between((0, 2), fault="corrupt"))
+FAR_FAULT_AND_BRIDGED = healthy(
+    4,
+    between((0, 1), kind="nvlink", count=4),
+    between((2, 3), kind="nvlink", count=4),
+    link(2, 0, fault="zeros"),
+)
+TOO_LATE = "too late to keep NCCL off that pair"
+
+
+class Rank(NamedTuple):
+    """What came of one rank."""
+
+    settings: dict
+    log: list
+    warnings: list
+    #: What `after` returned.
+    result: object = None
+
+
+UNTOUCHED = Rank(settings={}, log=[], warnings=[])
 
 
 def settings():
-    names = ("NCCL_P2P", "NCCL_NVLS", "NCCL_WIN", "CCL_")
+    names = ("NCCL_P2P", "NCCL_NVLS", "NCCL_WIN", "RCCL_", "CCL_")
     return {name: value for name, value in os.environ.items() if name.startswith(names)}
 
 
-def job(size, before=torch.cuda.set_device, after=lambda: None, backend="nccl", verify=True):
-    """Each rank's settings, log lines and warnings, or its error."""
+def job(size, before=torch.cuda.set_device, after=lambda: None, backend="nccl", verify=None):
+    """Runs a job of forked ranks, and returns a `Rank` for each, or the text of its PeerError.
+
+    A rank calls `before(rank)`, patches torch if it is in `verify` (by default, all are), joins the
+    world, and calls `after()`.
+    """
     store_file = str(scratch() / "store")
 
-    def start(rank):
+    def start(rank, store):
         before(rank)
-        if verify is True or rank in verify:
+        if verify is None or rank in verify:
             patch_torch(verify=True)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        after()
+        return after()
 
     def rank_main(rank):
-        nonlocal store
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store, log = dist.FileStore(store_file, -1), logging.handlers.BufferingHandler(99)
+        store = dist.FileStore(store_file, -1)
+        log = logging.handlers.BufferingHandler(99)
         logging.getLogger("torch_peer").addHandler(log)
         try:
-            _, caught = with_warnings(lambda: start(rank))
-            result = settings(), [record.getMessage() for record in log.buffer], caught
+            result, caught = with_warnings(lambda: start(rank, store))
+            lines = [record.getMessage() for record in log.buffer]
+            report = Rank(settings(), lines, caught, result)
         except PeerError as error:
-            result = str(error)
+            report = str(error)
         store.set(f"done/{rank}", "")
         store.wait([f"done/{other}" for other in range(size)], datetime.timedelta(seconds=80))
-        return result
+        return report
 
-    store = None
-    return [rank.result() for rank in [Fork(rank_main, rank) for rank in range(size)]]
+    ranks = [Fork(rank_main, rank) for rank in range(size)]
+    return [rank.result() for rank in ranks]
 
 
-def settings_of(results):
-    assert [caught for _, _, caught in results] == [[]] * len(results)
-    return [found for found, _, _ in results]
+def settings_of(ranks):
+    """Of a job that gave no warning."""
+    assert [rank.warnings for rank in ranks] == [[]] * len(ranks)
+    return [rank.settings for rank in ranks]
+
+
+def new_group(backend="nccl"):
+    dist.new_group(backend=backend)
+
+
+def patch_again():
+    patch_torch(verify=True)
+
+
+def on_devices(*devices):
+    return lambda rank: torch.cuda.set_device(devices[rank])
 
 
 def own_mask(rank):
@@ -82,7 +128,7 @@ def test_a_host_is_tested_once_and_all_its_ranks_get_the_narrowest_setting(befor
     simulate(FAR_FAULT)
     results = job(4, before)
     assert settings_of(results) == [NEAR_ONLY] * 4
-    (line,) = [line for _, log, _ in results for line in log]
+    (line,) = [line for rank in results for line in rank.log]
     assert "set NCCL_P2P_LEVEL=PIX NCCL_WIN_ENABLE=0" in line
     assert len(events("ipc_opened")) == 12
 
@@ -94,8 +140,13 @@ def test_a_fault_on_a_switch_also_stops_its_reductions():
 
 def test_a_healthy_job_gets_no_setting_and_touches_only_its_gpus():
     simulate(case("one-bad-pair"))
-    assert job(2) == [({}, [], [])] * 2
+    assert job(2) == [UNTOUCHED] * 2
     assert set(events("context_created")) == {(0,), (1,)}
+
+
+def test_the_level_goes_by_the_links_of_the_jobs_own_gpus():
+    simulate(FAR_FAULT)
+    assert settings_of(job(4, on_devices(2, 0, 5, 4))) == [NEAR_ONLY] * 4
 
 
 def test_ranks_that_have_not_chosen_their_gpus_may_take_any():
@@ -105,7 +156,7 @@ def test_ranks_that_have_not_chosen_their_gpus_may_take_any():
 
 def test_a_gloo_job_is_not_tested_and_starts_no_driver():
     simulate("iommu-corrupt")
-    assert job(2, before=int, backend="gloo") == [({}, [], [])] * 2
+    assert job(2, before=int, backend="gloo") == [UNTOUCHED] * 2
     assert events("cuda_initialised") == []
 
 
@@ -117,7 +168,11 @@ def test_other_ways_to_ask_for_nccl(backend):
 
 def test_a_gloo_world_agrees_as_a_whole_at_its_first_nccl_group():
     simulate(FAR_FAULT)
-    results = job(4, backend="gloo", after=lambda: dist.new_group([2, 3], backend="nccl"))
+
+    def make():
+        dist.new_group([2, 3], backend="nccl")
+
+    results = job(4, backend="gloo", after=make)
     assert settings_of(results) == [NEAR_ONLY] * 4
 
 
@@ -138,6 +193,8 @@ def test_a_group_that_only_its_members_make_waits_for_no_other_rank():
         ({"NCCL_P2P_DISABLE": "0x1"}, {**OFF, "NCCL_P2P_DISABLE": "0x1"}),
         ({"NCCL_P2P_LEVEL": "SYS", "NCCL_WIN_ENABLE": "1"}, NEAR_ONLY),
         ({"NCCL_P2P_LEVEL": "3"}, NEAR_ONLY),
+        ({"NCCL_P2P_LEVEL": "0x3"}, NEAR_ONLY),
+        ({"NCCL_P2P_LEVEL": "09"}, {**NEAR_ONLY, "NCCL_P2P_LEVEL": "09"}),  # octal, so it is 0
     ],
 )
 def test_a_users_setting_is_only_ever_tightened(users, expected):
@@ -149,7 +206,50 @@ def test_so_is_one_in_nccls_configuration_file():
     file = scratch() / "nccl.conf"
     file.write_text("# by the admin\nNCCL_P2P_LEVEL=NVL\n")
     simulate(FAR_FAULT, NCCL_CONF_FILE=str(file))
-    assert settings_of(job(3)) == [{"NCCL_WIN_ENABLE": "0"}] * 3
+    assert settings_of(job(3)) == [{**NEAR_ONLY, "NCCL_P2P_LEVEL": "NVL"}] * 3
+
+
+def homes(in_variable, in_database):
+    """Gives this user two home folders, each with this text as its .nccl.conf."""
+    folders = scratch(), scratch()
+    for folder, text in zip(folders, (in_variable, in_database), strict=True):
+        (folder / ".nccl.conf").write_bytes(text.encode())
+    os.environ["HOME"] = str(folders[0])
+    pwd.getpwuid = lambda _: types.SimpleNamespace(pw_dir=str(folders[1]))
+
+
+@pytest.mark.parametrize(
+    ("in_variable", "in_database", "expected"),
+    [
+        ("NCCL_P2P_LEVEL=NVL\r\n", "", {**NEAR_ONLY, "NCCL_P2P_LEVEL": "NVL"}),
+        ("NCCL_P2P_LEVEL=NVL\n", "NCCL_P2P_DISABLE=1\n", OFF),
+        ("", "NCCL_P2P_LEVEL=PIX\nNCCL_WIN_ENABLE=0\n", NEAR_ONLY),
+    ],
+)
+def test_the_strictest_file_of_any_release_counts_and_is_exported(
+    in_variable, in_database, expected
+):
+    simulate(FAR_FAULT)
+    homes(in_variable, in_database)
+    assert settings_of(job(3)) == [expected] * 3
+
+
+def test_a_file_makes_a_late_patch_safe_only_if_every_release_reads_it():
+    simulate("iommu-corrupt")
+    complete = "NCCL_P2P_DISABLE=1\nNCCL_WIN_ENABLE=0\n"
+    homes(complete, complete)
+    assert job(2, verify=[], after=patch_again) == [UNTOUCHED] * 2
+    homes("", complete)
+    for error in job(2, verify=[], after=patch_again):
+        assert TOO_LATE in error
+
+
+@pytest.mark.parametrize(("users", "expected"), [({}, "PXB"), ({"NCCL_P2P_LEVEL": "SYS"}, "PHB")])
+def test_the_level_is_above_nccls_default_only_if_the_users_was(users, expected):
+    paths = between(range(3), pcie_path="SYS"), between((0, 1), pcie_path="NODE")
+    nodes = {index: {"numa_node": index // 2} for index in range(3)}
+    simulate(with_fields(healthy(3, *paths, link(0, 2, fault="zeros")), nodes), **users)
+    assert settings_of(job(3)) == [{**NEAR_ONLY, "NCCL_P2P_LEVEL": expected}] * 3
 
 
 def test_one_ranks_stricter_level_becomes_the_hosts():
@@ -157,17 +257,24 @@ def test_one_ranks_stricter_level_becomes_the_hosts():
 
     def before(rank):
         torch.cuda.set_device(rank)
-        os.environ.update({"NCCL_P2P_LEVEL": "NVL"} if rank == 1 else {})
+        if rank == 1:
+            os.environ["NCCL_P2P_LEVEL"] = "NVL"
 
     assert settings_of(job(3, before)) == [{**NEAR_ONLY, "NCCL_P2P_LEVEL": "NVL"}] * 3
 
 
-def two_hosts(name):
-    """Ranks 0 and 1 are on a faulty host, and 2 and 3 on a healthy one."""
+def faulty_and_healthy_host(name):
+    """The environment of each."""
     hosts = []
     for number, links in enumerate([[link(0, 1, fault="zeros")], []]):
         simulate(shipped(name, *links), TORCH_PEER_HOST_ID=f"host{number}")
         hosts.append(dict(os.environ))
+    return hosts
+
+
+def two_hosts(name):
+    """Ranks 0 and 1 are on a faulty host, and 2 and 3 on a healthy one."""
+    hosts = faulty_and_healthy_host(name)
 
     def before(rank):
         os.environ.update(hosts[rank // 2])
@@ -201,29 +308,124 @@ def test_where_cgroups_split_a_host_each_part_is_tested():
 
 def test_a_rank_without_the_variable_costs_the_timeout_once_and_a_warning():
     simulate("iommu-corrupt", TORCH_PEER_TIMEOUT="3")
-    results = job(3, verify=[0, 2], after=dist.new_group)
-    assert [found for found, _, _ in results] == [{}] * 3
+    results = job(3, verify=[0, 2], after=new_group)
+    assert [rank.settings for rank in results] == [{}] * 3
     for rank in (0, 2):
-        (warning,) = results[rank][2]
+        (warning,) = results[rank].warnings
+        assert "nothing was set to keep NCCL off faulty pairs" in warning
         assert "timed out after 3 s waiting for rank 1" in warning
+
+
+def test_that_warning_does_not_deny_the_limits_that_run_has_set():
+    simulate("iommu-corrupt", TORCH_PEER_TIMEOUT="3", _TORCH_PEER_SET_LIMITS="1", **OFF)
+    first, _ = job(2, verify=[0])
+    (warning,) = first.warnings
+    assert "NCCL keeps the variables that were set earlier" in warning
+    assert first.settings == OFF
 
 
 def test_a_pair_that_cannot_be_tested_warns_and_sets_nothing():
     simulate(healthy(2, traits={1: "mps"}))
-    for found, _, (warning,) in job(2):
-        assert found == {}
+    for rank in job(2):
+        assert rank.settings == {}
+        (warning,) = rank.warnings
         assert "MPS" in warning
 
 
 def test_a_patch_that_comes_after_the_group_raises_on_a_faulty_machine_only():
-    def patch_late():
-        patch_torch(verify=True)
-
     simulate("hgx-h100")
-    assert job(2, verify=[], after=patch_late) == [({}, [], [])] * 2
+    assert job(2, verify=[], after=patch_again) == [UNTOUCHED] * 2
     simulate("iommu-corrupt")
-    for error in job(2, verify=[], after=patch_late):
-        assert "too late to keep NCCL off that pair" in error
+    for error in job(2, verify=[], after=patch_again):
+        assert TOO_LATE in error
+
+
+def once_the_fault_is_known(action, **variables):
+    """An `after` for a job that could not test its GPUs, where another test then finds a fault."""
+    machine = FAR_FAULT_AND_BRIDGED
+    simulate(with_fields(machine, {index: {"traits": ["mps"]} for index in range(4)}), **variables)
+
+    def after():
+        on_host = dist.new_group(backend="gloo")
+        if dist.get_rank() == 0:
+            check = "from _torch_peer import cli; cli.main(['check'])"
+            python(check, TORCH_PEER_ALLOW_MPS="1", CUDA_VISIBLE_DEVICES="0,1,2,3")
+        dist.barrier(on_host)
+        return action()
+
+    return after
+
+
+def masked_to(*devices):
+    return lambda rank: own_mask(devices[rank])
+
+
+@pytest.mark.parametrize(
+    ("before", "action"),
+    [(on_devices(0, 2), new_group), (on_devices(0, 2), patch_again), (masked_to(0, 2), new_group)],
+)
+def test_a_fault_that_becomes_known_after_the_first_group_raises_on_every_rank(before, action):
+    for error in job(2, before, once_the_fault_is_known(action)):
+        assert TOO_LATE in error
+
+
+@pytest.mark.parametrize(
+    ("devices", "variables"),
+    [((0, 1), {}), ((0, 2), {"NCCL_P2P_LEVEL": "NVL", "NCCL_WIN_ENABLE": "0"})],
+    ids=["outside the job", "beyond the level"],
+)
+def test_a_later_fault_that_nccl_cannot_reach_raises_nothing(devices, variables):
+    def carry_on():
+        new_group()
+        patch_again()
+        return "carried on"
+
+    ranks = job(2, on_devices(*devices), once_the_fault_is_known(carry_on, **variables))
+    assert [rank.result for rank in ranks] == ["carried on"] * 2
+
+
+def test_a_fault_that_the_ranks_agreed_on_does_not_raise_later():
+    simulate(FAR_FAULT)
+    assert settings_of(job(3, own_mask, after=new_group)) == [NEAR_ONLY] * 3
+
+
+def copy_over_the_fault():
+    torch.ones(3).to(0).to(2)
+
+
+def test_gpus_that_the_ranks_copy_between_after_the_first_group_are_the_jobs():
+    simulate(FAR_FAULT_AND_BRIDGED)
+
+    def after():
+        copy_over_the_fault()
+        new_group()
+
+    for error in job(2, after=after):
+        assert TOO_LATE in error
+
+
+def test_so_are_those_that_they_copied_between_before_it():
+    simulate(FAR_FAULT_AND_BRIDGED)
+
+    def before(rank):
+        torch.cuda.set_device(rank)
+        patch_torch(verify=True)
+        copy_over_the_fault()
+
+    ranks = job(2, before, after=new_group)
+    assert [rank.settings for rank in ranks] == [{**NEAR_ONLY, "NCCL_P2P_LEVEL": "NVL"}] * 2
+
+
+@pytest.mark.parametrize(("devices", "answer"), [((0, 2, 3), False), ((0, 1, 3), True)])
+def test_the_ranks_of_an_unrecognised_framework_get_one_answer_after_a_later_fault(devices, answer):
+    sys.modules["vllm"] = types.ModuleType("vllm")
+
+    def ask_about_next_rank():
+        rank = dist.get_rank()
+        return torch.cuda.can_device_access_peer(devices[rank], devices[(rank + 1) % 3])
+
+    ranks = job(3, on_devices(*devices), once_the_fault_is_known(ask_about_next_rank))
+    assert [rank.result for rank in ranks] == [answer] * 3
 
 
 def test_every_rank_raises_if_one_may_have_a_communicator():
@@ -243,10 +445,30 @@ def test_without_verify_a_known_fault_warns_and_the_ranks_do_not_meet():
     simulate("iommu-corrupt")
     forked(torch_peer.verify_peer_access)
     started = len(events("ipc_opened"))
-    for found, _, (warning,) in job(2, before=lambda rank: patch_torch(), verify=[]):
-        assert found == {}
+    for rank in job(2, before=lambda rank: patch_torch(), verify=[], after=new_group):
+        assert rank.settings == {}
+        (warning,) = rank.warnings
         assert "torch-peer run" in warning
     assert len(events("ipc_opened")) == started
+
+
+@pytest.mark.parametrize(
+    ("variables", "warns"),
+    [
+        ({"NCCL_P2P_LEVEL": "SYS", "NCCL_WIN_ENABLE": "0"}, True),
+        ({"NCCL_P2P_LEVEL": "NVL"}, True),
+        ({"NCCL_P2P_LEVEL": "NVL", "NCCL_WIN_ENABLE": "0"}, False),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, False),
+        ({"CUDA_VISIBLE_DEVICES": "1"}, False),
+        ({"CUDA_VISIBLE_DEVICES": "2"}, True),  # the other end may be another rank's
+    ],
+)
+def test_without_verify_it_warns_only_if_nccl_may_reach_the_fault(variables, warns):
+    simulate(FAR_FAULT_AND_BRIDGED)
+    forked(lambda: cli("check", status=1))
+    os.environ.update(variables)
+    ranks = job(2, before=lambda rank: patch_torch(), verify=[])
+    assert [bool(rank.warnings) for rank in ranks] == [warns] * 2
 
 
 def test_a_call_of_torch_cuda_nccl_gets_the_setting_first():
@@ -258,17 +480,31 @@ def test_a_call_of_torch_cuda_nccl_gets_the_setting_first():
     assert settings() == OFF
 
 
+RCCL_DIRECT_OFF = {"NCCL_WIN_ENABLE": "0", "RCCL_DDA_ENABLE": "0", "RCCL_MSCCLPP_ENABLE": "0"}
+
+
 @pytest.mark.parametrize(
     ("vendor", "backend", "expected"),
     [
-        ("amd", "rccl_like", {"NCCL_P2P_LEVEL": "XGMI", "NCCL_WIN_ENABLE": "0"}),
-        ("intel", "xccl_like", {"CCL_TOPO_P2P_ACCESS": "0"}),
+        ("amd", "rccl_like", {"NCCL_P2P_LEVEL": "XGMI", **RCCL_DIRECT_OFF}),
+        ("intel", "xccl_like", {"CCL_TOPO_P2P_ACCESS": "0", "CCL_ENABLE_SYCL_KERNELS": "0"}),
     ],
 )
 def test_on_an_imitated_rocm_or_xpu_build(vendor, backend, expected):
     """Gloo stands in for the library, under a name like its own."""
-    fast = [between((1, 2), kind="xgmi", count=1)] * (vendor == "amd")
-    device_type = on(vendor, healthy(3, link(0, 1, fault="zeros"), *fast))
+    links = [link(0, 1, fault="zeros")]
+    if vendor == "amd":
+        links.append(between((1, 2), kind="xgmi", count=1))
+    device_type = on(vendor, healthy(3, *links))
     getattr(torch, device_type).is_available = lambda: True
     dist.Backend.register_backend(backend, dist.ProcessGroupGloo, devices=["cpu"])
     assert settings_of(job(3, before=int, backend=backend)) == [expected] * 3
+
+
+def test_rccls_direct_collectives_are_off_on_the_healthy_hosts_too():
+    as_cpu_build()
+    torch.cuda.is_available = lambda: True
+    dist.Backend.register_backend("rccl_like", dist.ProcessGroupGloo, devices=["cpu"])
+    hosts = faulty_and_healthy_host("mi300x")
+    ranks = job(4, lambda rank: os.environ.update(hosts[rank // 2]), backend="rccl_like")
+    assert settings_of(ranks) == [{**OFF, **RCCL_DIRECT_OFF}] * 2 + [RCCL_DIRECT_OFF] * 2

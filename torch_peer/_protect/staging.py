@@ -14,10 +14,13 @@ Copy = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 def copy_through_host(target: torch.Tensor, source: torch.Tensor, copy: Copy) -> None:
-    """Does what ``target.copy_(source)`` does.
+    """Does what ``target.copy_(source)`` does, without crossing the link between their GPUs.
 
     Each half runs on its device's current stream, and the first ends before the second starts.
     So the copy follows the work queued on both streams, and precedes what is queued after it.
+
+    Raises:
+        PeerError: if either stream is capturing a graph.
     """
     _refuse_during_capture(target, source)
     if target.is_quantized or source.is_quantized:  # their scales cannot be cut in pieces
@@ -28,8 +31,9 @@ def copy_through_host(target: torch.Tensor, source: torch.Tensor, copy: Copy) ->
         return
     # In the order of the target's memory, so that the pieces of a dense tensor are dense too.
     order = sorted(range(target.dim()), key=target.stride, reverse=True)
-    most = PIECE_BYTES // source.element_size()
-    for target_piece, source_piece in _pieces(target.permute(order), source.permute(order), most):
+    most_elements = PIECE_BYTES // source.element_size()
+    pieces = _pieces(target.permute(order), source.permute(order), most_elements)
+    for target_piece, source_piece in pieces:
         _copy_piece(target_piece, _without_repeats(source_piece), copy)
 
 
@@ -48,18 +52,18 @@ def _refuse_during_capture(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _pieces(
-    target: torch.Tensor, source: torch.Tensor, most: int
+    target: torch.Tensor, source: torch.Tensor, most_elements: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Matching views of two tensors of one shape, of at most so many elements."""
-    if target.numel() <= most:
+    """Cuts two tensors of one shape into matching views, of at most so many elements."""
+    if target.numel() <= most_elements:
         yield target, source
         return
     row_size = target.numel() // len(target)
-    if row_size > most:
+    if row_size > most_elements:
         for row in range(len(target)):
-            yield from _pieces(target[row], source[row], most)
+            yield from _pieces(target[row], source[row], most_elements)
     else:
-        rows = most // row_size
+        rows = most_elements // row_size
         yield from zip(target.split(rows), source.split(rows), strict=True)
 
 

@@ -4,55 +4,73 @@ from typing import Any
 
 from _torch_peer.evidence import notices
 from torch_peer import _torch_private
-from torch_peer._protect import avoided, collectives
+from torch_peer._protect import avoided, collectives, groups
 from torch_peer._protect.copies import CopyGuard
 
+#: What wraps each of `_torch_private.collective_functions`, by its role.
+_WRAPPERS = {
+    "broadcast": collectives.wrap_broadcast,
+    "broadcast_out": collectives.wrap_broadcast_out,
+    "broadcast_coalesced": collectives.wrap_broadcast_coalesced,
+    "choice_of_nccl": collectives.wrap_choice_of_nccl,
+    "nccl_call": collectives.wrap_nccl_call,
+    "new_group": groups.wrap_new_group,
+}
+
 _guards = [CopyGuard(name) for name in ("cuda", "xpu") if _torch_private.is_built_for(name)]
-#: Each is an owner, a name, and the function that it had.
+#: Each is an owner, the name of one of its functions, and torch's own function.
 _replaced: list[tuple[Any, str, Any]] = []
 _is_on = False
 
 
-def turn_on(verify: bool) -> None:
-    """It may be called again, with another `verify`."""
+def turn_on(*, verify: bool) -> None:
+    """Guards torch's copies and collectives. It may be called again, with another `verify`."""
     global _is_on
-    is_new = not _is_on or verify != avoided.is_verifying
+    if _is_on and verify == avoided.is_verifying:
+        return
     if not _is_on:
-        for owner, name, wrap in collectives.wrappers():
-            _replaced.append((owner, name, getattr(owner, name)))
-            setattr(owner, name, wrap(getattr(owner, name)))
+        _wrap_collectives()
+        groups.note_existing_groups()
     _is_on = True
-    if is_new:
-        _start_afresh(verify)
-        collectives.check_existing_groups()
+    _start_afresh(verify=verify)
 
 
 def turn_off() -> None:
+    """Gives torch its own kernels and functions back. NCCL's variables stay."""
     global _is_on
     _is_on = False
     for guard in _guards:
         guard.remove()
     while _replaced:
-        setattr(*_replaced.pop())
+        owner, name, original = _replaced.pop()
+        setattr(owner, name, original)
 
 
-def _start_afresh(verify: bool) -> None:
-    avoided.forget(verify)
+def _wrap_collectives() -> None:
+    for role, owner, name in _torch_private.collective_functions():
+        original = getattr(owner, name)
+        _replaced.append((owner, name, original))
+        wrap = _WRAPPERS[role]
+        setattr(owner, name, wrap(original))
+
+
+def _start_afresh(*, verify: bool) -> None:
+    avoided.forget(verify=verify)
     for guard in _guards:
         guard.install()
 
 
 def _on_new_vetoes() -> None:
     if _is_on:
-        _start_afresh(avoided.is_verifying)
+        _start_afresh(verify=avoided.is_verifying)
         if not _is_on:  # another thread undid the patch meanwhile
             turn_off()
 
 
-def _on_test() -> None:
+def _on_pass() -> None:
     for guard in _guards:
-        guard.note_test()
+        guard.note_pass()
 
 
 notices.listeners.append(_on_new_vetoes)
-notices.pass_listeners.append(_on_test)
+notices.pass_listeners.append(_on_pass)

@@ -8,21 +8,26 @@ from _torch_peer.drivers.interface.vendor import Part
 
 
 class Collectives(NamedTuple):
-    """The vendor's library for collectives: a build of NCCL, or one that has a single switch."""
+    """The vendor's library for collectives: a build of NCCL, or one that has no levels."""
 
     name: str = ""
     #: The words that it takes for NCCL_P2P_LEVEL. The second means the vendor's fast links.
     levels: tuple[str, ...] = ()
-    #: If it has no levels, the variable that turns peer access off when it is 0.
-    peer_switch: str = ""
+    #: The variables that every rank sets to 0 after any fault. Each turns off a feature that
+    #: reaches into a peer's memory whatever the level is.
+    off_after_fault: tuple[str, ...] = ()
 
 
 class Transfers(Part):
-    """By default, a helper maps another's memory, and copies to and from it."""
+    """How a vendor's transfers are tested, and how its collective library is limited.
+
+    By default, a helper maps another's memory, and copies to and from it.
+    """
 
     #: The name of the check that maps the owner's memory, and what it does.
     map_check: str = "map"
     map_action: str = "mapping the owner's memory"
+    #: What moves the bytes in a test: the copy engine, and perhaps a kernel.
     engines: tuple[str, ...] = ("copy",)
     #: Whether memory is shared within one process, and not between two.
     in_one_process: bool = False

@@ -11,6 +11,8 @@ from _torch_peer.support import settings
 
 
 class AmdTransfers(Transfers):
+    """Helpers share memory by HIP's IPC, and must load the same HIP as their caller."""
+
     map_check = "ipc_open"
     map_action = "opening the owner's memory by IPC"
     engines = ("copy", "kernel")
@@ -23,7 +25,10 @@ class AmdTransfers(Transfers):
     )
     enabling_leaves_traces = True  # it maps memory into peers, and disabling unmaps none
     collectives = Collectives(
-        "RCCL", ("LOC", "XGMI", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
+        name="RCCL",
+        levels=("LOC", "XGMI", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS"),
+        # Symmetric windows, its direct collectives, and MSCCL++ in older releases.
+        off_after_fault=("NCCL_WIN_ENABLE", "RCCL_DDA_ENABLE", "RCCL_MSCCLPP_ENABLE"),
     )
 
     def helper_variables(self) -> Changes:

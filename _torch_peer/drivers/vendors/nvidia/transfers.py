@@ -12,12 +12,16 @@ from _torch_peer.support import settings
 
 
 class NvidiaTransfers(Transfers):
+    """Helpers share memory by CUDA's IPC."""
+
     map_check = "ipc_open"
     map_action = "opening the owner's memory by IPC"
     engines = ("copy", "kernel")
     driver_stages_copies = True
     collectives = Collectives(
-        "NCCL", ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
+        name="NCCL",
+        levels=("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS"),
+        off_after_fault=("NCCL_WIN_ENABLE",),  # symmetric windows
     )
 
     def isolation(self, printed_name: str) -> str | None:
@@ -39,9 +43,12 @@ class NvidiaTransfers(Transfers):
     def advice_for(self, error_name: str, pci_addresses: Sequence[str]) -> str | None:
         if error_name != "CUDA_ERROR_MAP_FAILED":
             return None
-        sizes = {address: sysfs.bar_bytes(address, 1) for address in pci_addresses}
-        known = [f"{size >> 20} MiB on {address}" for address, size in sizes.items() if size]
-        now = f"BAR1 is {' and '.join(known)}" if known else "'nvidia-smi -q' shows BAR1's size"
+        sizes = []
+        for address in pci_addresses:
+            size = sysfs.bar_bytes(address, 1)
+            if size:
+                sizes.append(f"{size >> 20} MiB on {address}")
+        now = f"BAR1 is {' and '.join(sizes)}" if sizes else "'nvidia-smi -q' shows BAR1's size"
         return (
             "turn on Resizable BAR in the firmware, as a patched consumer driver needs BAR1 to "
             f"cover the GPU's memory ({now})"
