@@ -15,7 +15,8 @@ OPERATORS = """
     threshold_backward zero_
 """
 
-_library = []
+# A library's kernels go when it is freed.
+_libraries = []
 
 
 def on_host(tensor):
@@ -35,8 +36,10 @@ def on_host(tensor):
 
 
 def kernel_for(operator):
+    """A CUDA kernel that runs this operator on the host."""
+
     def kernel(*arguments, **keywords):
-        tensors = [t for t in tree_leaves(arguments) if isinstance(t, torch.Tensor)]
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         (device,) = {tensor.device for tensor in tensors if tensor.is_cuda}
         result = operator(*tree_map_only(torch.Tensor, on_host, arguments), **keywords)
         if operator._schema.is_mutable:
@@ -49,9 +52,9 @@ def kernel_for(operator):
 
 
 def install():
-    """Before any patch, which must stand in front of these."""
+    """Registers the kernels. Call it before any patch, which must stand in front of them."""
     library = torch.library.Library("aten", "IMPL")
-    _library.append(library)
+    _libraries.append(library)
     original = torch.library.get_kernel("aten::copy_", "CUDA")
     within_gpu = kernel_for(torch.ops.aten.copy_.default)
 

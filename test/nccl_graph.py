@@ -5,6 +5,7 @@ its symbol table still lists. Their signatures are those of the pinned release.
 """
 
 import ctypes
+import itertools
 import json
 import os
 import re
@@ -14,8 +15,11 @@ import xml.etree.ElementTree as xml
 from ctypes import byref, c_int, c_uint64, c_void_p
 from pathlib import Path
 
+NVSWITCH_CLASS = "0x068000"
+
 
 def private_functions(path):
+    """Returns `call(name, *arguments)`, which calls any function in the library's symbol table."""
     library = ctypes.CDLL(path)
     table = subprocess.check_output(["nm", "--demangle", "--defined-only", path], text=True)
     listed = re.findall(r"^(\w+) [tTW] (nccl\w+)(?:\(.*\))?$", table, re.M)
@@ -40,7 +44,9 @@ def loaded(call, text):
 
 
 def detect(call, addresses, nics):
-    tree, node = loaded(call, '<system version="1">\n</system>\n'), c_void_p()
+    """The XML tree that NCCL builds of these GPUs and NICs."""
+    tree = loaded(call, '<system version="1">\n</system>\n')
+    node = c_void_p()
     for address in addresses:
         call("ncclTopoFillGpu", tree, address.encode(), byref(node))
     for nic in nics:
@@ -50,49 +56,64 @@ def detect(call, addresses, nics):
     return xml.parse("tree.xml").getroot()
 
 
-def main(library, *addresses):
-    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="GRAPH", NCCL_DEBUG_FILE="log")
-    # Or it would reroute the paths to NICs, through the CPU or through another GPU.
-    os.environ.update(NCCL_NET_GDR_LEVEL="SYS", NCCL_PXN_DISABLE="1")
-    call, nics = private_functions(library), sorted(os.listdir("/sys/class/infiniband"))
-    root = detect(call, addresses, nics)
-
+def compute_paths(call, root, gpus, nics):
+    """NCCL's graph of the machine. It also prints the paths to the log."""
     # What a communicator and a network plug-in would add.
-    gpus = [root.find(f".//pci[@busid='{address}']/gpu") for address in addresses]
     for rank, gpu in enumerate(gpus):
         gpu.attrib.update(rank=str(rank), gdr="1")
     for net in root.iter("net"):
         net.attrib.update(dev=str(nics.index(net.get("name"))), speed="200000", gdr="1")
-    system, host = c_void_p(), c_uint64(int(root.find("cpu").get("host_hash"), 16))
+    system = c_void_p()
+    host = c_uint64(int(root.find("cpu").get("host_hash"), 16))
     text = xml.tostring(root, "unicode").replace(" />", "/>")
     call("ncclTopoGetSystemFromXml", loaded(call, text), byref(system), host)
     call("ncclTopoComputePaths", system, None)
     call("ncclTopoPrintPaths", system)
+    return system
 
-    pairs = []
-    for a, b in ((a, b) for a in range(len(gpus)) for b in range(len(gpus)) if a != b):
-        uses, via, access = c_int(), c_int(), c_int()
-        call("ncclTopoCheckP2p", None, system, a, b, byref(uses), None, byref(via), byref(access))
-        direct = [k for k in gpus[a].iter("nvlink") if k.get("target") == addresses[b]]
-        switched = [
-            sum(
-                int(k.get("count"))
-                for k in gpus[end].iter("nvlink")
-                if k.get("tclass") == "0x068000"
-            )
-            for end in (a, b)
-        ]
-        count = sum(int(k.get("count")) for k in direct) or min(switched)
+
+def count_nvlinks(gpu, attribute, value):
+    links = [link for link in gpu.iter("nvlink") if link.get(attribute) == value]
+    return sum(int(link.get("count")) for link in links)
+
+
+def check_pair(call, system, gpus, addresses, a, b):
+    """The two ranks, their access, their NVLinks, and the route of NCCL's peer access, if any."""
+    uses, via, access = c_int(), c_int(), c_int()
+    call("ncclTopoCheckP2p", None, system, a, b, byref(uses), None, byref(via), byref(access))
+    direct = count_nvlinks(gpus[a], "target", addresses[b])
+    switched = min(count_nvlinks(gpus[end], "tclass", NVSWITCH_CLASS) for end in (a, b))
+    route = None
+    if uses.value:
         route = [a, b] if via.value < 0 else [a, via.value, b]
-        pairs.append([a, b, bool(access.value), count or None, route if uses.value else None])
+    return [a, b, bool(access.value), direct or switched or None, route]
 
-    numbers = [int(re.sub("[:.]", "", address), 16) for address in addresses]
+
+def logged_paths(addresses, nics):
+    """For each GPU's rank and each NIC's name, the kind of its path to every GPU."""
+    gpu_ids = [int(re.sub("[:.]", "", address), 16) for address in addresses]
     paths = {}
     for kind, name, line in re.findall(r"(NET|GPU)/0-(\w+) :(.*)", Path("log").read_text()):
         found = {int(gpu, 16): path for gpu, path in re.findall(r"GPU/0-(\w+) \(\S+/(\w+)\)", line)}
-        start = nics[int(name, 16)] if kind == "NET" else numbers.index(int(name, 16))
-        paths[start] = [found.get(number) for number in numbers]
-    print(json.dumps({"pairs": pairs, "paths": paths}))
+        start = nics[int(name, 16)] if kind == "NET" else gpu_ids.index(int(name, 16))
+        paths[start] = [found.get(gpu_id) for gpu_id in gpu_ids]
+    return paths
+
+
+def main(library, *addresses):
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="GRAPH", NCCL_DEBUG_FILE="log")
+    # Or it would reroute the paths to NICs, through the CPU or through another GPU.
+    os.environ.update(NCCL_NET_GDR_LEVEL="SYS", NCCL_PXN_DISABLE="1")
+    call = private_functions(library)
+    nics = sorted(os.listdir("/sys/class/infiniband"))
+    root = detect(call, addresses, nics)
+    gpus = [root.find(f".//pci[@busid='{address}']/gpu") for address in addresses]
+    system = compute_paths(call, root, gpus, nics)
+
+    pairs = []
+    for a, b in itertools.permutations(range(len(gpus)), 2):
+        pairs.append(check_pair(call, system, gpus, addresses, a, b))
+    print(json.dumps({"pairs": pairs, "paths": logged_paths(addresses, nics)}))
 
 
 if __name__ == "__main__":

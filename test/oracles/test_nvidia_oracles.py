@@ -8,7 +8,19 @@ import sys
 
 import nccl_graph
 import pytest
-from toolkit import SHIPPED_CUDA, between, cli, python, run, scratch, shipped, simulate, simulated
+from toolkit import (
+    SHIPPED_CUDA,
+    between,
+    cli,
+    healthy,
+    python,
+    run,
+    scratch,
+    shipped,
+    simulate,
+    simulated,
+    with_fields,
+)
 
 import torch_peer
 
@@ -21,13 +33,30 @@ def by_nccl(library, **settings):
     return json.loads(run(*command, cwd=scratch(), env={**os.environ, **settings}).stdout)
 
 
+def hops(library, setting=""):
+    """The pairs over which NCCL would use peer access, under variables such as "A=1 B=0"."""
+    variables = dict(word.split("=") for word in setting.split())
+    used = set()
+    for *_, route in by_nccl(library, **variables)["pairs"]:
+        used.update(itertools.pairwise(route or ()))
+    return used
+
+
+def advised_setting():
+    return json.loads(cli("check", "--format", "json", status=1))["nccl_setting"]
+
+
 @pytest.mark.parametrize("name", SHIPPED_CUDA)
 def test_nccl_finds_our_links_and_nic_paths(nccl_library, name):
     simulate(name)
-    machine, theirs = torch_peer.topology(), by_nccl(nccl_library, NCCL_P2P_LEVEL="SYS")
+    machine = torch_peer.topology()
+    theirs = by_nccl(nccl_library, NCCL_P2P_LEVEL="SYS")
     ours = [[a, b, link.access, link.count] for (a, b), link in machine.links().items()]
     assert [pair[:4] for pair in theirs["pairs"]] == ours
-    ours = {(nic, d.index): path for d in machine.devices for nic, path in d.nics}
+
+    ours = {}
+    for device in machine.devices:
+        ours |= {(nic, device.index): path for nic, path in device.nics}
     assert ours or name not in ("dgx1-v100", "hgx-h100", "pcie-8gpu")
     for (a, b), link in machine.links().items():
         if link.access:
@@ -52,19 +81,32 @@ def test_nccl_finds_our_links_and_nic_paths(nccl_library, name):
 def test_the_setting_that_we_advise_keeps_nccl_off_the_fault(
     nccl_library, name, pair, setting, kept
 ):
-    bridge = [between((2, 3), kind="nvlink", count=4)] * (name == "bridged")
-    simulate(shipped("pcie-8gpu" if bridge else name, *bridge, between(pair, fault="corrupt")))
+    fault = between(pair, fault="corrupt")
+    if name == "bridged":
+        simulate(shipped("pcie-8gpu", between((2, 3), kind="nvlink", count=4), fault))
+    else:
+        simulate(shipped(name, fault))
     setting += " NCCL_WIN_ENABLE=0"
-    assert json.loads(cli("check", "--format", "json", status=1))["nccl_setting"] == setting
+    assert advised_setting() == setting
 
-    def hops(**settings):
-        routes = (route for *_, route in by_nccl(nccl_library, **settings)["pairs"] if route)
-        return {hop for route in routes for hop in itertools.pairwise(route)}
-
-    assert pair in hops(NCCL_P2P_LEVEL="SYS")
-    used = hops(**dict(word.split("=") for word in setting.split()))
+    assert pair in hops(nccl_library, "NCCL_P2P_LEVEL=SYS")
+    used = hops(nccl_library, setting)
     assert used.isdisjoint([pair, pair[::-1]])
     assert len(used) == kept
+
+
+def test_our_setting_turns_on_no_peer_access_that_nccl_avoids(nccl_library):
+    paths = [
+        between(range(4), pcie_path="SYS"),
+        between(range(3), pcie_path="NODE"),
+        between((0, 1), pcie_path="PIX"),
+    ]
+    nodes = {index: {"numa_node": index // 3} for index in range(4)}
+    simulate(with_fields(healthy(4, *paths, between((0, 3), fault="corrupt")), nodes))
+    by_default = hops(nccl_library)
+    assert by_default == {(0, 1), (1, 0)}
+    assert hops(nccl_library, "NCCL_P2P_LEVEL=PHB") > by_default
+    assert hops(nccl_library, advised_setting()) == by_default
 
 
 @pytest.mark.parametrize("name", ["dgx1-v100", "pcie-8gpu", "rtx4090", "one way"])

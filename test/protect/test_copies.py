@@ -228,7 +228,9 @@ def test_a_job_on_two_gpus_touches_two_and_no_helper_outlives_the_copy():
     simulate("hgx-h100")
     patch_torch(verify=True)
     assert arrives(3, 5)
-    by_helpers = [gpu for pid in processes() for gpu in events("context_created", pid)]
+    by_helpers = []
+    for pid in processes():
+        by_helpers += events("context_created", pid)
     assert sorted(by_helpers) == [(3,), (5,)]
     assert not any(map(is_running, processes()))
 
@@ -261,10 +263,12 @@ def test_undoing_the_patch_removes_all_of_it():
 def test_threads_copy_while_the_guard_comes_and_goes():
     simulate(healthy(2))
     results = []
-    threads = [
-        threading.Thread(target=lambda: results.extend(arrives() for _ in range(300)))
-        for _ in range(3)
-    ]
+
+    def copy_often():
+        for _ in range(300):
+            results.append(arrives())
+
+    threads = [threading.Thread(target=copy_often) for _ in range(3)]
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):
@@ -327,7 +331,8 @@ def test_autograd_sees_one_copy():
     patch_torch(verify=True)
     target = torch.empty(4, 6, device=1)
     target.copy_(DATA.to(0).requires_grad_())
-    assert (target._version, target.grad_fn.name()) == (1, "torch::autograd::CopyBackwards")
+    assert target._version == 1
+    assert target.grad_fn.name() == "torch::autograd::CopyBackwards"
 
 
 def test_subclasses_and_modes_see_only_the_users_calls():
@@ -357,6 +362,18 @@ def test_sparse_tensors_arrive():
     simulate(ZEROS)
     patch_torch(verify=True)
     assert torch.equal(DATA.to_sparse().to(0).to(1).cpu().to_dense(), DATA)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_quantized_tensors_arrive():
+    simulate(ZEROS)
+    sent = torch.quantize_per_tensor(DATA, scale=0.5, zero_point=3, dtype=torch.quint8)
+    source = sent.to(0)
+    assert not source.to(1).cpu().int_repr().any()
+    patch_torch(verify=True)
+    arrived = source.to(1)
+    assert arrived.device == torch.device("cuda:1")
+    assert torch.equal(arrived.cpu().dequantize(), DATA)
 
 
 def test_each_half_blocks_on_its_devices_current_stream():
