@@ -1,4 +1,7 @@
-"""Agree: do all ranks get one answer?"""
+"""Agree: gives all ranks of a process group one answer about which of them reach each other.
+
+This module finds the group's store and the rank's device. `_torch_peer.group` does the rest.
+"""
 
 from typing import Any
 
@@ -18,6 +21,7 @@ from torch_peer._model import publish
 
 __all__ = ["GroupTopology", "group_topology"]
 
+# So that pickles hold the public names, which will not move.
 GroupTopology.__module__ = __name__
 publish("Link")
 
@@ -30,9 +34,10 @@ def group_topology(
     verify: bool = False,
     timeout: float = 60.0,
 ) -> GroupTopology:
-    """Which ranks can reach each other's GPU memory. Every rank of the group must call it.
+    """Finds out which ranks of a group can reach each other's GPU memory.
 
-    The ranks talk through the group's store, so no NCCL or XCCL communicator is started.
+    It is a collective: every rank of the group must call it, with the same ``verify``. The ranks
+    talk through the group's store, so no NCCL or XCCL communicator is started.
 
     Args:
         group: a process group or a one-dimensional DeviceMesh; by default, the world.
@@ -40,36 +45,88 @@ def group_topology(
         verify: move real bytes within each host and over the fabric, and let a fault veto.
         timeout: seconds for the whole call, waiting for the other ranks included.
 
+    Returns:
+        A :class:`GroupTopology`, which is equal on every rank.
+
     Raises:
         PeerError: the same on every rank, if any rank's query fails or a rank does not arrive.
+            Also if torch.distributed is not initialised, or this rank is not in the group.
+        TypeError: if ``group`` is neither a process group nor a DeviceMesh.
 
     Example::
 
-        >>> peers = group_topology()
+        >>> peers = group_topology()  # on each of the eight ranks of a DGX-1
         >>> peers.all_peers, peers.islands
         (False, ((0, 1, 2, 3), (4, 5, 6, 7)))
     """
-    return _agree(
-        group, device, verify, Deadline(check_timeout(timeout)), explain.BY_TIMEOUT_ARGUMENT
-    )
+    deadline = Deadline(check_timeout(timeout))
+    return _agree(group, device, verify, deadline, explain.BY_TIMEOUT_ARGUMENT)
 
 
 def _agree(
     given: object, device: DeviceLike, verify: bool, deadline: Deadline, remedies: explain.Remedies
 ) -> GroupTopology:
-    group = _checked(given)
+    """Does the work of `group_topology` for the group or mesh that is `given`.
+
+    `torch_peer.compat` calls it too, as its users set the timeout in another way.
+    """
+    group = _process_group(given)
     if device is None:
-        # init_process_group(device_id=...) need not make that device current.
-        device = group.bound_device_id or _checked(None).bound_device_id
-    if device is None and isinstance(given, DeviceMesh) and given.device_type != "cpu":
-        device = given.device_type
+        device = _default_device(given, group)
 
     def own_device(limit: Deadline) -> tuple[Backend, int, bool]:
         backend, (index,) = resolve_within(limit, (device,))
-        return backend, index, current_device_type((device,), backend.device_type) is not None
+        is_current = current_device_type((device,), backend.device_type) is not None
+        return backend, index, is_current
 
-    store = _store_of(group)
-    return agree(store, group.rank(), group.size(), own_device, verify, deadline, remedies)
+    return agree(
+        _store_of(group),
+        rank=group.rank(),
+        size=group.size(),
+        own_device=own_device,
+        verify=verify,
+        deadline=deadline,
+        remedies=remedies,
+    )
+
+
+def _process_group(group: Any) -> "dist.ProcessGroup":
+    """Returns the process group that the argument means, of which this rank must be a member."""
+    if not dist.is_available() or not dist.is_initialized():
+        raise PeerError("group_topology needs torch.distributed.init_process_group() first")
+    if group is None:
+        group = dist.group.WORLD
+    if isinstance(group, DeviceMesh):
+        group = _group_of_mesh(group)
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise PeerError(f"rank {dist.get_rank()} is not in this group, so it must not call with it")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup, a DeviceMesh or None, not {group!r:.120}")
+    return group
+
+
+def _group_of_mesh(mesh: DeviceMesh) -> object:
+    if mesh.ndim != 1:
+        name = mesh.mesh_dim_names[-1] if mesh.mesh_dim_names else "name"
+        raise PeerError(
+            f"group_topology takes a mesh of one dimension, and this has {mesh.ndim}: "
+            f"pass one of them, as mesh[{name!r}] or mesh.get_group({mesh.ndim - 1})"
+        )
+    if mesh.get_coordinate() is None:
+        return dist.GroupMember.NON_GROUP_MEMBER
+    return mesh.get_group()
+
+
+def _default_device(given: object, group: "dist.ProcessGroup") -> DeviceLike:
+    """Returns the device or device type that the group implies, or None for the current device."""
+    # init_process_group(device_id=...) need not make that device current.
+    world = _process_group(None)
+    bound_device = group.bound_device_id or world.bound_device_id
+    if bound_device is not None:
+        return bound_device
+    if isinstance(given, DeviceMesh) and given.device_type != "cpu":
+        return given.device_type
+    return None
 
 
 def _store_of(group: "dist.ProcessGroup") -> Any:
@@ -88,27 +145,3 @@ def _is_fake(group: "dist.ProcessGroup") -> bool:
         return str(dist.get_backend(group)) == "fake"
     except ValueError:  # a group that was built by hand, and so has no registered back end
         return False
-
-
-def _group_of(mesh: DeviceMesh) -> object:
-    if mesh.ndim != 1:
-        name = (mesh.mesh_dim_names or ("name",))[-1]
-        raise PeerError(
-            f"group_topology takes a mesh of one dimension, and this has {mesh.ndim}: "
-            f"pass one of them, as mesh[{name!r}] or mesh.get_group({mesh.ndim - 1})"
-        )
-    return dist.GroupMember.NON_GROUP_MEMBER if mesh.get_coordinate() is None else mesh.get_group()
-
-
-def _checked(group: Any) -> "dist.ProcessGroup":
-    if not dist.is_available() or not dist.is_initialized():
-        raise PeerError("group_topology needs torch.distributed.init_process_group() first")
-    if group is None:
-        group = dist.group.WORLD
-    if isinstance(group, DeviceMesh):
-        group = _group_of(group)
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise PeerError(f"rank {dist.get_rank()} is not in this group, so it must not call with it")
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a ProcessGroup, a DeviceMesh or None, not {group!r:.120}")
-    return group

@@ -1,1 +1,6 @@
-"""Gives all ranks of a process group one answer about their links."""
+"""Gives all ranks of a process group one answer about their links.
+
+Start with `agree`, which lists the steps of one call. In them, each rank finds its own links
+(`local`), may help to test the fabric (`fabric_test`), and sends a `summary` to all the others
+(`exchange`, on top of `tree` and `tally`). The summaries make up the result (`topology`).
+"""

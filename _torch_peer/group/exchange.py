@@ -1,14 +1,22 @@
 """All-gathers of JSON through a torch.distributed store.
 
 One call of the collective is one round, in which each rank takes its seat once. Each step of the
-round ends with one outcome, which the first rank to know it writes: everyone's reports, or who is
-missing. So the ranks either all get the reports, or all get the same error.
+round has one ending, which the first rank to know it writes: everyone's reports, or who is missing.
+So the ranks either all get the reports, or all get the same error.
 
 Every rank fetches the reports, so they hold only what is alike from host to host. What names a GPU
-goes on a board, which only the ranks of one host or fabric read, in the next step.
+goes on a board, which only the ranks of one host or fabric read, in the next step. That is why a
+rank's requests and the bytes that it fetches hardly grow with the group.
 
 A rank that is interrupted calls the round off, and so does one that finds its seat taken by a
 process that has died. The others then start again in the next round.
+
+The key "round" holds the number of the round that is open. Under "NUMBERofSIZE/", a round has:
+
+    present        how many ranks have joined and not yet left
+    seat/RANK      how many processes have joined as that rank
+    board/HASH     a line of JSON for each post
+    STEP/...       the `Tree` that gathers the step's reports, and the step's ending
 """
 
 import hashlib
@@ -16,23 +24,28 @@ import itertools
 import json
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from _torch_peer.errors import PeerError
-from _torch_peer.group.tally import Tally
+from _torch_peer.group.tally import Tally, compact_json
 from _torch_peer.group.tree import Tree, peek
 from _torch_peer.support.deadline import Background, Deadline
 
 Result = TypeVar("Result")
 
-_REPORTS, _TIMEOUT, _CALLED_OFF = b"R", b"T", b"X"
+# The first byte of a step's ending.
+_REPORTS = b"R"  # a packed tally follows
+_TIMEOUT = b"T"  # a message follows
+_CALLED_OFF = b"X"
+
 _FAREWELL_SECONDS = 5.0
 _MOST_NAMED = 16
 # How often the waiting ranks together may ask the store, which serves one request at a time.
 _POLLS_PER_SECOND = 25_000
 
+#: The rest of a sentence about a rank whose report belongs to some other step.
 OUT_OF_STEP = (
     "is out of step: all ranks must call group_topology equally often, "
     "with the same release of torch_peer"
@@ -40,18 +53,23 @@ OUT_OF_STEP = (
 
 
 class Reports(NamedTuple):
-    #: Rank `r` sent `distinct[picks[r]]`.
+    """What all ranks sent in one step. Rank `r` sent `distinct[picks[r]]`."""
+
     distinct: list[Any]
     picks: list[int]
+    #: The least of the numbers that the ranks sent beside their reports.
     least: float
 
     def senders(self, is_wanted: Callable[[Any], object]) -> list[int]:
+        """Returns the ranks whose report is wanted."""
         wanted = [is_wanted(report) for report in self.distinct]
-        return [rank for rank, pick in enumerate(self.picks) if wanted[pick]] if any(wanted) else []
+        if not any(wanted):
+            return []
+        return [rank for rank, pick in enumerate(self.picks) if wanted[pick]]
 
 
 class _CalledOffError(Exception):
-    pass
+    """The round is given up, and the ranks must start again in the next."""
 
 
 def run_round(
@@ -62,7 +80,19 @@ def run_round(
     steps: Callable[["Round"], Result],
     name: str = "group_topology",
 ) -> Result:
-    """Runs `steps`, from the start again whenever the round is called off. Errors use `name`."""
+    """Runs `steps` in a round with the other ranks, from the start again if it is called off.
+
+    Args:
+        store: the group's store.
+        rank: this rank, among `size`.
+        size: how many ranks take part.
+        deadline: for all of it.
+        steps: takes the round, and makes the same calls of `all_gather` on every rank.
+        name: what errors call the collective.
+
+    Raises:
+        PeerError: on every rank, if one of them fails or does not arrive.
+    """
     while True:
         current = Round(store, rank, size, deadline, name)
         try:
@@ -70,14 +100,13 @@ def run_round(
             try:
                 return steps(current)
             except PeerError:
-                current.confirm()
+                current.confirm_error()
                 raise
         except _CalledOffError:
             current.is_called_off = True
-            continue
         except PeerError:  # every rank has this one
             raise
-        except BaseException:
+        except BaseException:  # an interrupt, which the others must hear of
             current.is_called_off = True
             raise
         finally:
@@ -85,81 +114,124 @@ def run_round(
 
 
 class Round:
-    """Every request runs on a thread of its own, as a store that has frozen never answers."""
+    """One rank's part in one round.
+
+    Steps use `all_gather`, `post` and `read`, and the other methods are for `run_round`. Every
+    request runs on a thread of its own, as a store that has frozen never answers.
+    """
 
     def __init__(self, store: Any, rank: int, size: int, deadline: Deadline, name: str) -> None:
-        self._name = name
-        self._store, self._rank, self._size = store, rank, size
-        self._deadline = deadline
         #: What to allow for a step that waits for nobody.
         self.step_seconds = 1.0 + size / 10_000
         #: When to stop waiting for the others, which leaves time to tell them.
         self.last_wait = deadline.with_reserve(self.step_seconds)
+        #: Whether `leave` must tell the others to start again.
         self.is_called_off = False
+
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._deadline = deadline
+        self._name = name
+        #: The round's number as the store holds it, once this rank has joined.
         self._number: str | None = None
+        #: One for each step so far.
         self._trees: list[Tree] = []
-        self._boards: list[str] = []
+        self._board_keys: list[str] = []
+        #: Whether the last step ended with everyone's reports.
         self._is_complete = True
         self._store_failed = False
         self._has_left = threading.Event()
 
+    def all_gather(self, action: Callable[[], Any], number: float = math.inf) -> Reports:
+        """Takes one step: runs the action, and returns what every rank's action returned.
+
+        Args:
+            action: returns this rank's report, as plain data.
+            number: goes beside the report, so that it may differ from rank to rank at no cost.
+                All get the least.
+
+        Raises:
+            PeerError: on every rank, if one is missing or its action raised. Such a rank still
+                takes part.
+        """
+        own_error = None
+        try:
+            report = {"value": action()}
+        except Exception as error:
+            own_error = error
+            report = {"error": f"{type(error).__name__}: {error}"}
+
+        tally = self._exchange(Tally([compact_json(report)], [0], number))
+        decoded = [_decode(text) for text in tally.texts]
+        reports = Reports(decoded, tally.picks, tally.least)
+        if failed := reports.senders(lambda report: "value" not in report):
+            first_failure = decoded[reports.picks[failed[0]]].get("error")
+            message = f"{self._name} failed on {name_ranks(failed)}: {first_failure}"
+            raise PeerError(message) from own_error
+        return reports._replace(distinct=[report["value"] for report in decoded])
+
+    def post(self, board: str, value: Any) -> None:
+        """Puts plain data on a board, from an action. The actions of later steps can read it."""
+        key = self._board_key(board)
+        self._board_keys.append(key)
+        line = compact_json([self._rank, value]) + "\n"
+        self._request(lambda: self._store.append(key, line))
+
+    def read(self, board: str) -> dict[int, Any]:
+        """Returns what each rank has posted on a board, in rank order."""
+        key = self._board_key(board)
+        lines = self._request(lambda: peek(self._store, key)).splitlines()
+        posts = dict(json.loads(line) for line in lines)
+        return {rank: posts[rank] for rank in sorted(posts)}
+
     def join(self) -> None:
+        """Takes this rank's seat in the open round. If it is taken, the round is called off."""
+
         def take_seat() -> bool:
             self._number = self._store.compare_set("round", "", "0").decode()
             self._store.add(self._key("present"), 1)
-            return bool(self._store.add(self._key("seat", self._rank), 1) == 1)
+            occupants: int = self._store.add(self._key("seat", self._rank), 1)
+            return occupants == 1
 
         if not self._request(take_seat):
             raise _CalledOffError
 
-    def all_gather(self, action: Callable[[], Any], number: float = math.inf) -> Reports:
-        """Every rank's `action()`. If one raises, that rank still takes part, and all raise."""
-        cause = None
-        try:
-            report = {"value": action()}
-        except Exception as error:
-            report, cause = {"error": f"{type(error).__name__}: {error}"}, error
-        self._trees.append(Tree(self._store, self._key(self._step + 1), self._size))
-        outcome = self._request(lambda: self._take_part(Tally([json.dumps(report)], [0], number)))
-        self._is_complete = outcome.startswith(_REPORTS)
-        if outcome == _CALLED_OFF:
-            raise _CalledOffError
-        if not self._is_complete:
-            raise PeerError(outcome[1:].decode(errors="replace"))
-        tally = Tally.unpack(outcome[1:], self._size)
-        reports = Reports([_decode(text) for text in tally.texts], tally.picks, tally.least)
-        if failed := reports.senders(lambda report: "value" not in report):
-            first = reports.distinct[reports.picks[failed[0]]].get("error")
-            raise PeerError(f"{self._name} failed on {name_ranks(failed)}: {first}") from cause
-        return reports._replace(distinct=[report["value"] for report in reports.distinct])
+    def confirm_error(self) -> None:
+        """Takes a second step after an error in the first, whose reports may be a dead rank's.
 
-    def post(self, board: str, value: Any) -> None:
-        """For an action. The actions of later steps can read it."""
-        self._boards.append(self._board_key(board))
-        line = json.dumps([self._rank, value], separators=(",", ":")) + "\n"
-        self._request(lambda: self._store.append(self._boards[-1], line))
-
-    def read(self, board: str) -> dict[int, Any]:
-        """What each rank has posted, in rank order."""
-        lines = self._request(lambda: peek(self._store, self._board_key(board))).splitlines()
-        posts = dict(map(json.loads, lines))
-        return {rank: posts[rank] for rank in sorted(posts)}
-
-    def confirm(self) -> None:
-        """A first report may be a dead rank's, so an error in one takes a second step."""
+        If so, the rank that replaces it calls the round off, and the error is dropped.
+        """
         if self._step == 1 and self._is_complete and not self._store_failed:
             with suppress(PeerError):
                 self.all_gather(lambda: None)
 
     def leave(self) -> None:
+        """Ends this rank's part, and tidies the store if it answers in time."""
         self._has_left.set()
         if self._number is None or self._store_failed:
             return
-        farewell = self._deadline.at_most(_FAREWELL_SECONDS + self._size / 100)
-        if self.is_called_off:
-            farewell = farewell.at_most(1.0)
+        seconds = 1.0 if self.is_called_off else _FAREWELL_SECONDS + self._size / 100
+        farewell = self._deadline.at_most(seconds)
         with suppress(RuntimeError):
-            Background(lambda: self._leave(farewell.with_reserve(0.1))).result(farewell)
+            Background(lambda: self._say_farewell(farewell.with_reserve(0.1))).result(farewell)
+
+    @property
+    def _step(self) -> int:
+        """The number of the current step, from 1."""
+        return len(self._trees)
+
+    def _key(self, *parts: object) -> str:
+        path = "/".join(str(part) for part in parts)
+        # With the size, as a job may be restarted with fewer ranks.
+        return f"{self._number}of{self._size}/{path}"
+
+    def _board_key(self, board: str) -> str:
+        digest = hashlib.sha256(board.encode(errors="replace")).hexdigest()
+        return self._key("board", digest[:32])
+
+    def _ending_key(self, step: int) -> str:
+        return self._key(step, "ending")
 
     def _request(self, request: Callable[[], Result]) -> Result:
         try:
@@ -168,80 +240,126 @@ class Round:
             self._store_failed = True
             raise PeerError(f"{self._name} lost the group's store: {error}") from error
 
-    def _key(self, *parts: object) -> str:
-        # With the size, as a job may be restarted with fewer ranks.
-        return "/".join(map(str, (f"{self._number}of{self._size}", *parts)))
+    def _exchange(self, own: Tally) -> Tally:
+        """Begins a step with this rank's tally, and returns everyone's."""
+        tree = Tree(self._store, self._key(self._step + 1), self._size)
+        self._trees.append(tree)
+        ending = self._request(lambda: self._take_part(tree, own))
+        self._is_complete = ending.startswith(_REPORTS)
+        if ending == _CALLED_OFF:
+            raise _CalledOffError
+        if not self._is_complete:
+            raise PeerError(ending[1:].decode(errors="replace"))
+        return Tally.unpack(ending[1:], self._size)
 
-    def _board_key(self, board: str) -> str:
-        return self._key("board", hashlib.sha256(board.encode(errors="replace")).hexdigest()[:32])
+    def _take_part(self, tree: Tree, own: Tally) -> bytes:
+        """Submits this rank's tally, and returns the step's ending, whoever writes it."""
+        step = self._step
+        everyones = tree.submit(self._rank, own)
+        if everyones is not None:
+            return self._propose_ending(step, _REPORTS + everyones.pack())
+        if ending := self._await_ending(step, self.last_wait):
+            return ending
 
-    @property
-    def _step(self) -> int:
-        return len(self._trees)
-
-    def _take_part(self, report: Tally) -> bytes:
-        store, tree, key = self._store, self._trees[-1], self._key(self._step, "outcome")
-        if everyones := tree.submit(self._rank, report):
-            return bytes(store.compare_set(key, "", _REPORTS + everyones.pack()))
-        outcome = self._poll(lambda: peek(store, key), self.last_wait, self._has_left)
-        if not outcome and not self._has_left.is_set() and store.add(f"{key}/late", 1) > 1:
+        late_ranks = self._store.add(f"{self._ending_key(step)}/late", 1)
+        if late_ranks > 1:
             # Another rank is looking for who is missing. All at once would swamp the store.
             a_while = self._deadline.at_most(self._deadline.left() / 2)
-            outcome = self._poll(lambda: peek(store, key), a_while, self._has_left)
-        if outcome or self._has_left.is_set():
-            return outcome or _CALLED_OFF
-        return bytes(store.compare_set(key, "", self._late_outcome(tree)))
+            if ending := self._await_ending(step, a_while):
+                return ending
+        return self._propose_ending(step, self._late_ending(tree))
 
-    def _late_outcome(self, tree: Tree) -> bytes:
+    def _propose_ending(self, step: int, ending: bytes) -> bytes:
+        """Writes the step's ending unless it has one, and returns the one that counts."""
+        return bytes(self._store.compare_set(self._ending_key(step), "", ending))
+
+    def _await_ending(self, step: int, deadline: Deadline) -> bytes:
+        """Returns the step's ending, or no bytes if it has none by the deadline."""
+        key = self._ending_key(step)
+        ending = self._poll(lambda: peek(self._store, key), deadline, stop=self._has_left)
+        if not ending and self._has_left.is_set():  # the caller was interrupted
+            return _CALLED_OFF
+        return ending
+
+    def _late_ending(self, tree: Tree) -> bytes:
+        """Finds out why the reports have not come, and returns an ending that says so."""
         parts: list[Tally] = []
         missing: list[int] = []
         for found in tree.search():
-            parts.append(found) if isinstance(found, Tally) else missing.append(found)
+            if isinstance(found, Tally):
+                parts.append(found)
+            else:
+                missing.append(found)
             if len(missing) > _MOST_NAMED:
                 break
         if not missing:  # all have sent theirs, and one stopped on its way up the tree
             return _REPORTS + Tally.join(parts).pack()
         # Now, so that a rank which is only late does not take this round for its own.
         self._open_next_round()
-        late = f"after {self._deadline.timeout:g} s waiting for {name_ranks(missing)}"
-        return _TIMEOUT + f"{self._name} timed out {late}".encode()
+        message = (
+            f"{self._name} timed out after {self._deadline.timeout:g} s "
+            f"waiting for {name_ranks(missing)}"
+        )
+        return _TIMEOUT + message.encode()
 
     def _open_next_round(self) -> None:
-        self._store.compare_set("round", self._number, str(int(self._number or 0) + 1))
+        next_number = int(self._number or 0) + 1
+        self._store.compare_set("round", self._number, str(next_number))
 
-    def _leave(self, farewell: Deadline) -> None:
-        store, present = self._store, self._key("present")
+    def _say_farewell(self, deadline: Deadline) -> None:
         self._open_next_round()
         if self.is_called_off:
-            # The others wait in the first step that has no outcome.
-            for step in itertools.count(1):
-                outcome = store.compare_set(self._key(step, "outcome"), "", _CALLED_OFF)
-                if not outcome.startswith(_REPORTS):
-                    return
-        # A timeout stays, for the late rank to find.
+            self._call_off()
+            return
+
+        # After a timeout the keys stay, for the late rank to find.
         if self._is_complete:
-            nodes = [key for tree in self._trees for key in tree.finished_keys]
-            for key in [*nodes, *self._boards, self._key("seat", self._rank)]:
-                store.delete_key(key)
-        store.add(present, -1)
+            self._delete_own_keys()
+        present = self._key("present")
+        self._store.add(present, -1)
+        if self._rank != 0:
+            return
+
         # The store may live in rank 0's process, so that rank leaves last.
-        all_left = self._rank == 0 and self._poll(lambda: store.add(present, 0) <= 0, farewell)
+        all_left = self._poll(lambda: self._store.add(present, 0) <= 0, deadline)
         if all_left and self._is_complete:
-            for key in [*(self._key(step + 1, "outcome") for step in range(self._step)), present]:
-                store.delete_key(key)
+            for step in range(1, self._step + 1):
+                self._store.delete_key(self._ending_key(step))
+            self._store.delete_key(present)
+
+    def _call_off(self) -> None:
+        # The others wait in the first step that has no ending.
+        for step in itertools.count(1):
+            ending = self._propose_ending(step, _CALLED_OFF)
+            if not ending.startswith(_REPORTS):
+                return
+
+    def _delete_own_keys(self) -> None:
+        keys = []
+        for tree in self._trees:
+            keys += tree.finished_keys
+        keys += self._board_keys
+        keys.append(self._key("seat", self._rank))
+        for key in keys:
+            self._store.delete_key(key)
 
     def _poll(
         self, ask: Callable[[], Result], deadline: Deadline, stop: threading.Event | None = None
     ) -> Result:
-        """Not store.wait, which would block the other users of the connection."""
+        """Asks less and less often until the answer is true, and returns the last answer.
+
+        `store.wait` would block the other users of the connection.
+        """
         stop = stop or threading.Event()
         pause = max(0.001, self._size / _POLLS_PER_SECOND)
-        longest = max(0.1, min(self._size / 2000, 1.0), pause)
-        while not (answer := ask()):
-            if not deadline.left() or stop.wait(min(pause, deadline.left())):
-                break
-            pause = min(pause * 2, longest)
-        return answer
+        longest_pause = max(0.1, min(self._size / 2000, 1.0), pause)
+        while True:
+            answer = ask()
+            if answer or not deadline.left():
+                return answer
+            if stop.wait(min(pause, deadline.left())):
+                return answer
+            pause = min(pause * 2, longest_pause)
 
 
 def _decode(text: str) -> dict[str, Any]:
@@ -252,6 +370,11 @@ def _decode(text: str) -> dict[str, Any]:
     return {"error": "it sent something that is not a report"}
 
 
-def name_ranks(ranks: list[int]) -> str:
-    more = " and more" * (len(ranks) > _MOST_NAMED)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Returns "rank 3" or "ranks 3, 5" for a message. A long list is cut short."""
+    numbers = ", ".join(str(rank) for rank in ranks[:_MOST_NAMED])
+    if len(ranks) > _MOST_NAMED:
+        return f"ranks {numbers} and more"
+    if len(ranks) > 1:
+        return f"ranks {numbers}"
+    return f"rank {numbers}"

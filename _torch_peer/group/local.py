@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import replace
 from typing import NamedTuple
 
 from _torch_peer.describe.fabric import working_fabric
@@ -10,20 +10,19 @@ from _torch_peer.describe.links import links_from, links_past_mask
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.links import wiring_of
 from _torch_peer.errors import PeerError
-from _torch_peer.group.topology import Cell
 from _torch_peer.model.topology import Link
 from _torch_peer.support import host
-from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Deadline
-
-#: By the peer's key.
-Row = dict[str, Cell]
 
 
 class Member(NamedTuple):
+    """How a rank introduces itself and its GPU to the other ranks of its host."""
+
     host: str
     device_type: str
+    #: The vendor's key of its GPU.
     key: str
+    #: The name of its fabric, if it has one on which handles work.
     fabric: str | None
     vendor: str | None = None
     pci_address: str | None = None
@@ -38,89 +37,107 @@ class Member(NamedTuple):
         return f"{self.key} of {self.host}"
 
 
-def _indices_by_key(backend: Backend) -> dict[str | None, int]:
-    keys = [backend.key(index) for index in range(backend.device_count())]
-    known = [key for key in keys if key is not None]
-    if len(set(known)) < len(known):
-        raise PeerError(
-            f"{backend.source} gives several devices one UUID, so the ranks cannot tell GPUs apart"
-        )
-    return {key: index for index, key in enumerate(keys)}
+class OwnLinks(NamedTuple):
+    """One rank's links to the other GPUs that the group uses on its host."""
+
+    #: By the peer's key, for the GPUs that the rank can see, masks aside. A yes has a reason too.
+    by_peer: dict[str, Link]
+    #: Why it cannot see the rest, if there are any.
+    why_hidden: str | None = None
 
 
 def own_member(backend: Backend, index: int, is_default: bool, deadline: Deadline) -> Member:
-    """`is_default` is whether the caller left the choice of GPU to the current device."""
+    """Describes this rank and its GPU.
+
+    `is_default` is whether the caller left the choice of GPU to the current device.
+
+    Raises:
+        PeerError: if the back end cannot tell its GPUs apart.
+    """
     identity = backend.identity(index)
     if identity.key is None:
         raise PeerError(f"{backend.source} gives no UUID, so the ranks cannot tell GPUs apart")
     # As in topology(): what cannot be read is unknown, and access stands.
     fabric, fabric_problem = working_fabric(backend, index, deadline, may_be_unknown=True)
     return Member(
-        host.host_id(),
-        backend.device_type,
-        identity.key,
-        None if fabric is None else "{}/{}".format(*astuple(fabric)),
-        backend.vendor.name if backend.vendor else None,
-        identity.pci_address,
-        fabric_problem,
-        is_default and len(_indices_by_key(backend)) > 1,
+        host=host.host_id(),
+        device_type=backend.device_type,
+        key=identity.key,
+        fabric=f"{fabric.cluster_uuid}/{fabric.clique_id}" if fabric else None,
+        vendor=backend.vendor.name if backend.vendor else None,
+        pci_address=identity.pci_address,
+        fabric_problem=fabric_problem,
+        had_other_choices=is_default and len(_indices_by_key(backend)) > 1,
     )
 
 
-def own_row(
-    backend: Backend, me: Member, near: Iterable[Member], faulty: set[str], deadline: Deadline
-) -> Row:
-    """This rank's link to each other GPU of the group on this host. `faulty` has peers' keys."""
-    peers = {member.key for member in near if member.device_type == me.device_type}
-    visible = _indices_by_key(backend)
-    seen = sorted(key for key in peers - {me.key} if key in visible)
-    links = links_from(backend, visible[me.key], [visible[key] for key in seen], faulty)
-    row = {key: _cell(link, "") for key, link in zip(seen, links, strict=True)}
-    masked = sorted(key for key in peers if key not in visible)
-    return row | _past_mask(backend, visible[me.key], masked, faulty, deadline) if masked else row
+def own_links(
+    backend: Backend, me: Member, near: Iterable[Member], faulty_keys: set[str], deadline: Deadline
+) -> OwnLinks:
+    """Asks the driver for this rank's link to each other GPU of the group on this host.
+
+    `near` are the host's ranks, and `faulty_keys` the peers against which a fault stands.
+    """
+    peer_keys = {member.key for member in near if member.device_type == me.device_type}
+    peer_keys.discard(me.key)
+    index_of = _indices_by_key(backend)
+    visible_keys = sorted(key for key in peer_keys if key in index_of)
+    masked_keys = sorted(key for key in peer_keys if key not in index_of)
+
+    own_index = index_of[me.key]
+    peer_indices = [index_of[key] for key in visible_keys]
+    links = links_from(backend, own_index, peer_indices, faulty_keys)
+    by_peer = {key: _with_reason(link) for key, link in zip(visible_keys, links, strict=True)}
+    if not masked_keys:
+        return OwnLinks(by_peer)
+    masked = _past_mask(backend, own_index, masked_keys, faulty_keys, deadline)
+    return OwnLinks(by_peer | masked.by_peer, masked.why_hidden)
+
+
+def _indices_by_key(backend: Backend) -> Mapping[str | None, int]:
+    keys = [backend.key(index) for index in range(backend.device_count())]
+    known_keys = [key for key in keys if key is not None]
+    if len(set(known_keys)) < len(known_keys):
+        raise PeerError(
+            f"{backend.source} gives several devices one UUID, so the ranks cannot tell GPUs apart"
+        )
+    return {key: index for index, key in enumerate(keys)}
 
 
 def _past_mask(
-    backend: Backend, own: int, masked: Sequence[str], faulty: set[str], deadline: Deadline
-) -> Row:
-    """A mask hides a GPU from this process but not from IPC, so ask a helper that has none."""
+    backend: Backend,
+    own_index: int,
+    masked_keys: Sequence[str],
+    faulty_keys: set[str],
+    deadline: Deadline,
+) -> OwnLinks:
+    """Asks a helper that has no mask, as a mask hides a GPU from this process but not from IPC."""
     vendor = backend.vendor
     if vendor is None:
-        reason = (
-            f"the peer's GPU is hidden from this rank, and {backend.source} cannot look further"
-        )
-        return dict.fromkeys(masked, Cell(False, reason))
-    identity = backend.identity(own)
-    with wiring_of(backend.vendor, {own: identity}) as wiring:
-        isolation = vendor.transfers.isolation(wiring.printed_uuid(own) or "")
+        why = f"the peer's GPU is hidden from this rank, and {backend.source} cannot look further"
+        return OwnLinks({}, why)
+    identity = backend.identity(own_index)
+    with wiring_of(vendor, {own_index: identity}) as wiring:
+        isolation = vendor.transfers.isolation(wiring.printed_uuid(own_index) or "")
     if isolation:
-        return dict.fromkeys(masked, Cell(False, f"this rank's GPU has no peers: {isolation}"))
-    mask = " and ".join(name for name in vendor.masking.unmask() if name in os.environ) or "a mask"
-    reason = (
+        return OwnLinks({}, f"this rank's GPU has no peers: {isolation}")
+
+    variables = [name for name in vendor.masking.unmask() if name in os.environ]
+    mask = " and ".join(variables) or "a mask"
+    note = f"; {mask} hides the peer's GPU from this rank"
+    links = links_past_mask(vendor, identity.key or "", masked_keys, faulty_keys, deadline)
+    by_peer = {key: _with_reason(link, note) for key, link in links.items()}
+    if len(by_peer) == len(masked_keys):
+        return OwnLinks(by_peer)
+    why = (
         f"the peer's GPU is on this host, but stays hidden from this rank even without {mask}: "
         "a cgroup or container withholds it (as with Slurm's --gpus-per-task), or it is a "
         "partition of a GPU"
     )
-    links = links_past_mask(vendor, identity.key or "", masked, faulty, deadline)
-    note = f"; {mask} hides the peer's GPU from this rank"
-    return {k: _cell(links[k], note) if k in links else Cell(False, reason) for k in masked}
+    return OwnLinks(by_peer, why)
 
 
-def _cell(link: Link, note: str) -> Cell:
+def _with_reason(link: Link, note: str = "") -> Link:
+    """Returns the link with a reason even if it has access, as `GroupTopology.reason` needs."""
     reason = link.reason or f"the driver gives access over a link of kind {link.kind}"
-    facts = link.kind, link.atomics, link.count, link.pcie_path, link.bandwidth
-    return Cell(link.access, reason + note, *facts, is_vetoed=link.claimed and not link.access)
-
-
-def gpus_seen(member: Member, row: Row) -> set[str]:
-    """Masks aside."""
-    return {member.key, *(key for key, cell in row.items() if cell.kind)}
-
-
-def probers(near: Mapping[int, Member], rows: Mapping[int, Row]) -> dict[KeyPair, int]:
-    """Who tests each claimed pair of one host's ranks: the first that can see both GPUs."""
-    sees = {rank: gpus_seen(near[rank], row) for rank, row in rows.items()}
-    pairs = ((near[r].key, peer) for r in rows for peer, cell in rows[r].items() if cell.claimed)
-    return {
-        pair: next(r for r in rows if sees[r].issuperset(pair)) for pair in dict.fromkeys(pairs)
-    }
+    return replace(link, reason=reason + note)

@@ -4,11 +4,18 @@ import json
 import math
 import zlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+def compact_json(value: Any) -> str:
+    """Returns the value as JSON, without spaces."""
+    return json.dumps(value, separators=(",", ":"))
 
 
 class Tally(NamedTuple):
-    #: In the order of their first senders.
+    """One text from each of some consecutive ranks."""
+
+    #: The distinct texts, in the order of their first senders.
     texts: list[str]
     #: Each rank's position in `texts`.
     picks: list[int]
@@ -17,21 +24,28 @@ class Tally(NamedTuple):
 
     @staticmethod
     def join(parts: Iterable["Tally"]) -> "Tally":
-        positions: dict[str, int] = {}
+        """Makes one tally of several, which must be in rank order."""
+        position_of: dict[str, int] = {}
         picks: list[int] = []
         least = math.inf
         for part in parts:
-            moved = [positions.setdefault(text, len(positions)) for text in part.texts]
-            picks += map(moved.__getitem__, part.picks)
+            new_positions = []
+            for text in part.texts:
+                new_positions.append(position_of.setdefault(text, len(position_of)))
+            picks += [new_positions[pick] for pick in part.picks]
             least = min(least, part.least)
-        return Tally(list(positions), picks, least)
+        return Tally(list(position_of), picks, least)
 
     def pack(self) -> bytes:
-        return zlib.compress(json.dumps(self, separators=(",", ":")).encode())
+        """Returns the tally as compressed JSON."""
+        return zlib.compress(compact_json(self).encode())
 
     @staticmethod
     def unpack(data: bytes, count: int) -> "Tally":
-        """What is not a tally of so many ranks becomes an empty text from each."""
+        """Reads what `pack` made of a tally of `count` ranks.
+
+        Anything else becomes an empty text from each of those ranks, which is no valid report.
+        """
         try:
             texts, picks, least = json.loads(zlib.decompress(data))
             if len(picks) == count and set(picks) == set(range(len(texts))):

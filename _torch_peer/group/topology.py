@@ -1,126 +1,205 @@
 """What a group agrees on. Time and memory grow with the ranks, not with their pairs."""
 
+import functools
 import operator
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from _torch_peer.drivers import vendors
+from _torch_peer.drivers.interface.links import FabricTerms
 from _torch_peer.errors import PeerError
-from _torch_peer.model.topology import Link, all_fast
-
-
-class Cell(NamedTuple):
-    """A link, with a reason for a yes too."""
-
-    access: bool
-    reason: str
-    #: None if the rank cannot see that GPU at all.
-    kind: str | None = None
-    atomics: bool | None = None
-    links: int | None = None
-    pcie_path: str | None = None
-    bandwidth: float | None = None
-    is_vetoed: bool = False
-
-    @property
-    def claimed(self) -> bool:
-        return self.access or self.is_vetoed
-
-
-class Summary(NamedTuple):
-    """What a rank tells all others. It names no host and no GPU, so like hosts send the same."""
-
-    device_type: str
-    vendor: str | None
-    #: How far back the previous rank of its host is, or 0 for the first.
-    host_step: int
-    #: Its GPU's number among those that the host's ranks use, and its link to each of them.
-    gpu: int
-    row: Sequence[Cell | None]
-    #: Likewise for its fabric, and for the part of that in which handles are taken to work.
-    fabric_step: int | None = None
-    domain_step: int | None = None
-    #: What keeps its GPU off the fabric, as the rest of a sentence about the GPU.
-    fabric_problem: str | None = None
-    #: Why its fabric is untested, if it is, and what refusal split that fabric, if one did.
-    fabric_doubt: str | None = None
-    fabric_split: str | None = None
-    #: Whether it shares its GPU only because the ranks left the choice to the current device.
-    is_unset: bool = False
-    #: The causes and reasons of the tests that could not run.
-    untested: Sequence[tuple[str, str]] = ()
-
-    @property
-    def has_veto(self) -> bool:
-        is_cut_off = self.fabric_step is not None and (self.fabric_problem or self.fabric_split)
-        return bool(is_cut_off) or any(cell and cell.is_vetoed for cell in self.row)
-
-    @staticmethod
-    def from_json(fields: Any) -> "Summary":
-        summary = Summary(*fields)
-        return summary._replace(row=[cell and Cell(*cell) for cell in summary.row])
-
-
-_SAME_GPU = Cell(True, "the ranks share one GPU", "same_card")
+from _torch_peer.group.islands import find_islands
+from _torch_peer.group.summary import Summary, first_ranks
+from _torch_peer.model.topology import Link, all_fast, bare_link
 
 
 class GroupTopology:
     """Peer access between the ranks of a group. It is the same on every rank.
 
+    :func:`group_topology` makes it. Its methods take ranks as the group numbers them, and never
+    talk to another rank or to a driver. It can be compared, hashed and pickled.
+
     Attributes:
         all_peers: whether every rank can reach every other.
         fully_connected: whether they can, and none needs PCIe for it. None if a link is unknown.
         islands: the ranks, split greedily in rank order into groups that all reach each other.
+
+    Example::
+
+        >>> peers = group_topology()  # on each of the eight ranks of a DGX-1
+        >>> peers.all_peers
+        False
+        >>> peers.islands
+        ((0, 1, 2, 3), (4, 5, 6, 7))
     """
 
-    def __init__(self, summaries: Sequence[Summary]) -> None:
-        self._summaries = tuple(summaries)
-        # Each is named by its first rank.
-        self._hosts = _firsts(summary.host_step for summary in summaries)
-        self._fabrics = _firsts(summary.fabric_step for summary in summaries)
-        self._domains = _firsts(summary.domain_step for summary in summaries)
-        self.islands: tuple[tuple[int, ...], ...] = self._find_islands()
+    def __init__(self, distinct: Sequence[Summary], picks: Sequence[int]) -> None:
+        # Rank `r` sent `distinct[picks[r]]`.
+        self._distinct = distinct
+        self._picks = picks
+        self._summaries = [distinct[pick] for pick in picks]
+        # Each rank's host, fabric and domain, which are named by their first ranks.
+        self._hosts = first_ranks(summary.host_step for summary in self._summaries)
+        self._fabrics = first_ranks(summary.fabric_step for summary in self._summaries)
+        self._domains = first_ranks(summary.domain_step for summary in self._summaries)
+
+        self.islands = find_islands(self._hosts, self._domains, self._are_peers)
         self.all_peers: bool = len(self.islands) == 1
-        self.fully_connected: bool | None = self.all_peers and all_fast(
-            self.link(rank, peer)
-            for ranks in self._ranks_by_host()
-            for rank in ranks
-            for peer in ranks
-        )
-
-    def can_access(self, rank: int, peer: int) -> bool:
-        """Whether code on ``rank``'s GPU can reach memory on ``peer``'s. Ranks are the group's."""
-        return self._cell(self._checked(rank), self._checked(peer)).access
-
-    def reason(self, rank: int, peer: int) -> str:
-        """Why ``can_access(rank, peer)`` is what it is."""
-        return self._cell(self._checked(rank), self._checked(peer)).reason
-
-    def link(self, rank: int, peer: int) -> Link:
-        """The link from ``rank``'s GPU to ``peer``'s. Its access is that of ``can_access``."""
-        cell = self._cell(self._checked(rank), self._checked(peer))
-        path = cell.kind or "unknown", cell.links, cell.pcie_path
-        if cell.access:
-            return Link(True, cell.atomics, *path, None, cell.bandwidth)
-        return Link(False, False, *path, cell.reason, _is_vetoed=cell.is_vetoed)
-
-    def same_host(self, rank: int, peer: int) -> bool:
-        return self._hosts[self._checked(rank)] == self._hosts[self._checked(peer)]
-
-    def same_fabric(self, rank: int, peer: int) -> bool:
-        """Whether both GPUs are in one working multi-node NVLink domain, on any hosts."""
-        ours, theirs = (self._domains[self._checked(r)] for r in (rank, peer))
-        return ours is not None and ours == theirs
+        self.fully_connected: bool | None = False
+        if self.all_peers:
+            # Between hosts, only a fabric gives access, and that is fast.
+            self.fully_connected = all_fast(self._links_within_hosts())
 
     @property
     def size(self) -> int:
         """How many ranks the group has."""
         return len(self._summaries)
 
+    def can_access(self, rank: int, peer: int) -> bool:
+        """Returns whether code on one rank's GPU can reach memory on another's.
+
+        Args:
+            rank: the rank whose GPU runs the code.
+            peer: the rank whose GPU holds the memory.
+
+        Returns:
+            True if the driver gives access and no fault is known, or if the ranks share a GPU.
+            The answer for the other direction may differ.
+
+        Raises:
+            PeerError: if either rank is not in the group.
+
+        Example::
+
+            >>> peers.can_access(0, 1), peers.can_access(0, 5)
+            (True, False)
+        """
+        return self._link(self._checked(rank), self._checked(peer)).access
+
+    def reason(self, rank: int, peer: int) -> str:
+        """Returns why ``can_access(rank, peer)`` is what it is.
+
+        Args:
+            rank: the rank whose GPU runs the code.
+            peer: the rank whose GPU holds the memory.
+
+        Returns:
+            A sentence for people to read. There is one for a yes too, which says what was tested.
+
+        Raises:
+            PeerError: if either rank is not in the group.
+
+        Example::
+
+            >>> peers.reason(0, 1)
+            'the driver gives access over a link of kind nvlink'
+        """
+        return str(self._link(self._checked(rank), self._checked(peer)).reason)
+
+    def link(self, rank: int, peer: int) -> Link:
+        """Returns the link over which code on one rank's GPU would reach memory on another's.
+
+        Args:
+            rank: the rank whose GPU runs the code.
+            peer: the rank whose GPU holds the memory.
+
+        Returns:
+            A :class:`torch_peer.Link` whose access is that of :meth:`can_access`. Of a link over
+            a fabric, only the kind is known.
+
+        Raises:
+            PeerError: if either rank is not in the group.
+
+        Example::
+
+            >>> peers.link(0, 1).kind
+            'nvlink'
+        """
+        link = self._link(self._checked(rank), self._checked(peer))
+        if link.access:
+            return link.granted(link.atomics)  # without the reason, as in a Topology
+        return link
+
+    def same_host(self, rank: int, peer: int) -> bool:
+        """Returns whether two ranks run under one kernel, whatever their hostnames.
+
+        Args:
+            rank: a rank of the group.
+            peer: another, or the same.
+
+        Raises:
+            PeerError: if either rank is not in the group.
+
+        Example::
+
+            >>> peers.same_host(0, 7)
+            True
+        """
+        return self._hosts[self._checked(rank)] == self._hosts[self._checked(peer)]
+
+    def same_fabric(self, rank: int, peer: int) -> bool:
+        """Returns whether two ranks' GPUs are in one working multi-node NVLink domain.
+
+        They may be on any hosts. Between hosts, the answer is the driver's word unless the group
+        was asked with ``verify=True``, or a fault is known.
+
+        Args:
+            rank: a rank of the group.
+            peer: another, or the same.
+
+        Raises:
+            PeerError: if either rank is not in the group.
+
+        Example::
+
+            >>> peers.same_fabric(0, 1)  # a DGX-1 has no fabric
+            False
+        """
+        return self._share_domain(self._checked(rank), self._checked(peer))
+
     def vendor(self, rank: int) -> str | None:
-        """Who made a rank's GPU. None unless one of our own back ends answers for it."""
+        """Returns who made a rank's GPU.
+
+        Args:
+            rank: a rank of the group.
+
+        Returns:
+            The vendor's name, or None unless one of our own back ends answers for the GPU.
+
+        Raises:
+            PeerError: if the rank is not in the group.
+
+        Example::
+
+            >>> peers.vendor(0)
+            'nvidia'
+        """
         return self._summaries[self._checked(rank)].vendor
+
+    def first_veto(self) -> tuple[int, int] | None:
+        """Finds a pair of ranks that must not be used, though the driver claims access.
+
+        Returns:
+            The first such ``(rank, peer)``, or None if there is none. :meth:`reason` says what is
+            wrong with it.
+
+        Example::
+
+            >>> if veto := peers.first_veto():
+            ...     print(peers.reason(*veto))
+        """
+        has_veto = [summary.has_veto for summary in self._distinct]
+        if not any(has_veto):
+            return None
+        for rank, pick in enumerate(self._picks):
+            if not has_veto[pick]:
+                continue
+            for peer in range(self.size):
+                if self._link(rank, peer).is_vetoed:
+                    return rank, peer
+        return None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, GroupTopology):
@@ -132,113 +211,114 @@ class GroupTopology:
 
     def __repr__(self) -> str:
         return (
-            f"<GroupTopology of {len(self._summaries)} ranks: all_peers={self.all_peers}, "
+            f"<GroupTopology of {self.size} ranks: all_peers={self.all_peers}, "
             f"fully_connected={self.fully_connected}, {len(self.islands)} islands>"
         )
 
-    def first_veto(self) -> tuple[int, int] | None:
-        """Two ranks between which the drivers claim access in vain."""
-        for rank, summary in enumerate(self._summaries):
-            for peer in range(len(self._summaries)) if summary.has_veto else ():
-                if self._cell(rank, peer).is_vetoed:
-                    return rank, peer
-        return None
+    def __getstate__(self) -> dict[str, Any]:
+        # Plain data, so that a pickle names none of our private classes, which may move.
+        distinct = [summary.to_json() for summary in self._distinct]
+        return {"distinct": distinct, "picks": list(self._picks)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        distinct = [Summary.from_json(fields) for fields in state["distinct"]]
+        GroupTopology.__init__(self, distinct, state["picks"])
 
     def _checked(self, rank: int) -> int:
         if isinstance(rank, bool):
             raise TypeError(f"a rank must be an int, not {rank!r}")
-        if not 0 <= operator.index(rank) < len(self._summaries):
-            raise PeerError(f"rank {rank} is not in this group of {len(self._summaries)} ranks")
-        return operator.index(rank)
+        index = operator.index(rank)
+        if not 0 <= index < len(self._summaries):
+            raise PeerError(f"rank {rank} is not in this group of {self.size} ranks")
+        return index
 
-    def _cell(self, rank: int, peer: int) -> Cell:
-        ours, theirs = self._summaries[rank], self._summaries[peer]
-        if ours.device_type != theirs.device_type:
-            return Cell(False, f"{ours.device_type} and {theirs.device_type} cannot be peers")
-        if self._hosts[rank] != self._hosts[peer]:
-            return self._over_fabric(rank, peer, "the ranks are on different hosts")
-        cell = ours.row[theirs.gpu] or _SAME_GPU
-        is_on_fabric = ours.fabric_step is not None and self._fabrics[rank] == self._fabrics[peer]
-        if cell.kind is None and is_on_fabric:
-            return self._over_fabric(rank, peer, "the ranks cannot see each other's GPUs")
-        return cell
+    def _share_fabric(self, rank: int, peer: int) -> bool:
+        fabric = self._fabrics[rank]
+        return fabric is not None and fabric == self._fabrics[peer]
 
-    def _over_fabric(self, rank: int, peer: int, apart: str) -> Cell:
-        ours, theirs = self._summaries[rank], self._summaries[peer]
-        vendor = vendors.BY_NAME.get(ours.vendor or "")
-        if not vendor or not (terms := vendor.links.fabric):
-            return Cell(False, apart)
-        if self._domains[rank] is not None and self._domains[rank] == self._domains[peer]:
-            doubt = ours.fabric_doubt or theirs.fabric_doubt
-            tested = (
-                f"this pair is untested: {doubt}" if doubt else "fabric test: both GPUs verified"
-            )
-            reason = f"the GPUs share an {terms.name}, reached by fabric handles; {tested}"
-            return Cell(True, reason, terms.link_kind)
-        reason = f"{apart}, with no shared {terms.name} that is known to work"
-        is_claimed = ours.fabric_step is not None and self._fabrics[rank] == self._fabrics[peer]
-        for end, summary in ((rank, ours), (peer, theirs)):
-            if summary.fabric_problem:
-                reason += f": the GPU of rank {end} {summary.fabric_problem}"
-                return Cell(False, reason, is_vetoed=is_claimed)
-        if ours.fabric_step is None or theirs.fabric_step is None:
-            return Cell(False, reason)
-        if self._fabrics[rank] != self._fabrics[peer]:
-            return Cell(False, f"{apart}, with separate {terms.name}s")
-        split = f"in different parts of one {terms.name}: {ours.fabric_split}. {terms.split_advice}"
-        reason = f"{apart}, and the fabric test found them {split}"
-        return Cell(False, reason, terms.link_kind, is_vetoed=True)
-
-    def _ranks_by_host(self) -> Iterable[list[int]]:
-        hosts = defaultdict(list)
-        for rank, host in enumerate(self._hosts):
-            hosts[host].append(rank)
-        return hosts.values()
-
-    def _find_islands(self) -> tuple[tuple[int, ...], ...]:
-        islands: list[_Island] = []
-        # A rank can join only an island that has a rank of its host, or began in its domain.
-        by_host: dict[int | None, set[int]] = defaultdict(set)
-        by_domain: dict[int | None, set[int]] = defaultdict(set)
-        for rank, (host, domain) in enumerate(zip(self._hosts, self._domains, strict=True)):
-            for number in sorted(by_host[host] | by_domain[domain]):
-                if self._may_join(rank, islands[number]):
-                    break
-            else:
-                number = len(islands)
-                islands.append(_Island([], defaultdict(list), Counter()))
-                if domain is not None:
-                    by_domain[domain].add(number)
-            islands[number].ranks.append(rank)
-            islands[number].by_host[host].append(rank)
-            islands[number].domains[domain] += 1
-            by_host[host].add(number)
-        return tuple(tuple(island.ranks) for island in islands)
-
-    def _may_join(self, rank: int, island: "_Island") -> bool:
+    def _share_domain(self, rank: int, peer: int) -> bool:
         domain = self._domains[rank]
-        near = island.by_host.get(self._hosts[rank], [])
-        far = len(island.ranks) - len(near)
-        if far:
-            near_in_domain = sum(self._domains[peer] == domain for peer in near)
-            if domain is None or island.domains[domain] - near_in_domain < far:
-                return False
-        return all(self._cell(rank, peer).access and self._cell(peer, rank).access for peer in near)
+        return domain is not None and domain == self._domains[peer]
+
+    def _are_peers(self, rank: int, peer: int) -> bool:
+        return self._link(rank, peer).access and self._link(peer, rank).access
+
+    def _links_within_hosts(self) -> Iterator[Link]:
+        ranks_by_host = defaultdict(list)
+        for rank, host in enumerate(self._hosts):
+            ranks_by_host[host].append(rank)
+        for ranks in ranks_by_host.values():
+            for rank in ranks:
+                for peer in ranks:
+                    yield self._link(rank, peer)
+
+    def _link(self, rank: int, peer: int) -> Link:
+        """Returns the link between any two ranks, with a reason for a yes too."""
+        ours = self._summaries[rank]
+        theirs = self._summaries[peer]
+        if ours.device_type != theirs.device_type:
+            return _refused(f"{ours.device_type} and {theirs.device_type} cannot be peers")
+        if self._hosts[rank] != self._hosts[peer]:
+            return self._link_over_fabric(rank, peer, "the ranks are on different hosts")
+        link = ours.links[theirs.gpu]
+        if link is not None:
+            return link
+        if ours.gpu == theirs.gpu:
+            return _granted("same_card", "the ranks share one GPU")
+        if self._share_fabric(rank, peer):
+            return self._link_over_fabric(rank, peer, "the ranks cannot see each other's GPUs")
+        return _refused(ours.why_hidden)
+
+    def _link_over_fabric(self, rank: int, peer: int, apart: str) -> Link:
+        """Returns the link between ranks that only a fabric could join. `apart` says why."""
+        ours = self._summaries[rank]
+        theirs = self._summaries[peer]
+        vendor = vendors.BY_NAME.get(ours.vendor or "")
+        if vendor is None or vendor.links.fabric is None:
+            return _refused(apart)
+        terms = vendor.links.fabric
+        if not self._share_domain(rank, peer):
+            return self._link_outside_domain(rank, peer, apart, terms)
+        shared = f"the GPUs share an {terms.name}, reached by fabric handles"
+        if doubt := ours.fabric_doubt or theirs.fabric_doubt:
+            return _granted(terms.link_kind, f"{shared}; this pair is untested: {doubt}")
+        return _granted(terms.link_kind, f"{shared}; fabric test: both GPUs verified")
+
+    def _link_outside_domain(self, rank: int, peer: int, apart: str, terms: FabricTerms) -> Link:
+        """Returns a link without access. It is vetoed if the driver claims one fabric for both."""
+        is_claimed = self._share_fabric(rank, peer)
+        unshared = f"{apart}, with no shared {terms.name} that is known to work"
+        for end in (rank, peer):
+            if problem := self._summaries[end].fabric_problem:
+                reason = f"{unshared}: the GPU of rank {end} {problem}"
+                return _vetoed("unknown", reason) if is_claimed else _refused(reason)
+        if self._fabrics[rank] is None or self._fabrics[peer] is None:
+            return _refused(unshared)
+        if not is_claimed:
+            return _refused(f"{apart}, with separate {terms.name}s")
+        reason = (
+            f"{apart}, and the fabric test found them in different parts of one {terms.name}: "
+            f"{self._summaries[rank].fabric_split}. {terms.split_advice}"
+        )
+        return _vetoed(terms.link_kind, reason)
 
 
-class _Island(NamedTuple):
-    ranks: list[int]
-    by_host: dict[int | None, list[int]]
-    domains: Counter[int | None]
+# These make the links that no summary holds. A link takes microseconds to make, and a large group
+# asks for the same few many times over, so they are cached.
 
 
-def step_back(rank: int, ranks: Iterable[int]) -> int:
-    """How far back the previous of these ranks is, or 0 for the first."""
-    return rank - max((other for other in ranks if other < rank), default=rank)
+@functools.lru_cache
+def _granted(kind: str, reason: str) -> Link:
+    link = bare_link(kind).granted(atomics=None)
+    return replace(link, reason=reason)
 
 
-def _firsts(steps: Iterable[int | None]) -> list[int | None]:
-    firsts: list[int | None] = []
-    for rank, step in enumerate(steps):
-        firsts.append(None if step is None else firsts[rank - step] if step else rank)
-    return firsts
+@functools.lru_cache
+def _refused(reason: str) -> Link:
+    return bare_link().refused(reason)
+
+
+@functools.lru_cache
+def _vetoed(kind: str, reason: str) -> Link:
+    link = bare_link(kind).granted(atomics=None)
+    return link.vetoed(reason)

@@ -6,75 +6,112 @@ joins them and takes the result to the parent. Nobody waits here.
 
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from _torch_peer.group.tally import Tally
 
-# Wider means fewer requests for the last rank to arrive, and more bytes.
+#: How many children a node has. More means fewer requests for the last rank, and more bytes.
 FAN_IN = 24
 
-# A child's first rank, and the length of its tally.
+# It comes before each tally in a node's key: the child's first rank, and the tally's length.
 _HEADER = struct.Struct("<II")
 
 
 def peek(store: Any, key: str) -> bytes:
-    """A key's value, or nothing. Unlike `get`, it does not wait for a key that is absent."""
+    """Returns a key's value, or no bytes. Unlike `get`, it does not wait for an absent key."""
+    # This changes nothing, and for an absent key the store returns the expected value.
     value = bytes(store.compare_set(key, "?", "?"))
     return b"" if value == b"?" else value
 
 
+class _Node(NamedTuple):
+    """Covers `span` ranks from `first` on, or as many of them as exist. A rank has span 1."""
+
+    first: int
+    span: int
+
+    @property
+    def parent(self) -> "_Node":
+        span = self.span * FAN_IN
+        return _Node(self.first - self.first % span, span)
+
+    @property
+    def child_span(self) -> int:
+        return self.span // FAN_IN
+
+
 class Tree:
+    """One rank's view of the keys under `prefix`, in which `size` ranks gather their reports."""
+
     def __init__(self, store: Any, prefix: str, size: int) -> None:
-        self._store, self._prefix, self._size = store, prefix, size
-        self._root_span = FAN_IN
-        while self._root_span < size:
-            self._root_span *= FAN_IN
+        self._store = store
+        self._prefix = prefix
+        self._size = size
+        self._root = _Node(first=0, span=FAN_IN)
+        while self._root.span < size:
+            self._root = self._root.parent
         #: The keys of the nodes that this rank has joined, which are its to delete.
         self.finished_keys: list[str] = []
 
     def submit(self, first: int, tally: Tally, span: int = 1) -> Tally | None:
-        """Takes one rank's report, or a node's, and gives everyone's if that was the last."""
-        while span < self._root_span:
-            child, span = first, span * FAN_IN
-            first -= first % span
-            key, packed = self._key(first, span), tally.pack()
-            self._store.append(key, _HEADER.pack(child, len(packed)) + packed)
-            children = self._children(first, span)
-            if self._store.add(f"{key}/count", 1) != len(children):
+        """Takes the tally of rank `first`, or of `span` ranks from there, as far up as it can go.
+
+        Returns:
+            The tally of all ranks if this was the last to arrive, and otherwise None.
+        """
+        child = _Node(first, span)
+        while child.span < self._root.span:
+            node = child.parent
+            key = self._key(node)
+            count_key = f"{key}/count"
+            children = self._children(node)
+
+            packed = tally.pack()
+            self._store.append(key, _HEADER.pack(child.first, len(packed)) + packed)
+            if self._store.add(count_key, 1) != len(children):
                 return None
-            self.finished_keys += [key, f"{key}/count"]
-            arrived = self._read(first, span)
+
+            self.finished_keys += [key, count_key]
+            arrived = self._read(node)
             if len(arrived) < len(children):  # a rank that was restarted has counted twice
                 return None
-            tally = Tally.join(arrived[child] for child in children)
+            tally = Tally.join(arrived[each] for each in children)
+            child = node
         return tally
 
     def search(self) -> Iterator[Tally | int]:
-        """In rank order, the tallies that are there, and each rank that has sent nothing."""
-        return self._search(0, self._root_span)
+        """Yields, in rank order, the tallies that are there and each rank that has sent nothing."""
+        return self._search(self._root)
 
-    def _search(self, first: int, span: int) -> Iterator[Tally | int]:
-        arrived = self._read(first, span)
-        for child in self._children(first, span):
-            if child in arrived:
-                yield arrived[child]
-            elif span == FAN_IN:
-                yield child
+    def _search(self, node: _Node) -> Iterator[Tally | int]:
+        arrived = self._read(node)
+        for first in self._children(node):
+            if first in arrived:
+                yield arrived[first]
+            elif node.child_span == 1:
+                yield first
             else:
-                yield from self._search(child, span // FAN_IN)
+                yield from self._search(_Node(first, node.child_span))
 
-    def _key(self, first: int, span: int) -> str:
-        return f"{self._prefix}/{first}+{span}"
+    def _key(self, node: _Node) -> str:
+        return f"{self._prefix}/{node.first}+{node.span}"
 
-    def _children(self, first: int, span: int) -> range:
-        return range(first, min(first + span, self._size), span // FAN_IN)
+    def _children(self, node: _Node) -> range:
+        """Returns the first rank of each child."""
+        end = min(node.first + node.span, self._size)
+        return range(node.first, end, node.child_span)
 
-    def _read(self, first: int, span: int) -> dict[int, Tally]:
-        data, at, arrived = peek(self._store, self._key(first, span)), 0, {}
-        while at + _HEADER.size <= len(data):
-            child, length = _HEADER.unpack_from(data, at)
-            at += _HEADER.size + length
-            if child in self._children(first, span):
-                count = min(span // FAN_IN, self._size - child)
-                arrived[child] = Tally.unpack(data[at - length : at], count)
+    def _read(self, node: _Node) -> dict[int, Tally]:
+        """Returns the tally of each child that has arrived, by the child's first rank."""
+        data = peek(self._store, self._key(node))
+        children = self._children(node)
+        arrived = {}
+        offset = 0
+        while offset + _HEADER.size <= len(data):
+            first, length = _HEADER.unpack_from(data, offset)
+            start = offset + _HEADER.size
+            offset = start + length
+            if first in children:
+                count = min(node.child_span, self._size - first)
+                arrived[first] = Tally.unpack(data[start:offset], count)
         return arrived

@@ -1,3 +1,5 @@
+"""group_topology on forked ranks, with simulated GPUs."""
+
 import dataclasses
 import itertools
 import os
@@ -85,7 +87,8 @@ def test_subgroups_use_group_ranks_and_can_be_asked_repeatedly():
 
 def test_calls_leave_nothing_in_the_store():
     simulate(one_way())
-    dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
+    store = dist.HashStore()
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     first = group_topology()
     keys = store.num_keys()
     assert group_topology(verify=True).all_peers
@@ -188,7 +191,10 @@ def test_a_late_failure_or_a_wrong_argument_is_the_same_on_every_rank():
     simulate(healthy(2, calls=[{"function": "cuDeviceCanAccessPeer", "error": 999, "device": 1}]))
 
     def rank_main(rank):
-        return [outcome(device=rank), outcome(device=[0, 1.5][rank]), outcome(verify=bool(rank))]
+        driver_fails = outcome(device=rank)
+        wrong_device = outcome(device=1.5 if rank == 1 else 0)
+        only_one_verifies = outcome(verify=rank == 1)
+        return driver_fails, wrong_device, only_one_verifies
 
     driver, argument, mismatch = agreed(2, rank_main)
     assert "CUDA_ERROR_UNKNOWN" in driver
@@ -200,7 +206,7 @@ def test_a_rank_that_is_slow_halfway_is_named_by_all_and_the_group_recovers():
     slow = {"function": "cuDeviceCanAccessPeer", "delay_ms": 4000, "times": 1}
 
     def rank_main(rank):
-        simulate(healthy(2, calls=[slow] * rank))
+        simulate(healthy(2, calls=[slow] if rank == 1 else []))
         dist.barrier()
         return outcome(device=rank, timeout=2), outcome(device=rank)["all_peers"]
 
@@ -220,8 +226,9 @@ def test_the_groups_device_id_is_the_default_device(cuda_torch):
 
 def test_a_fault_on_one_host_is_not_held_against_its_twin():
     def rank_main(rank):
-        faults = [link(0, 1, fault="zeros")] * (rank // 2)
-        simulate(healthy(2, *faults, device_type="xpu"), TORCH_PEER_HOST_ID=str(rank // 2))
+        host = rank // 2
+        faults = [link(0, 1, fault="zeros")] if host == 1 else []
+        simulate(healthy(2, *faults, device_type="xpu"), TORCH_PEER_HOST_ID=str(host))
         return outcome(device=f"xpu:{rank % 2}", verify=True)
 
     assert agreed(4, rank_main)["islands"] == [[0, 1], [2], [3]]
@@ -248,11 +255,11 @@ def test_what_another_rank_sends_is_data_and_never_unpickled(sent):
     def rank_main(rank):
         if rank == 0:
             return outcome(device=0, timeout=2)
-        text = pickle.dumps(Payload(str(marker))) if sent == "pickle" else '{"value": 3}'
+        if sent == "pickle":
+            report = types.SimpleNamespace(pack=lambda: pickle.dumps(Payload(str(marker))))
+        else:
+            report = Tally(['{"value": 3}'], [0])
         store = dist.PrefixStore("torch_peer", dist.group.WORLD.get_group_store())
-        report = (
-            types.SimpleNamespace(pack=lambda: text) if sent == "pickle" else Tally([text], [0])
-        )
         Tree(store, "0of2/1", 2).submit(1, report)
         return None
 
@@ -282,7 +289,10 @@ def test_uuids_are_compared_whole_and_must_differ(uuids):
 
     torch_peer.register_backend("npu", Unconnected(2, step=0))
     result = agreed(2, lambda rank: outcome(device=f"npu:{rank}"))
-    assert "one UUID" in result if uuids[0] == uuids[1] else not result["all_peers"]
+    if uuids[0] == uuids[1]:
+        assert "one UUID" in result
+    else:
+        assert not result["all_peers"]
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -365,20 +375,80 @@ def test_links_are_those_of_topology_less_what_is_vetoed():
 
     def rank_main(rank):
         machine = torch_peer.topology()
-        claimed, tested = (group_topology(device=gpus[rank], verify=v) for v in (False, True))
+        claimed = group_topology(device=gpus[rank])
+        tested = group_topology(device=gpus[rank], verify=True)
         for a, b in itertools.permutations(range(3), 2):
             expected = machine.link(gpus[a], gpus[b])
             assert claimed.link(a, b) == dataclasses.replace(expected, _refusal=None)
         assert claimed.link(1, 1).kind == "same_card"
         assert tested.link(0, 1) == claimed.link(0, 1)
-        assert pickle.loads(pickle.dumps(tested)) == tested != claimed
+        assert pickle.loads(pickle.dumps(tested)) == tested
+        assert tested != claimed
         return tested.link(1, 0)
 
     vetoed = agreed(3, rank_main)
     assert isinstance(vetoed, torch_peer.Link)
     assert "corrupt" in vetoed.reason
-    assert (vetoed.access, vetoed.kind, vetoed.bandwidth) == (False, "nvlink", None)
+    assert vetoed.access is False
+    assert vetoed.kind == "nvlink"
+    assert vetoed.bandwidth is None
     assert vetoed.claimed
+
+
+def test_the_result_pickles_under_public_names_only():
+    simulate(shipped("dgx1-v100", link(1, 0, fault="zeros")))
+    gpus = [0, 1, 5]
+
+    def rank_main(rank):
+        peers = group_topology(device=gpus[rank], verify=True)
+        for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+            data = pickle.dumps(peers, protocol)
+            assert b"torch_peer.distributed" in data
+            assert b"_torch_peer" not in data
+            assert pickle.loads(data) == peers
+        return peers
+
+    peers = agreed(3, rank_main)  # which has come through a pickle
+    assert peers.islands == ((0,), (1, 2))
+    assert peers.first_veto() == (1, 0)
+    assert "corrupt" in peers.reason(1, 0)
+    assert peers.link(0, 1).kind == "nvlink"
+    assert not peers.link(0, 2).claimed
+
+
+def test_a_fault_from_an_earlier_fabric_test_stands_in_a_call_that_does_not_test():
+    # Two hosts of two GPUs on one fabric. Each keeps its cache from job to job.
+    environments = []
+    for host, hidden in enumerate([(2, 3), (0, 1)]):
+        traits = dict.fromkeys(hidden, "hidden")
+        machine = shipped("gb200", link(3, 0, fault="corrupt"), traits=traits)
+        simulate(machine, TORCH_PEER_HOST_ID=str(host))
+        environments.append(dict(os.environ))
+
+    def job(*, verify):
+        def rank_main(rank):
+            os.environ.update(environments[rank // 2])
+            return with_warnings(lambda: group_topology(device=rank % 2, verify=verify))
+
+        return agreed(4, rank_main)
+
+    before_the_test, _ = job(verify=False)
+    assert before_the_test.all_peers
+    tested, _ = job(verify=True)
+    assert not tested.can_access(3, 0)
+
+    peers, warned = job(verify=False)
+    # Both ends of the pair lose the other host, and keep their own.
+    assert [peers.can_access(0, peer) for peer in range(4)] == [True, True, False, False]
+    assert [peers.can_access(3, peer) for peer in range(4)] == [False, False, True, True]
+    assert peers.link(3, 0).claimed
+    assert "rank 3 is in a pair that failed an earlier fabric test" in peers.reason(3, 1)
+    assert "rank 0 is in a pair that failed an earlier fabric test" in peers.reason(2, 0)
+    (warning,) = warned
+    assert "from rank 0 to rank 2 is not used" in warning
+    # The other ranks keep the driver's word.
+    assert peers.can_access(1, 2)
+    assert "untested: pass verify=True" in peers.reason(1, 2)
 
 
 def test_a_mesh_of_one_dimension():
@@ -390,7 +460,10 @@ def test_a_mesh_of_one_dimension():
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         assert "mesh['tp']" in outcome(mesh, rank)
         part = outcome(DeviceMesh("cpu", [2, 3]), rank)
-        assert "not in this group" in part if rank < 2 else part["all_peers"]
+        if rank < 2:
+            assert "not in this group" in part
+        else:
+            assert part["all_peers"]
         return [outcome(mesh[name], rank, verify=True)["all_peers"] for name in ("tp", "dp")]
 
     assert agreed(4, rank_main) == [False, True]
