@@ -14,19 +14,21 @@ from torch_peer.distributed import group_topology
 
 
 def free_port():
+    """A port of the loopback interface that nobody listens on."""
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
 
 
 def torchrun_command(port, *options):
-    """Its ranks all import torch at once, which must not starve the tests that have deadlines."""
+    """The command line of torchrun on loopback, up to the script."""
+    # Its ranks all import torch at once, which must not starve the tests that have deadlines.
     launcher = "nice", "-n", "5", sys.executable, "-m", "torch.distributed.run"
     return *launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *options
 
 
 def on_ranks(size, function, backend="gloo"):
-    """Forked ranks, which start in a fraction of the time that torchrun's take."""
+    """Each rank's `function(rank)`. The ranks are forked, which is much faster than torchrun."""
     from toolkit import Fork, scratch
 
     store_file = str(scratch() / "store")
@@ -42,39 +44,52 @@ def on_ranks(size, function, backend="gloo"):
         store.wait([f"done/{other}" for other in range(size)], limit)
         return result
 
-    return [rank.result() for rank in [Fork(rank_main, rank) for rank in range(size)]]
+    processes = [Fork(rank_main, rank) for rank in range(size)]
+    return [process.result() for process in processes]
 
 
 def agreed(size, function, **options):
+    """What `function(rank)` returns, which must be the same on every rank."""
     results = on_ranks(size, function, **options)
     assert results == results[:1] * size
     return results[0]
 
 
 def outcome(*arguments, **options):
-    """All that a call gives, as plain data."""
+    """All that a call of group_topology gives, as plain data, or else its error's message."""
     try:
         peers = group_topology(*arguments, **options)
     except PeerError as error:
         return str(error)
-    ranks = range(sum(map(len, peers.islands)))
-    tables = {
-        name: [[getattr(peers, name)(a, b) for b in ranks] for a in ranks]
-        for name in ("can_access", "reason", "same_host", "same_fabric")
+    ranks = range(peers.size)
+
+    def table(ask):
+        rows = []
+        for rank in ranks:
+            rows.append([ask(rank, peer) for peer in ranks])
+        return rows
+
+    return {
+        "can_access": table(peers.can_access),
+        "reason": table(peers.reason),
+        "same_host": table(peers.same_host),
+        "same_fabric": table(peers.same_fabric),
+        "all_peers": peers.all_peers,
+        "fully": peers.fully_connected,
+        "islands": [list(island) for island in peers.islands],
     }
-    islands = [list(island) for island in peers.islands]
-    return dict(tables, all_peers=peers.all_peers, fully=peers.fully_connected, islands=islands)
 
 
 def torchrun_worker(plan, folder):
-    """`plan` is a list of calls. Each gives every rank its options, or null to stay away."""
+    """Makes the calls in `plan`, each of which gives a rank its options, or null to stay away."""
     rank = int(os.environ["RANK"])
     if os.environ.get("ONE_GPU_PER_RANK"):
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["LOCAL_RANK"]
     dist.init_process_group("gloo")
     results = []
     for call in json.loads(plan):
-        results.append(call[rank] and outcome(**call[rank]))
+        options = call[rank]
+        results.append(None if options is None else outcome(**options))
         dist.barrier()
     Path(folder, f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()

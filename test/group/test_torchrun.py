@@ -13,18 +13,26 @@ pytestmark = [simulated, pytest.mark.slow]
 
 def torchrun(hosts, per_host, plan):
     """Each call's result, checked to be the same on every rank that took part."""
-    folder, port, nodes = scratch(), ranks.free_port(), []
+    folder = scratch()
+    port = ranks.free_port()
+    nodes = []
     for number, (machine, environment) in enumerate(hosts):
         simulate(machine, TORCH_PEER_HOST_ID=f"host-{number}", **environment)
-        shape = f"--nnodes={len(hosts)}", f"--node-rank={number}", f"--nproc-per-node={per_host}"
-        command = *ranks.torchrun_command(port, *shape), ranks.__file__, json.dumps(plan), folder
+        launcher = ranks.torchrun_command(
+            port, f"--nnodes={len(hosts)}", f"--node-rank={number}", f"--nproc-per-node={per_host}"
+        )
+        command = [*launcher, ranks.__file__, json.dumps(plan), folder]
         nodes.append(subprocess.Popen(command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}))
     assert [node.wait() for node in nodes] == [0] * len(hosts)
+
     by_rank = [json.loads(path.read_text()) for path in sorted(folder.iterdir())]
     assert len(by_rank) == len(hosts) * per_host
-    calls = [[result for result in call if result] for call in zip(*by_rank, strict=True)]
-    assert all(result == call[0] for call in calls for result in call)
-    return [call[0] for call in calls]
+    agreed = []
+    for call in zip(*by_rank, strict=True):
+        results = [result for result in call if result is not None]
+        assert results == results[:1] * len(results)
+        agreed.append(results[0])
+    return agreed
 
 
 def test_eight_ranks_then_a_failing_rank_then_a_missing_rank_then_all_again():
@@ -36,7 +44,8 @@ def test_eight_ranks_then_a_failing_rank_then_a_missing_rank_then_all_again():
     )
     assert first["islands"] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert first == last
-    assert (first["all_peers"], first["fully"]) == (False, False)
+    assert first["all_peers"] is False
+    assert first["fully"] is False
     assert first["can_access"][0] == [True] * 5 + [False] * 3
     assert "only PCIe joins them" in first["reason"][0][5]
     assert "failed on rank 5: InvalidDeviceError: cuda device index 99" in failure
@@ -50,7 +59,8 @@ def test_two_hosts_of_four(name, shared):
     assert result["same_fabric"][0] == [shared] * 8
     assert result["can_access"][0] == [True] * 4 + [shared] * 4
     assert result["islands"] == ([list(range(8))] if shared else [[0, 1, 2, 3], [4, 5, 6, 7]])
-    assert result["all_peers"] == result["fully"] == shared
+    assert result["all_peers"] == shared
+    assert result["fully"] == shared
 
 
 def test_one_gpu_per_rank_with_one_probe_for_the_host():
