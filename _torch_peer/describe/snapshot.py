@@ -7,7 +7,7 @@ from contextlib import suppress
 from _torch_peer.describe.fabric import with_handles_tried
 from _torch_peer.describe.links import describe
 from _torch_peer.describe.machine_file import Machine
-from _torch_peer.drivers import vendors
+from _torch_peer.drivers import sysfs, vendors
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError
@@ -17,18 +17,41 @@ from _torch_peer.support.deadline import Deadline
 
 
 def snapshot(backend: Backend, deadline: Deadline, faulty: Collection[Pair] = ()) -> Machine:
-    """As the driver claims it. The deadline is that of the helper which tries fabric handles."""
-    topology = describe(backend, range(backend.device_count()), faulty)
-    names = backend.vendor.masks if backend.vendor else vendors.masks_of(backend.device_type)
-    driver = None
-    if isinstance(backend, NativeBackend):
-        driver = "unknown"
-        with suppress(DriverError):
-            driver = backend.vendor.naming.versions(backend.driver())
+    """Returns all visible devices as the driver claims them, with its version and the masks.
+
+    Args:
+        backend: who answers.
+        deadline: for the helper that tries fabric handles.
+        faulty: as for `describe`.
+    """
+    claims = describe(backend, range(backend.device_count()), faulty)
+    driver = _driver_versions(backend) if isinstance(backend, NativeBackend) else None
     return Machine(
-        with_handles_tried(backend, topology, deadline),
-        backend.vendor,
-        settings.simulation() is not None,
+        topology=with_handles_tried(backend, claims, deadline),
+        vendor=backend.vendor,
+        is_simulated=settings.simulation() is not None,
         driver=driver,
-        masks={name: os.environ[name] for name in names if name in os.environ},
+        masks=_masks_in_force(backend),
     )
+
+
+def _driver_versions(backend: NativeBackend) -> str:
+    """Returns, for people, the kernel driver's version where it gives one, and the library's."""
+    try:
+        identity = backend.driver()
+    except DriverError:
+        return "unknown"
+    naming = backend.vendor.naming
+    versions = []
+    for module in naming.kernel_modules:
+        version = sysfs.module_version(module)
+        if version:
+            versions.append(f"{module} {version}")
+    with suppress(ValueError):
+        versions.append(naming.driver_version(identity))
+    return ", ".join(versions) or "unknown"
+
+
+def _masks_in_force(backend: Backend) -> dict[str, str]:
+    names = backend.vendor.masks if backend.vendor else vendors.masks_of(backend.device_type)
+    return {name: os.environ[name] for name in names if name in os.environ}

@@ -3,6 +3,7 @@
 from _torch_peer.drivers import vendors
 from _torch_peer.drivers.interface.links import FastLink
 
+#: By `Link.kind`.
 FAST_LINKS: dict[str, FastLink] = {}
 for _vendor in vendors.ALL:
     FAST_LINKS.update(_vendor.links.fast_links)

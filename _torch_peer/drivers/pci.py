@@ -1,4 +1,11 @@
-"""Where cards sit in the PCI tree, and what follows from that."""
+"""Where cards sit in the PCI tree, and what follows from that.
+
+An ancestry, as `sysfs.ancestry` gives it, is the way down to a card:
+
+    host bridge, root port, (upstream port, downstream port) of each switch, card
+
+A link joins a root port or a downstream port to the entry after it.
+"""
 
 import functools
 import operator
@@ -13,84 +20,132 @@ _FULL_WIDTH_RATES = (4.0, 8.0, 15.75, 31.5, 63.0, 121.0)
 
 
 def nominal_rate(link: Pcie | None) -> float | None:
-    """By the generation that it can reach, as an idle link runs at a lower one."""
+    """Returns a PCIe link's GB/s one way, or None if that is unknown.
+
+    It goes by the generation that the link can reach, as an idle link runs at a lower one.
+    """
     if link is None or link.max_generation is None or link.width is None:
         return None
     return _FULL_WIDTH_RATES[link.max_generation - 1] * link.width / 16
 
 
 class Place:
-    """A card that sysfs lists."""
+    """The position of a GPU or a NIC in the PCI tree.
+
+    Args:
+        ancestry: the way down to the card.
+        own_bridge_makers: as in `Links.own_bridge_makers`.
+    """
 
     def __init__(self, ancestry: Sequence[str], own_bridge_makers: Collection[int] = ()) -> None:
         self._address = ancestry[-1]
-        # Some cards have a switch of their own. Only its outer port shows the link to the slot.
-        has_switch = (
-            len(ancestry) >= 5 and sysfs.number(ancestry[-3], "vendor") in own_bridge_makers
-        )
-        self._chain = ancestry[:-2] if has_switch else ancestry
-        #: The card's own functions, and the port that it is plugged into.
+        # The chain ends at whatever is plugged into the slot. On a card with a switch of its own,
+        # that is the switch's upstream port: only it shows the link to the slot.
+        self._chain = ancestry
+        if _has_own_switch(ancestry, own_bridge_makers):
+            self._chain = ancestry[:-2]
+        #: The port that the card is plugged into, and the card's own functions.
         self.at_slot = ancestry[len(self._chain) - 2 :]
         self.numa_node = sysfs.number(self._address, "numa_node")
 
     @functools.cached_property
     def pcie(self) -> Pcie | None:
-        return _link(self._chain[-1], self._chain[-2])
+        """The card's link to its slot."""
+        return _read_link(self._chain[-1], port=self._chain[-2])
+
+    def cpus(self) -> tuple[int, ...] | None:
+        """Returns the CPUs that are nearest to the card."""
+        return sysfs.cpus(self._address)
+
+    def path_to(self, other: "Place") -> str:
+        """Returns how far apart two cards are, as one of `PCIE_PATHS`."""
+        shared = self._shared_ancestors(other)
+        if shared == 0:
+            return "NODE" if self.numa_node == other.numa_node else "SYS"
+        if shared == 1:  # only the host bridge
+            return "PHB"
+        depth_below = max(len(self._chain), len(other._chain)) - shared
+        return "PIX" if depth_below <= 2 else "PXB"
+
+    def paths_to(self, nics: dict[str, "Place"]) -> tuple[tuple[str, str], ...]:
+        """Returns the name of each NIC with the path to it, nearest first and then by name."""
+        paths = [(name, self.path_to(nic)) for name, nic in nics.items()]
+        return tuple(sorted(paths, key=_by_distance_and_name))
+
+    def bandwidth_to(self, other: "Place") -> float | None:
+        """Returns the nominal GB/s of the slowest link on the way to another card.
+
+        It is None if either card's own link cannot be read. A switch's that cannot is passed over.
+        """
+        if not nominal_rate(self.pcie) or not nominal_rate(other.pcie):
+            return None
+        shared = self._shared_ancestors(other)
+        rates = []
+        for end in (self, other):
+            for position, rate in end._rates.items():
+                if rate and position >= shared:
+                    rates.append(rate)
+        return min(rates)
 
     @functools.cached_property
     def _rates(self) -> dict[int, float | None]:
-        """Of each link up to the root port, by the position in the chain of its lower end."""
+        """The rate of each link up to the root port, by where its lower end is in the chain."""
         chain = self._chain
-        above = {at: _link(chain[at], chain[at - 1]) for at in range(len(chain) - 3, 0, -2)}
-        return {at: nominal_rate(link) for at, link in (above | {len(chain): self.pcie}).items()}
+        card = len(chain) - 1
+        rates = {card: nominal_rate(self.pcie)}
+        for upstream_port in range(card - 2, 0, -2):
+            link = _read_link(chain[upstream_port], port=chain[upstream_port - 1])
+            rates[upstream_port] = nominal_rate(link)
+        return rates
 
-    def cpus(self) -> tuple[int, ...] | None:
-        return sysfs.cpus(self._address)
-
-    def _shared_with(self, other: "Place") -> int:
-        """Two chains that have parted never meet again."""
+    def _shared_ancestors(self, other: "Place") -> int:
+        # Two chains that have parted never meet again, so counting equal entries is enough.
         return sum(map(operator.eq, self._chain[:-1], other._chain[:-1]))
-
-    def path_to(self, other: "Place") -> str:
-        shared = self._shared_with(other)
-        if shared == 0:
-            return "NODE" if self.numa_node == other.numa_node else "SYS"
-        if shared == 1:
-            return "PHB"
-        return "PIX" if max(len(self._chain), len(other._chain)) - shared <= 2 else "PXB"
-
-    def bandwidth_to(self, other: "Place") -> float | None:
-        """That of the slowest link on the way. A switch's that cannot be read is passed over."""
-        if not (nominal_rate(self.pcie) and nominal_rate(other.pcie)):
-            return None
-        shared = self._shared_with(other)
-        hops = (rate for end in (self, other) for at, rate in end._rates.items() if at >= shared)
-        return min(filter(None, hops))
-
-    def paths_to(self, nics: dict[str, "Place"]) -> tuple[tuple[str, str], ...]:
-        """Nearest first, and then by name, with mlx5_2 before mlx5_10."""
-
-        def order(nic: tuple[str, str]) -> tuple[int, str]:
-            return PCIE_PATHS.index(nic[1]), re.sub("[0-9]+", lambda n: n[0].zfill(9), nic[0])
-
-        return tuple(sorted(((name, self.path_to(nic)) for name, nic in nics.items()), key=order))
 
 
 def place_of(address: str, own_bridge_makers: Collection[int]) -> Place | None:
+    """Returns the place of the card at this address, or None if sysfs does not list it."""
     ancestry = sysfs.ancestry(address)
     return Place(ancestry, own_bridge_makers) if ancestry else None
 
 
 def rdma_nics() -> dict[str, Place]:
+    """Returns the place of each RDMA NIC, by its name."""
     return {name: Place(ancestry) for name, ancestry in sysfs.rdma_nics().items()}
 
 
-def _link(device: str, port: str) -> Pcie | None:
-    now = [read(device, "current") for read in (sysfs.link_generation, sysfs.link_width)]
-    most = []
-    for read, current in zip((sysfs.link_generation, sysfs.link_width), now, strict=True):
-        limits = [limit for end in (device, port) if (limit := read(end, "max"))]
-        # A virtual machine's made-up port may claim less than the card is seen to do.
-        possible = [limit for limit in limits if limit >= (current or 0)]
-        most.append(min(possible, default=None))
-    return Pcie(now[0], now[1], most[0], most[1]) if any(now + most) else None
+def _has_own_switch(ancestry: Sequence[str], makers: Collection[int]) -> bool:
+    if len(ancestry) < 5:  # there is no switch above it at all
+        return False
+    upstream_port = ancestry[-3]
+    return sysfs.number(upstream_port, "vendor") in makers
+
+
+def _by_distance_and_name(nic: tuple[str, str]) -> tuple[int, str]:
+    name, path = nic
+    # So that mlx5_2 comes before mlx5_10.
+    padded_name = re.sub("[0-9]+", lambda digits: digits[0].zfill(9), name)
+    return PCIE_PATHS.index(path), padded_name
+
+
+def _read_link(device: str, port: str) -> Pcie | None:
+    """Returns the link between a device and the port above it, or None if nothing is known."""
+    generation = sysfs.link_generation(device, "current")
+    generation_limits = [sysfs.link_generation(end, "max") for end in (device, port)]
+    max_generation = _lowest_limit(generation_limits, generation)
+
+    width = sysfs.link_width(device, "current")
+    width_limits = [sysfs.link_width(end, "max") for end in (device, port)]
+    max_width = _lowest_limit(width_limits, width)
+
+    if not any((generation, width, max_generation, max_width)):
+        return None
+    return Pcie(
+        generation=generation, width=width, max_generation=max_generation, max_width=max_width
+    )
+
+
+def _lowest_limit(limits: Sequence[int | None], current: int | None) -> int | None:
+    # A virtual machine's made-up port may claim less than the card is seen to do.
+    believable = [limit for limit in limits if limit and limit >= (current or 0)]
+    return min(believable, default=None)

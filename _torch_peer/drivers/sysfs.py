@@ -1,4 +1,7 @@
-"""What Linux shows of PCI devices and kernel modules. Whatever cannot be read is None."""
+"""What Linux shows of PCI devices and kernel modules. Whatever cannot be read is None.
+
+An address is a device's PCI address as sysfs spells it: "0000:1b:00.0".
+"""
 
 import os
 import re
@@ -12,70 +15,110 @@ LANE_SPEEDS = (2.5, 5.0, 8.0, 16.0, 32.0, 64.0)
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _HOST_BRIDGE = re.compile(r"pci[0-9a-f]{4,}:[0-9a-f]{2}")
+
+# A device's configuration space. Its extended part is a linked list of capabilities.
+_CONFIG_BYTES = 4096
+_EXTENDED_CONFIG_START = 0x100
 _ACS_CAPABILITY = 0x000D
 _ACS_REDIRECTS = 0b1100  # P2P request redirect, P2P completion redirect
 
 
-def _folder(address: str) -> str:
-    return f"/sys/bus/pci/devices/{address}"
+# Kernel drivers.
 
 
 def module_version(name: str) -> str | None:
+    """Returns the version of a loaded kernel module, if it gives one."""
     return read_line(f"/sys/module/{name}/version")
 
 
-def _names_in(folder: str) -> list[str] | None:
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return None
+def bound_to(driver: str) -> list[str]:
+    """Returns the addresses of a kernel driver's devices."""
+    names = _names_in(f"/sys/bus/pci/drivers/{driver}") or []
+    return [name for name in names if _ADDRESS.fullmatch(name)]
+
+
+def numbered_tables(folder: str) -> dict[int, dict[str, int]]:
+    """Reads the lines of "name number" in each file folder/N/properties.
+
+    Returns:
+        The table of each N whose file can be read, in the order of N.
+    """
+    names = _names_in(folder) or []
+    positions = sorted(int(name) for name in names if name.isdigit())
+    tables = {}
+    for position in positions:
+        text = read_line(f"{folder}/{position}/properties")
+        if text:
+            tables[position] = _parse_table(text)
+    return tables
+
+
+def _parse_table(text: str) -> dict[str, int]:
+    table = {}
+    for line in text.splitlines():
+        words = line.split()
+        if len(words) == 2 and words[1].isdecimal():
+            table[words[0]] = int(words[1])
+    return table
+
+
+# One device.
 
 
 def entries(address: str, below: str = "") -> list[str] | None:
-    """The names in a device's folder, or in one below it."""
+    """Returns the names in a device's folder, or in one below it."""
     return _names_in(f"{_folder(address)}/{below}")
 
 
-def bound_to(driver: str) -> list[str]:
-    """The addresses of a kernel driver's devices."""
-    return list(filter(_ADDRESS.fullmatch, _names_in(f"/sys/bus/pci/drivers/{driver}") or ()))
-
-
 def number(address: str, file: str, label: str = "") -> int | None:
-    """The number that a device's file holds, or that follows a label in it. -1 is None."""
-    text = read_line(f"{_folder(address)}/{file}") or ""
-    found = re.search(rf"(?m)^{label} *(0x[0-9a-f]+|0|[1-9][0-9]*)$", text)
+    """Returns the number that a device's file holds, or that follows a label in it. -1 is None."""
+    found = re.search(rf"(?m)^{label} *(0x[0-9a-f]+|0|[1-9][0-9]*)$", _text(address, file))
     return int(found[1], 0) if found else None
 
 
 def cpus(address: str) -> tuple[int, ...] | None:
-    text = read_line(f"{_folder(address)}/local_cpulist") or ""
+    """Returns the CPUs that are nearest to a device."""
+    text = _text(address, "local_cpulist")
     return ranges.from_text(text) if re.fullmatch(ranges.PATTERN, text) else None
 
 
 def link_generation(address: str, which: str) -> int | None:
-    """`which` is "current" or "max". Kernels write "8 GT/s", "8.0 GT/s PCIe" or "Unknown"."""
-    found = re.match(r"[0-9]+(\.[0-9])?", read_line(f"{_folder(address)}/{which}_link_speed") or "")
-    speed = found and float(found[0])
+    """Returns the PCIe generation of a device's link. `which` is "current" or "max"."""
+    # Kernels write "8 GT/s", "8.0 GT/s PCIe" or "Unknown".
+    found = re.match(r"[0-9]+(\.[0-9])?", _text(address, f"{which}_link_speed"))
+    if not found:
+        return None
+    speed = float(found[0])
     return LANE_SPEEDS.index(speed) + 1 if speed in LANE_SPEEDS else None
 
 
 def link_width(address: str, which: str) -> int | None:
-    """A device that has no link, or does not answer, reads as 0, 63 or 255."""
+    """Returns the lanes of a device's link. `which` is "current" or "max"."""
     lanes = number(address, f"{which}_link_width")
+    # A device that has no link, or does not answer, reads as 0, 63 or 255.
     return lanes if lanes and lanes <= 32 else None
 
 
 def iommu_mode(address: str) -> str | None:
-    """Such as "DMA-FQ" or "identity", and "off" for a device that is in no IOMMU group."""
+    """Returns the type of a device's IOMMU group, such as "DMA-FQ", or "off" if it is in none."""
     names = entries(address)
     if names is not None and "iommu_group" not in names:
         return "off"
     return read_line(f"{_folder(address)}/iommu_group/type")
 
 
+def bar_bytes(address: str, bar: int) -> int | None:
+    """Returns the size of one of the windows through which other devices reach this one."""
+    lines = _text(address, "resource").splitlines()
+    try:
+        start, end, _flags = (int(word, 16) for word in lines[bar].split())
+    except (IndexError, ValueError):
+        return None
+    return end - start + 1 if end else None
+
+
 def has_left_the_bus(address: str) -> bool | None:
-    """A device that does not answer reads as all ones."""
+    """Returns whether a device has stopped answering, which makes it read as all ones."""
     try:
         with open(f"{_folder(address)}/config", "rb", buffering=0) as file:
             return file.read(16) == b"\xff" * 16
@@ -83,66 +126,80 @@ def has_left_the_bus(address: str) -> bool | None:
         return None
 
 
-def bar_bytes(address: str, bar: int) -> int | None:
-    """The size of one of the windows through which other devices reach this one."""
+def acs_redirects(bridge: str) -> bool | None:
+    """Returns whether a bridge's Access Control Services send peer traffic up to the host.
+
+    Only root can read the extended configuration space, where this is.
+    """
     try:
-        line = (read_line(f"{_folder(address)}/resource") or "").splitlines()[bar]
-        start, end, _ = (int(word, 16) for word in line.split())
-    except (IndexError, ValueError):
+        with open(f"{_folder(bridge)}/config", "rb") as file:
+            space = file.read(_CONFIG_BYTES)
+    except OSError:
         return None
-    return end - start + 1 if end else None
+    if len(space) < _EXTENDED_CONFIG_START:
+        return None
+    offset = _EXTENDED_CONFIG_START
+    seen = set()
+    while _EXTENDED_CONFIG_START <= offset <= len(space) - 8 and offset not in seen:
+        seen.add(offset)
+        header, _, control = struct.unpack_from("<IHH", space, offset)
+        capability = header & 0xFFFF
+        if capability == _ACS_CAPABILITY:
+            return bool(control & _ACS_REDIRECTS)
+        offset = (header >> 20) & 0xFFC
+    return False
 
 
-def _ancestry(folder: str) -> list[str]:
-    names = os.path.realpath(folder).split("/")
-    host_bridges = list(filter(_HOST_BRIDGE.fullmatch, names))
-    devices = list(filter(_ADDRESS.fullmatch, names))
-    return [host_bridges[0], *devices] if host_bridges and devices else []
+# The tree.
 
 
 def ancestry(address: str) -> list[str]:
-    """The host bridge, the root port, two ports for each switch, and the device. Or nothing."""
-    return _ancestry(_folder(address))
+    """Returns the way down to a device, or nothing if sysfs does not list it.
+
+    That is the host bridge, the root port, two ports for each switch, and the device.
+    """
+    return _ancestry_of_folder(_folder(address))
 
 
 def bridges_above(address: str) -> list[str]:
-    """Their addresses, from the root port down."""
+    """Returns the addresses of the bridges above a device, from the root port down."""
     return ancestry(address)[1:-1]
 
 
 def rdma_nics() -> dict[str, list[str]]:
-    """The ancestry of each that is on PCI, by its name."""
+    """Returns the ancestry of each RDMA NIC that is on PCI, by its name."""
     folder = "/sys/class/infiniband"
-    found = {name: _ancestry(f"{folder}/{name}/device") for name in _names_in(folder) or ()}
-    return {name: chain for name, chain in found.items() if chain}
+    names = _names_in(folder) or []
+    nics = {}
+    for name in names:
+        chain = _ancestry_of_folder(f"{folder}/{name}/device")
+        if chain:
+            nics[name] = chain
+    return nics
 
 
-def acs_redirects(bridge: str) -> bool | None:
-    """Only root can read the extended configuration space, where this is."""
+def _ancestry_of_folder(folder: str) -> list[str]:
+    names = os.path.realpath(folder).split("/")
+    host_bridges = [name for name in names if _HOST_BRIDGE.fullmatch(name)]
+    devices = [name for name in names if _ADDRESS.fullmatch(name)]
+    if not host_bridges or not devices:
+        return []
+    return [host_bridges[0], *devices]
+
+
+# Files and folders.
+
+
+def _folder(address: str) -> str:
+    return f"/sys/bus/pci/devices/{address}"
+
+
+def _text(address: str, file: str) -> str:
+    return read_line(f"{_folder(address)}/{file}") or ""
+
+
+def _names_in(folder: str) -> list[str] | None:
     try:
-        with open(f"{_folder(bridge)}/config", "rb") as file:
-            space = file.read(4096)
+        return sorted(os.listdir(folder))
     except OSError:
         return None
-    if len(space) < 256:
-        return None
-    offset, seen = 0x100, set()
-    while 0x100 <= offset <= len(space) - 8 and offset not in seen:
-        seen.add(offset)
-        header, _, control = struct.unpack_from("<IHH", space, offset)
-        if header & 0xFFFF == _ACS_CAPABILITY:
-            return bool(control & _ACS_REDIRECTS)
-        offset = header >> 20 & 0xFFC
-    return False
-
-
-def numbered_tables(folder: str) -> dict[int, dict[str, int]]:
-    """The lines of "name number" in each folder/N/properties that can be read, in order."""
-    numbers = sorted(int(name) for name in _names_in(folder) or () if name.isdigit())
-    texts = {n: read_line(f"{folder}/{n}/properties") for n in numbers}
-    return {n: _table(text) for n, text in texts.items() if text}
-
-
-def _table(text: str) -> dict[str, int]:
-    rows = (line.split() for line in text.splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}

@@ -1,4 +1,7 @@
-"""How a vendor's GPUs are wired, and its words for that. By default every link is unknown."""
+"""How a vendor's GPUs are wired, and its words for that. By default every link is unknown.
+
+`Links` holds what is true of all the vendor's machines. A `Wiring` is one reading of this machine.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,22 +15,16 @@ from _torch_peer.model.topology import Fabric, Link, bare_link
 from _torch_peer.support import log
 
 
-class ErrorCount(NamedTuple):
-    value: int
-    #: By how much it may rise during a measurement on a healthy link.
-    tolerance: int = 0
-
-
 class FastLink(NamedTuple):
     """A vendor's own kind of link."""
 
-    #: Its cell in the link matrix, and the legend's label and meaning for that cell.
+    #: Gives a link's cell in the matrix, and the legend's label and meaning for that cell.
     label: Callable[[Link], tuple[str, str, str]]
     #: What to try when transfers over it fail.
     advice: str
     #: The name of the switch that it passes through, if it does.
     hub: str | None = None
-    #: The GB/s to judge a measurement by, from the nominal rate and the bonded links.
+    #: Gives the GB/s to judge a measurement by, from the nominal rate and the bonded links.
     reference_rate: Callable[[float, int], float] = lambda nominal, count: nominal
 
 
@@ -36,15 +33,18 @@ class Trait(NamedTuple):
 
     #: What a report says of it, as the rest of a sentence about the GPU.
     note: str | None = None
-    #: The code of the finding that a health check makes of it, if any, and what to try.
+    #: The code of the finding that a health check makes of it, if any.
     finding: str | None = None
+    #: What that finding says to try.
     remedy: str = ""
 
 
 class FabricTerms(NamedTuple):
     """A vendor's words for a fabric that spans hosts."""
 
+    #: What reports call it.
     name: str
+    #: The kind of link between two of its members: a key of `Links.fast_links`.
     link_kind: str
     #: The trait of a GPU that has joined, and on which handles do not work.
     no_handles: str
@@ -52,79 +52,143 @@ class FabricTerms(NamedTuple):
     split_advice: str
 
 
+class ErrorCount(NamedTuple):
+    """One reading of an error counter. Only its rise is judged."""
+
+    value: int
+    #: By how much it may rise during a measurement on a healthy link.
+    tolerance: int = 0
+
+
 class Wiring:
-    """How some devices are wired. This base knows only their identities, and nothing fails."""
+    """One reading of how some devices are wired. This base class knows only their identities.
+
+    Its methods take the keys of `identities`, which are not handles. They create no context, and
+    raise no DriverError: what cannot be read of one device is unknown for that device alone.
+
+    `route`, `refusal` and `traits` are called for every pair, so read each device only once.
+    """
 
     def __init__(self, identities: Mapping[int, Identity]) -> None:
         self.identities = identities
 
+    # About a pair.
+
+    def route(self, device: int, peer: int) -> Link:
+        """Returns the physical path between two different devices, as a `bare_link`.
+
+        It stands for both directions, whether or not they have access. By default, devices with one
+        PCI address share a card, and `route_between_cards` answers for all others.
+        """
+        address = self.identities[device].pci_address
+        if address is not None and address == self.identities[peer].pci_address:
+            return bare_link("same_card")
+        return self.route_between_cards(device, peer)
+
+    def route_between_cards(self, device: int, peer: int) -> Link:
+        """Returns the path between devices on different cards. Most vendors override this one.
+
+        Its kind is a key of `Links.fast_links`, or "pcie" if there is surely no such link. In
+        doubt, return `self.unknown(...)`. The caller adds a PCIe link's bandwidth from sysfs.
+        """
+        return self.unknown(device, peer, "this back end does not describe links")
+
+    def unknown(self, device: int, peer: int, why: object, pcie_path: str | None = None) -> Link:
+        """Returns a path of the kind "unknown", and logs why. It is for subclasses to call."""
+        log.debug("The link between devices %d and %d is unknown: %s", device, peer, why)
+        return bare_link("unknown", pcie_path=pcie_path)
+
+    def refusal(self, device: int, peer: int) -> str | None:
+        """Returns why the driver gives `device` no access to `peer`, as a key of `Links.refusals`.
+
+        It is asked only of pairs without access, and is None if the driver does not say.
+        """
+        return None
+
+    # About one device.
+
     def printed_uuid(self, device: int) -> str | None:
+        """Returns a device's UUID as the vendor's own tool prints it, for `Device.uuid`."""
         return self.identities[device].uuid
 
+    def traits(self, device: int) -> tuple[str, ...]:
+        """Returns what is unusual about a device, as keys of `Links.traits`.
+
+        A device that has stopped responding has the trait `LOST`, which vetoes all its pairs.
+        """
+        return ()
+
     def fabric(self, device: int) -> Fabric | None:
+        """Returns the fabric across hosts that a device has joined, if any."""
         return None
 
     def failure(self, device: int) -> DriverError | None:
-        """What kept the device's fabric from being read, if anything did."""
-        return None
+        """Returns what kept a device's fabric from being read, if anything did.
 
-    def traits(self, device: int) -> tuple[str, ...]:
-        """Keys of `Vendor.traits`, or `LOST`."""
-        return ()
-
-    def route(self, device: int, peer: int) -> Link:
-        address = self.identities[device].pci_address
-        shared = address is not None and address == self.identities[peer].pci_address
-        return bare_link("same_card") if shared else self.route_between_cards(device, peer)
-
-    def route_between_cards(self, device: int, peer: int) -> Link:
-        return self.unknown(device, peer, "this back end does not describe links")
-
-    def refusal(self, device: int, peer: int) -> str | None:
-        """A key of `Vendor.refusals`, if the driver says why it gives no access."""
+        Callers tell "no fabric" from "unknown" by it.
+        """
         return None
 
     def switch_links(self, device: int) -> int | None:
-        """How many of its live links lead to a switch. A pair's count is only the lesser of two."""
+        """Returns how many of a device's live links lead to a switch, or None if that is unknown.
+
+        A pair's count is only the lesser of two, and does not show which GPU has lost links.
+        """
         return None
 
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
-        """Those of the vendor's own counters that can be read, by what they count."""
-        return {}
+        """Returns those of the vendor's own error counters that can be read, and resets none.
 
-    def unknown(self, device: int, peer: int, why: object, pcie_path: str | None = None) -> Link:
-        log.debug("The link between devices %d and %d is unknown: %s", device, peer, why)
-        return bare_link("unknown", None, pcie_path)
+        The keys say what they count, such as "PCIe replays", and appear in findings.
+        """
+        return {}
 
 
 class Links(Part):
     """What holds for all of a vendor's machines. `wiring` reads the one at hand."""
 
+    #: Its own kinds of link, by their `Link.kind`. No other vendor may use the same name.
     fast_links: Mapping[str, FastLink] = {}
-    #: Codes for "no access", and what they mean.
+    #: Its codes for "no access", each with the `Link.reason` that users see.
     refusals: Mapping[str, str] = {}
-    #: Traits that its devices may have in a machine file.
+    #: The traits that its devices may have, by their names in a machine file.
     traits: Mapping[str, Trait] = {}
-    #: Whether its library gives PCIe paths. Otherwise they come from sysfs.
+    #: Its words for a fabric that spans hosts, if it has one.
+    fabric: FabricTerms | None = None
+    #: Whether its routes come with PCIe paths. Otherwise those are worked out from sysfs.
     reports_pcie_paths = False
     #: The PCI vendor ids of a switch that its cards carry between the slot and the GPU.
     own_bridge_makers: tuple[int, ...] = ()
     #: How many peers a GPU may have at a time, without a switch of the vendor's own.
     peer_limit: int | None = None
-    fabric: FabricTerms | None = None
-
-    def has_atomics(self, handle: int, peer: int) -> bool:
-        return _C.has_atomics(self.vendor.name, handle, peer)
 
     @contextmanager
     def wiring(self, identities: Mapping[int, Identity]) -> Iterator[Wiring]:
+        """Yields a reading of these devices' wiring, which is used only inside the block.
+
+        Override it to yield a subclass of `Wiring`, and to start and stop any library that this
+        needs. A mask may hide some of the devices from this process.
+
+        Args:
+            identities: the devices, under whatever numbers the caller has for them.
+        """
         yield Wiring(identities)
+
+    def has_atomics(self, handle: int, peer: int) -> bool:
+        """Returns whether one device's atomic operations work on another's memory.
+
+        It takes the extension's numbers, and is asked only of pairs with access.
+
+        Raises:
+            DriverError: if the driver fails. One that `is_not_offered` makes the answer unknown.
+        """
+        return _C.has_atomics(self.vendor.name, handle, peer)
 
 
 def wiring_of(
     vendor: Vendor | None, identities: Mapping[int, Identity]
 ) -> AbstractContextManager[Wiring]:
-    """A reading of these devices' wiring. Without a vendor, nothing is known of it."""
+    """Opens a reading of these devices' wiring. Without a vendor, nothing is known of it."""
     if vendor is None:
         return nullcontext(Wiring(identities))
     return vendor.links.wiring(identities)

@@ -1,28 +1,38 @@
-"""How a vendor names its GPUs and its driver. By default a GPU's key is its UUID."""
+"""How a vendor names its GPUs and its driver. By default a GPU's key is its UUID.
 
-from contextlib import suppress
+Every cached answer and every helper process loads this part, so neither this module nor a vendor's
+version of it may import the model, or anything else that is slow to load.
+"""
+
 from typing import NamedTuple
 
 from _torch_peer import _C
-from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.interface.vendor import Part
 from _torch_peer.errors import if_offered
 
+#: Matches what `dashed` returns, in either case.
 DASHED_UUID = r"(?i:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})"
 
 
 def dashed(uuid: bytes) -> str:
+    """Spells sixteen bytes as a UUID usually is: hex digits in groups of 8, 4, 4, 4 and 12."""
     digits = uuid.hex()
     return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
 
 
 def normal_pci_address(text: str) -> str:
-    """As sysfs spells it. Vendors' libraries pad the domain differently."""
+    """Spells a PCI address as sysfs does. Vendors' libraries pad the domain differently.
+
+    Raises:
+        ValueError: if the text does not start with a domain.
+    """
     domain, _, rest = text.partition(":")
     return f"{int(domain, 16):04x}:{rest.lower()}"
 
 
 class Identity(NamedTuple):
+    """Who a device is. Whatever its driver does not say is None."""
+
     #: What tells this GPU from all others of the host, in any process and under any mask.
     key: str | None = None
     name: str | None = None
@@ -31,51 +41,71 @@ class Identity(NamedTuple):
 
 
 class Naming(Part):
-    """A handle is a device's number in the extension, which need not be torch's index."""
+    """The names of a vendor's GPUs and of its driver.
 
-    #: Cached verdicts end when one of these changes.
+    A handle is a device's number in the extension, which need not be torch's index. The methods
+    that take one start the driver. They give None where the C++ back end lacks the call, and raise
+    DriverError where the call fails. The other methods only convert text.
+    """
+
+    #: The kernel drivers that serve its GPUs. Cached verdicts end when one changes its version.
     kernel_modules: tuple[str, ...] = ()
 
-    def uuid_text(self, uuid: bytes) -> str | None:
-        return dashed(uuid)
-
-    def uuid_bytes(self, text: str | None) -> bytes:
-        return bytes.fromhex((text or "")[-36:].replace("-", ""))
-
-    def uuid(self, handle: int) -> str | None:
-        return if_offered(lambda: self.uuid_text(_C.uuid(self.vendor.name, handle)))
-
     def key(self, handle: int) -> str | None:
+        """Returns what tells a GPU from all others of the host, in any process and under any mask.
+
+        Evidence is stored by keys, and helpers find their GPUs by them, so a GPU without one cannot
+        be tested. Override it if UUIDs can repeat or be missing.
+        """
         return self.uuid(handle)
 
-    def printed_name(self, key: str) -> str:
-        """How the vendor's tools and masks name a GPU, as far as its key tells."""
-        return key
-
-    def card_address(self, pci_address: str) -> str:
-        """Where sysfs has the card of a device."""
-        return pci_address
-
-    def driver_version(self, identity: str) -> str:
-        """For people, from the text of the extension's `driver_identity`."""
-        return identity
+    def uuid(self, handle: int) -> str | None:
+        """Returns a device's UUID, as `uuid_text` spells it."""
+        return if_offered(lambda: self.uuid_text(_C.uuid(self.vendor.name, handle)))
 
     def pci_address(self, handle: int) -> str | None:
-        """As sysfs spells it."""
+        """Returns a device's PCI address, as sysfs spells it: "0000:1b:00.0"."""
         address = if_offered(lambda: _C.pci_address(self.vendor.name, handle))
         return normal_pci_address(address) if address else None
 
     def identity(self, handle: int) -> Identity:
-        """All that the driver says of who a device is."""
-        name = if_offered(lambda: _C.name(self.vendor.name, handle))
-        return Identity(self.key(handle), name, self.uuid(handle), self.pci_address(handle))
+        """Returns all of the above, with the device's name. A vendor need not override it."""
+        return Identity(
+            name=if_offered(lambda: _C.name(self.vendor.name, handle)),
+            key=self.key(handle),
+            uuid=self.uuid(handle),
+            pci_address=self.pci_address(handle),
+        )
 
-    def versions(self, identity: str) -> str:
-        """For people: the kernel driver's version, where it gives one, and the library's."""
-        versions = []
-        for module in self.kernel_modules:
-            if version := sysfs.module_version(module):
-                versions.append(f"{module} {version}")
-        with suppress(ValueError):
-            versions.append(self.driver_version(identity))
-        return ", ".join(versions) or "unknown"
+    def uuid_text(self, uuid: bytes) -> str | None:
+        """Spells the bytes that the driver gives as a UUID, or gives None if they mean "none"."""
+        return dashed(uuid)
+
+    def uuid_bytes(self, text: str | None) -> bytes:
+        """Undoes `uuid_text`, for machine files. A prefix such as "GPU-" is ignored."""
+        if text is None:
+            return b""
+        without_prefix = text[-36:]
+        return bytes.fromhex(without_prefix.replace("-", ""))
+
+    def printed_name(self, key: str) -> str:
+        """Returns how the vendor's tools and masks name a GPU, as far as its key tells."""
+        return key
+
+    def card_address(self, pci_address: str) -> str:
+        """Returns the address under which sysfs has a device's card.
+
+        Override it if the driver makes up addresses for the parts of a card.
+        """
+        return pci_address
+
+    def driver_version(self, identity: str) -> str:
+        """Returns the version of the vendor's library for a report, such as "CUDA 13.0".
+
+        Args:
+            identity: what the C++ back end's `driver_identity` returned, or "unknown".
+
+        Raises:
+            ValueError: if that text holds no version. The report then leaves it out.
+        """
+        return identity

@@ -7,6 +7,8 @@ from _torch_peer.model.topology import Device, Topology
 
 
 class AmdFiles(Files):
+    """UUIDs may repeat or be missing. PCI addresses tell devices apart, and which share a card."""
+
     uuid_pattern = "GPU-[0-9a-f]{16}"
 
     def default_uuid(self, made_up: bytes) -> str | None:
@@ -16,12 +18,14 @@ class AmdFiles(Files):
         return "pci_address", device.pci_address
 
     def check_machine(self, machine: Topology) -> None:
-        cards = [card_of(device.pci_address) for device in machine.devices]
-        for (a, b), link in machine.links().items():
-            if link.refusal not in (None, *self.vendor.links.refusals):
-                raise MachineFileError(f"the link from {a} to {b} has a refusal that amd lacks")
-            if (link.kind == "same_card") != (cards[a] == cards[b]):
+        cards = {device.index: card_of(device.pci_address) for device in machine.devices}
+        for (device, peer), link in machine.links().items():
+            where = f"the link from {device} to {peer}"
+            if link.refusal is not None and link.refusal not in self.vendor.links.refusals:
+                raise MachineFileError(f"{where} has a refusal that amd lacks")
+            is_one_card = cards[device] == cards[peer]
+            if is_one_card != (link.kind == "same_card"):
                 raise MachineFileError(
-                    f"the link from {a} to {b} must have the kind same_card if, and only if, the "
-                    "two PCI addresses differ in their function alone"
+                    f"{where} must have the kind same_card if, and only if, the two PCI addresses "
+                    "differ in their function alone"
                 )

@@ -1,4 +1,4 @@
-"""AMD's wiring, as the kernel driver shows it in sysfs. Reading it starts nothing."""
+"""AMD's GPUs and links, as the kernel driver (KFD) shows them in sysfs. This starts nothing."""
 
 import functools
 import os
@@ -9,8 +9,16 @@ from _torch_peer.drivers import sysfs
 
 NODES = "/sys/class/kfd/kfd/topology/nodes"
 
-PCIE, XGMI = 2, 11
-FLAGS_VALID, NO_32_BIT_ATOMICS, NO_64_BIT_ATOMICS, NO_PEER_DMA = 1, 4, 8, 16
+# The types of a link.
+PCIE = 2
+XGMI = 11
+
+# The flags of a link.
+FLAGS_VALID = 1
+NO_32_BIT_ATOMICS = 4
+NO_64_BIT_ATOMICS = 8
+NO_PEER_DMA = 16
+
 #: The weight of one XGMI hop between whole cards.
 ONE_HOP = 15
 
@@ -33,46 +41,81 @@ class Node:
     def __init__(self, number: int, properties: dict[str, int]) -> None:
         self.number = number
         self.render_node = f"/dev/dri/renderD{properties.get('drm_render_minor')}"
+        #: The same for all GPUs that XGMI joins, and zero for a GPU without it.
         self.hive = properties.get("hive_id", 0)
         self.uuid = f"GPU-{properties.get('unique_id', 0):016x}"
-        domain, place = properties.get("domain", 0), properties.get("location_id", 0)
-        self.pci_address = f"{domain:04x}:{place >> 8:02x}:{place >> 3 & 31:02x}.{place & 7}"
+        self.pci_address = _pci_address(properties)
+
+    def edge_to(self, peer: "Node") -> Edge | None:
+        """Returns the link from this node to another, if the kernel lists one."""
+        return self._edges.get(peer.number)
 
     @functools.cached_property
-    def edges(self) -> dict[int, Edge]:
-        """By the number of the node that they lead to."""
-        folders = (f"{NODES}/{self.number}/{kind}" for kind in ("p2p_links", "io_links"))
-        links = (link for folder in folders for link in sysfs.numbered_tables(folder).values())
-        return {link.get("node_to", -1): _edge(link) for link in links}
-
-
-def _edge(link: dict[str, int]) -> Edge:
-    flags, least = link.get("flags", 0), link.get("min_bandwidth", 0)
-    is_direct = link.get("type") == XGMI and link.get("weight") == ONE_HOP and least > 0
-    count = link.get("max_bandwidth", 0) // least if is_direct else 0
-    bandwidth = link.get("max_bandwidth", 0) / 1000
-    return Edge(
-        link.get("type", 0), flags if flags & FLAGS_VALID else 0, count or None, bandwidth or None
-    )
+    def _edges(self) -> dict[int, Edge]:
+        edges = {}
+        for folder in ("p2p_links", "io_links"):
+            tables = sysfs.numbered_tables(f"{NODES}/{self.number}/{folder}")
+            for properties in tables.values():
+                edges[properties.get("node_to", -1)] = _edge(properties)
+        return edges
 
 
 def gpus() -> list[Node]:
-    """In HIP's order, without those that this process may not open. No mask applies here."""
-    tables = sysfs.numbered_tables(NODES).items()
-    nodes = (Node(number, table) for number, table in tables if table.get("simd_count"))
-    return [node for node in nodes if os.access(node.render_node, os.R_OK | os.W_OK)]
+    """Returns the GPUs that this process may open, in HIP's order. No mask applies here."""
+    nodes = []
+    for number, properties in sysfs.numbered_tables(NODES).items():
+        if not properties.get("simd_count"):  # a CPU
+            continue
+        node = Node(number, properties)
+        if os.access(node.render_node, os.R_OK | os.W_OK):
+            nodes.append(node)
+    return nodes
 
 
 def gpus_under_rocr_mask() -> list[Node]:
-    """What HIP_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES index."""
-    nodes, mask = gpus(), os.environ.get("ROCR_VISIBLE_DEVICES")
+    """Returns the list of GPUs that HIP_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES index."""
+    nodes = gpus()
+    mask = os.environ.get("ROCR_VISIBLE_DEVICES")
     if mask is None:
         return nodes
     chosen: list[Node] = []
-    for entry in (entry.strip().lower() for entry in mask.split(",")):
-        by_uuid = len(entry) > 4 and [n for n in nodes if n.uuid.lower().startswith(entry)]
-        matches = by_uuid or (nodes[int(entry) :][:1] if re.fullmatch(r"\+?[0-9]+", entry) else [])
-        if len(matches) != 1 or matches[0] in chosen:
+    for entry in mask.split(","):
+        node = _node_named(entry.strip().lower(), nodes)
+        if node is None or node in chosen:  # ROCr stops at the first bad entry
             break
-        chosen += matches
+        chosen.append(node)
     return chosen
+
+
+def _node_named(entry: str, nodes: list[Node]) -> Node | None:
+    """Returns the one GPU that a mask's entry names, by its position or the start of its UUID."""
+    if re.fullmatch(r"\+?[0-9]+", entry):
+        position = int(entry)
+        return nodes[position] if position < len(nodes) else None
+    if len(entry) <= len("gpu-"):
+        return None
+    matches = [node for node in nodes if node.uuid.lower().startswith(entry)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _pci_address(properties: dict[str, int]) -> str:
+    domain = properties.get("domain", 0)
+    bus, rest = divmod(properties.get("location_id", 0), 256)
+    device, function = divmod(rest, 8)
+    return f"{domain:04x}:{bus:02x}:{device:02x}.{function}"
+
+
+def _edge(properties: dict[str, int]) -> Edge:
+    link_type = properties.get("type", 0)
+    flags = properties.get("flags", 0)
+    if not flags & FLAGS_VALID:
+        flags = 0
+
+    # In MB/s. For a direct XGMI link, they are the rates of one link and of all that are bonded.
+    least = properties.get("min_bandwidth", 0)
+    most = properties.get("max_bandwidth", 0)
+    links = 0
+    if link_type == XGMI and properties.get("weight") == ONE_HOP and least > 0:
+        links = most // least
+    bandwidth = most / 1000
+    return Edge(type=link_type, flags=flags, links=links or None, bandwidth=bandwidth or None)

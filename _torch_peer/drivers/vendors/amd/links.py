@@ -18,11 +18,11 @@ _REFUSALS = {
         "that Linux allows for peer DMA"
     ),
 }
-#: Each counter's file and label, and its tolerance. Reading xgmi_error would reset it.
+#: Each counter's file, its label there, and its tolerance. Reading xgmi_error would reset it.
 _COUNTERS = {
-    "uncorrectable XGMI errors": (("ras/xgmi_wafl_err_count", "ue:"), 0),
-    "correctable XGMI errors": (("ras/xgmi_wafl_err_count", "ce:"), 0),
-    "PCIe replays": (("pcie_replay_count", ""), 80),
+    "uncorrectable XGMI errors": ("ras/xgmi_wafl_err_count", "ue:", 0),
+    "correctable XGMI errors": ("ras/xgmi_wafl_err_count", "ce:", 0),
+    "PCIe replays": ("pcie_replay_count", "", 80),
 }
 
 
@@ -32,83 +32,113 @@ def _label(link: Link) -> tuple[str, str, str]:
     return "XG", "XG", "XGMI, over several hops or between partitioned cards"
 
 
+def _reference_rate(nominal: float, count: int) -> float:
+    # AMD measures 71% of nominal over the four links of a healthy MI250X.
+    return nominal * 0.85 if count > 1 else nominal
+
+
 _FAST_LINKS = {
     "xgmi": FastLink(
-        _label,
-        "look for amdgpu errors in the kernel log, and at 'amd-smi xgmi'",
-        # AMD measures 71% of nominal over the four links of a healthy MI250X.
-        reference_rate=lambda nominal, count: nominal * (0.85 if count > 1 else 1),
+        label=_label,
+        advice="look for amdgpu errors in the kernel log, and at 'amd-smi xgmi'",
+        reference_rate=_reference_rate,
     )
 }
 
+# By PCI address. They are kept because the kernel's links do not change while HIP runs.
+_known_nodes: dict[str | None, kfd.Node] = {}
+
 
 class AmdLinks(Links):
+    """XGMI, read from sysfs. It needs no library but HIP."""
+
     fast_links = _FAST_LINKS
     refusals = _REFUSALS
     own_bridge_makers = (0x1002, 0x1022)
-
-    def has_atomics(self, handle: int, peer: int) -> bool:
-        if not super().has_atomics(handle, peer):
-            return False
-        # HIP says yes if either width works.
-        edge = _edge_between(self.vendor.naming.key(handle), self.vendor.naming.key(peer))
-        return not (edge and edge.flags & (kfd.NO_32_BIT_ATOMICS | kfd.NO_64_BIT_ATOMICS))
 
     @contextmanager
     def wiring(self, identities: Mapping[int, Identity]) -> Iterator[Wiring]:
         yield _KfdWiring(identities)
 
-
-# The kernel's links do not change while HIP runs.
-_known_nodes: dict[str | None, kfd.Node] = {}
+    def has_atomics(self, handle: int, peer: int) -> bool:
+        if not super().has_atomics(handle, peer):
+            return False
+        # HIP says yes if either width works.
+        naming = self.vendor.naming
+        edge = _edge_between(naming.key(handle), naming.key(peer))
+        if edge is None:
+            return True
+        return not edge.flags & (kfd.NO_32_BIT_ATOMICS | kfd.NO_64_BIT_ATOMICS)
 
 
 def _edge_between(address: str | None, peer_address: str | None) -> kfd.Edge | None:
     if address not in _known_nodes:
-        _known_nodes.update({node.pci_address: node for node in kfd.gpus()})
-    node, peer = _known_nodes.get(address), _known_nodes.get(peer_address)
-    return node.edges.get(peer.number) if node and peer else None
+        _known_nodes.update(_nodes_by_address())
+    node = _known_nodes.get(address)
+    peer_node = _known_nodes.get(peer_address)
+    if node is None or peer_node is None:
+        return None
+    return node.edge_to(peer_node)
+
+
+def _nodes_by_address() -> dict[str | None, kfd.Node]:
+    return {node.pci_address: node for node in kfd.gpus()}
 
 
 class _KfdWiring(Wiring):
+    """The kernel's nodes, matched to devices by their keys, which are PCI addresses."""
+
     def __init__(self, identities: Mapping[int, Identity]) -> None:
         super().__init__(identities)
-        by_address = {node.pci_address: node for node in kfd.gpus()}
-        self._nodes = {i: by_address.get(found.key or "") for i, found in identities.items()}
-
-    def traits(self, device: int) -> tuple[str, ...]:
-        # HIP has no error that means this.
-        key = self.identities[device].key
-        return (LOST,) if key and sysfs.has_left_the_bus(address_of_card(key)) else ()
-
-    def error_counts(self, device: int) -> dict[str, ErrorCount]:
-        card = address_of_card(self.identities[device].key or "")
-        read = {
-            name: (sysfs.number(card, *place), most) for name, (place, most) in _COUNTERS.items()
-        }
-        return {name: ErrorCount(n, most) for name, (n, most) in read.items() if n is not None}
+        nodes = _nodes_by_address()
+        self._nodes = {device: nodes.get(identity.key) for device, identity in identities.items()}
 
     def route(self, device: int, peer: int) -> Link:
-        cards = [card_of(self.identities[end].key) for end in (device, peer)]
-        if cards[0] and cards[0] == cards[1]:
+        card = card_of(self.identities[device].key)
+        if card and card == card_of(self.identities[peer].key):
             return bare_link("same_card")
-        a, b = self._nodes[device], self._nodes[peer]
-        if a is None or b is None:
+        return self.route_between_cards(device, peer)
+
+    def route_between_cards(self, device: int, peer: int) -> Link:
+        node = self._nodes[device]
+        peer_node = self._nodes[peer]
+        if node is None or peer_node is None:
             return self.unknown(device, peer, f"{kfd.NODES} does not list them both")
-        edge = a.edges.get(b.number) or b.edges.get(a.number)
-        if edge is None and not (a.hive and a.hive == b.hive):
+        edge = node.edge_to(peer_node) or peer_node.edge_to(node)
+        if edge is None:
+            in_one_hive = node.hive != 0 and node.hive == peer_node.hive
+            if not in_one_hive:
+                return bare_link("pcie")
+        elif edge.type == kfd.XGMI:
+            return bare_link("xgmi", count=edge.links, bandwidth=edge.bandwidth)
+        elif edge.type == kfd.PCIE:
             return bare_link("pcie")
-        if edge and edge.type in (kfd.XGMI, kfd.PCIE):
-            return (
-                bare_link("xgmi", edge.links, None, edge.bandwidth)
-                if edge.type == kfd.XGMI
-                else bare_link("pcie")
-            )
         return self.unknown(device, peer, f"the kernel lists their link as {edge}")
 
     def refusal(self, device: int, peer: int) -> str | None:
-        a, b = self._nodes[device], self._nodes[peer]
-        if a is None or b is None:
+        node = self._nodes[device]
+        peer_node = self._nodes[peer]
+        if node is None or peer_node is None:
             return None
-        edge = a.edges.get(b.number)
-        return "unlisted" if edge is None else "no_dma" if edge.flags & kfd.NO_PEER_DMA else None
+        edge = node.edge_to(peer_node)
+        if edge is None:
+            return "unlisted"
+        if edge.flags & kfd.NO_PEER_DMA:
+            return "no_dma"
+        return None
+
+    def traits(self, device: int) -> tuple[str, ...]:
+        # HIP has no error that means "lost".
+        key = self.identities[device].key
+        if key and sysfs.has_left_the_bus(address_of_card(key)):
+            return (LOST,)
+        return ()
+
+    def error_counts(self, device: int) -> dict[str, ErrorCount]:
+        card = address_of_card(self.identities[device].key or "")
+        counts = {}
+        for name, (file, label, tolerance) in _COUNTERS.items():
+            value = sysfs.number(card, file, label)
+            if value is not None:
+                counts[name] = ErrorCount(value, tolerance)
+        return counts

@@ -12,31 +12,40 @@ from _torch_peer.errors import DriverError, InvalidDeviceError
 from _torch_peer.model.topology import Device
 from _torch_peer.support import log
 
+_HIP_MASK = "HIP_VISIBLE_DEVICES"
+_CUDA_MASK = "CUDA_VISIBLE_DEVICES"
+
 
 class AmdMasking(Masking):
-    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
-        value = _positions([device.pci_address for device in devices], kfd.gpus_under_rocr_mask())
-        if value is None:
-            raise DriverError(f"{kfd.NODES} does not list the GPUs that HIP does")
-        # HIP takes the first that is set.
-        names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-        in_force = [name for name in names if os.environ.get(name)]
-        if len(in_force) > 1:
-            _advise_once(f"With the new {names[0]}, unset {names[1]}: frameworks want them equal")
-        return (in_force or names)[0], value
+    """ROCR_VISIBLE_DEVICES applies first. The other two masks, and physical ids, index the rest."""
 
     def expose(
         self, own: str, printed_names: Sequence[str], visible_under: Changes | None
     ) -> Changes:
         # Its own GPU alone: HIP maps an import into each visible GPU that reaches the importer, and
         # fails if one of those cannot reach the owner.
-        return self.unmask() | {"HIP_VISIBLE_DEVICES": _positions([own], kfd.gpus())}
+        return self._show_only([own])
 
     def expose_for_timing(self, printed_names: Sequence[str], visible_under: Changes) -> Changes:
         # A copy engine stops at about 50 GB/s on MI250X, whatever the link. Copy kernels do not.
-        mask = _positions(printed_names, kfd.gpus())
-        by_kernels = {"HSA_ENABLE_PEER_SDMA": "0", "HSA_ENABLE_SDMA_GANG": "0"}
-        return self.unmask() | by_kernels | {"HIP_VISIBLE_DEVICES": mask}
+        copy_by_kernels = {"HSA_ENABLE_PEER_SDMA": "0", "HSA_ENABLE_SDMA_GANG": "0"}
+        return self._show_only(printed_names) | copy_by_kernels
+
+    def _show_only(self, addresses: Sequence[str]) -> Changes:
+        return self.unmask() | {_HIP_MASK: _mask_value(addresses, kfd.gpus())}
+
+    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
+        addresses = [device.pci_address for device in devices]
+        value = _mask_value(addresses, kfd.gpus_under_rocr_mask())
+        if value is None:
+            raise DriverError(f"{kfd.NODES} does not list the GPUs that HIP does")
+        if not os.environ.get(_CUDA_MASK):
+            return _HIP_MASK, value
+        if not os.environ.get(_HIP_MASK):
+            return _CUDA_MASK, value
+        # Where both are set, HIP takes its own.
+        _advise_once(f"With the new {_HIP_MASK}, unset {_CUDA_MASK}: frameworks want them equal")
+        return _HIP_MASK, value
 
     def has_physical_gpus(self) -> bool:
         return bool(kfd.gpus())
@@ -45,10 +54,12 @@ class AmdMasking(Masking):
         return [node.pci_address for node in _physical_nodes(physical_ids)]
 
     def all_on_fast_links(self, physical_ids: Sequence[int]) -> bool:
-        """All in one hive, however many hops apart, which is what vLLM and SGLang ask."""
-        pairs = itertools.permutations(_physical_nodes(physical_ids), 2)
-        edges = (a.edges.get(b.number) for a, b in pairs)
-        return all(e and e.type == kfd.XGMI and not e.flags & kfd.NO_PEER_DMA for e in edges)
+        # All in one hive, however many hops apart, which is what vLLM and SGLang ask.
+        for node, peer in itertools.permutations(_physical_nodes(physical_ids), 2):
+            edge = node.edge_to(peer)
+            if edge is None or edge.type != kfd.XGMI or edge.flags & kfd.NO_PEER_DMA:
+                return False
+        return True
 
 
 @functools.cache
@@ -56,11 +67,15 @@ def _advise_once(message: str) -> None:
     log.logger().warning(message)
 
 
-def _positions(addresses: Sequence[str | None], nodes: Sequence[kfd.Node]) -> str | None:
-    """As a mask would list them."""
-    known = {node.pci_address: str(position) for position, node in enumerate(nodes)}
-    positions = [known[address] for address in addresses if address in known]
-    return ",".join(positions) if len(positions) == len(addresses) else None
+def _mask_value(addresses: Sequence[str | None], nodes: Sequence[kfd.Node]) -> str | None:
+    """Lists the positions of these GPUs among the nodes, or gives None if one is not there."""
+    positions = {node.pci_address: position for position, node in enumerate(nodes)}
+    entries = []
+    for address in addresses:
+        if address not in positions:
+            return None
+        entries.append(str(positions[address]))
+    return ",".join(entries)
 
 
 def _physical_nodes(physical_ids: Sequence[int]) -> list[kfd.Node]:

@@ -12,6 +12,12 @@ from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.errors import DriverError
 from _torch_peer.model.topology import LOST, Link, bare_link
 
+# The models of fabric edges: between cards, and between the tiles of a card.
+_XE_LINK = "XeLink"
+_MDFI = "MDFI"
+#: How the folder of a card's Xe Link ports begins in sysfs.
+_PORT_DRIVERS = ("iaf.", "i915.iaf.")
+
 
 def _label(link: Link) -> tuple[str, str, str]:
     if link.count:
@@ -19,85 +25,122 @@ def _label(link: Link) -> tuple[str, str, str]:
     return "XL*", "XL*", "Xe Link, through another tile"
 
 
-# Intel's own diagnostic expects 19 GB/s of a card with two tiles, whatever its ports signal at.
+def _reference_rate(nominal: float, count: int) -> float:
+    # Intel's own diagnostic expects 19 GB/s of a card with two tiles, whatever its ports signal at.
+    return min(nominal, 19)
+
+
 _FAST_LINKS = {
     "xelink": FastLink(
-        _label,
-        "look for Xe Link port errors in the kernel log",
-        reference_rate=lambda nominal, count: min(nominal, 19),
+        label=_label,
+        advice="look for Xe Link port errors in the kernel log",
+        reference_rate=_reference_rate,
     )
 }
-_PORT_DRIVERS = ("iaf.", "i915.iaf.")
 _TRAITS = {"integrated": Trait()}
 
 
 class IntelLinks(Links):
+    """Xe Link, read from the driver. Its error counters are in sysfs."""
+
     fast_links = _FAST_LINKS
     traits = _TRAITS
     own_bridge_makers = (0x8086,)
 
     @contextmanager
     def wiring(self, identities: Mapping[int, Identity]) -> Iterator[Wiring]:
-        yield _FabricWiring(self.vendor, identities)
+        yield _LevelZeroWiring(self.vendor, identities)
 
 
-class _FabricWiring(Wiring):
+class _LevelZeroWiring(Wiring):
+    """The driver's edges. It knows only those between devices that this process sees."""
+
     def __init__(self, vendor: Vendor, identities: Mapping[int, Identity]) -> None:
         super().__init__(identities)
         self._vendor = vendor
 
-    @functools.cached_property
-    def _handles(self) -> dict[str | None, int]:
-        return {self._vendor.naming.key(h): h for h in range(_C.device_count(self._vendor.name))}
+    def route_between_cards(self, device: int, peer: int) -> Link:
+        try:
+            return self._route_by_edges(device, peer)
+        except DriverError as error:  # the calls are experimental, and not every device is a vertex
+            return self.unknown(device, peer, error)
 
     def traits(self, device: int) -> tuple[str, ...]:
         address = self.identities[device].pci_address
-        return (LOST,) if address and sysfs.has_left_the_bus(address) else ()
+        if address and sysfs.has_left_the_bus(address):
+            return (LOST,)
+        return ()
 
-    def route_between_cards(self, device: int, peer: int) -> Link:
-        try:
-            ends = [self._handles.get(self.identities[end].key) for end in (device, peer)]
-            if ends[0] is None or ends[1] is None:
-                return self.unknown(device, peer, "a mask hides one of them from this process")
-            edges = _C.fabric_edges(self._vendor.name, ends[0], ends[1])
-            models = [model for model, _ in edges]
-            doubtful = not models and self._may_have_ports(device) and self._may_have_ports(peer)
-            doubtful = doubtful and not self._has_xelink(ends[0])
-        except DriverError as error:  # the calls are experimental, and not every device is a vertex
-            return self.unknown(device, peer, error)
-        if "MDFI" in models:
+    def error_counts(self, device: int) -> dict[str, ErrorCount]:
+        address = self.identities[device].pci_address or ""
+        ports = _port_folders(address)
+        if not ports:
+            return {}
+        counts = {}
+        for kind in ("failures", "degrades"):
+            values = [sysfs.number(address, f"{port}link_{kind}") or 0 for port in ports]
+            counts[f"Xe Link {kind}"] = ErrorCount(sum(values))
+        return counts
+
+    @functools.cached_property
+    def _handles(self) -> dict[str | None, int]:
+        """The handle of each visible device, by its key."""
+        count = _C.device_count(self._vendor.name)
+        return {self._vendor.naming.key(handle): handle for handle in range(count)}
+
+    def _route_by_edges(self, device: int, peer: int) -> Link:
+        handle = self._handles.get(self.identities[device].key)
+        peer_handle = self._handles.get(self.identities[peer].key)
+        if handle is None or peer_handle is None:
+            return self.unknown(device, peer, "a mask hides one of them from this process")
+
+        edges = _C.fabric_edges(self._vendor.name, handle, peer_handle)
+        models = [model for model, _ in edges]
+        if _MDFI in models:
             return bare_link("same_card")
-        if any("XeLink" in model for model in models):
+        if any(_XE_LINK in model for model in models):
             # An edge through another tile has a joined name, such as MDFI-XeLink, and no count.
+            count = models.count(_XE_LINK)
             bandwidth = float(sum(rate for _, rate in edges))
-            return bare_link("xelink", models.count("XeLink") or None, None, bandwidth or None)
+            return bare_link("xelink", count=count or None, bandwidth=bandwidth or None)
         if models:
             return self.unknown(device, peer, f"its edges are of the models {models}")
-        if doubtful:
+
+        may_be_linked = self._may_have_ports(device) and self._may_have_ports(peer)
+        if may_be_linked and not self._lists_any_xe_link(handle):
             why = "the cards may have Xe Link ports, and without libnl-genl-3 the driver lists none"
             return self.unknown(device, peer, why)
         return bare_link("pcie")
 
-    def error_counts(self, device: int) -> dict[str, ErrorCount]:
-        address, ports = self.identities[device].pci_address or "", [""]
-        for prefixes in _PORT_DRIVERS, "sd.", "port.":
-            below = ((port, name) for port in ports for name in sysfs.entries(address, port) or ())
-            ports = [f"{port}{name}/" for port, name in below if name.startswith(prefixes)]
-        return {
-            f"Xe Link {kind}": ErrorCount(
-                sum(sysfs.number(address, f"{p}link_{kind}") or 0 for p in ports)
-            )
-            for kind in ("failures", "degrades")
-            if ports
-        }
-
     def _may_have_ports(self, device: int) -> bool:
         address = self.identities[device].pci_address
-        names = sysfs.entries(address) if address else []
-        return names is None or any(name.startswith(_PORT_DRIVERS) for name in names)
+        if not address:
+            return False
+        names = sysfs.entries(address)
+        if names is None:
+            return True
+        return any(name.startswith(_PORT_DRIVERS) for name in names)
 
-    def _has_xelink(self, handle: int) -> bool:
-        """One such edge shows that the driver can read them."""
-        others = [other for other in self._handles.values() if other != handle]
-        edges = (_C.fabric_edges(self._vendor.name, handle, other) for other in others)
-        return any("XeLink" in model for found in edges for model, _ in found)
+    def _lists_any_xe_link(self, handle: int) -> bool:
+        """Returns whether a device has such an edge, which shows that the driver can read them."""
+        for other in self._handles.values():
+            if other == handle:
+                continue
+            edges = _C.fabric_edges(self._vendor.name, handle, other)
+            if any(_XE_LINK in model for model, _ in edges):
+                return True
+        return False
+
+
+def _port_folders(address: str) -> list[str]:
+    """Returns the folder of each Xe Link port below a card's own, such as "iaf.0/sd.0/port.1/"."""
+    ports = []
+    for driver in _subfolders(address, "", _PORT_DRIVERS):
+        for tile in _subfolders(address, driver, "sd."):
+            ports += _subfolders(address, tile, "port.")
+    return ports
+
+
+def _subfolders(address: str, folder: str, prefix: str | tuple[str, ...]) -> list[str]:
+    names = sysfs.entries(address, folder) or []
+    return [f"{folder}{name}/" for name in names if name.startswith(prefix)]

@@ -1,4 +1,4 @@
-"""ZE_AFFINITY_MASK."""
+"""ZE_AFFINITY_MASK, which hides Intel's GPUs."""
 
 import os
 import re
@@ -12,17 +12,29 @@ MASK = "ZE_AFFINITY_MASK"
 
 
 class IntelMasking(Masking):
-    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
-        if why := self.vendor.selection_by_torch():
-            raise DriverError(f"no mask can be given under {why}")
-        # A mask selects and never reorders. Entries such as 0.0 and 0.1 make one device together.
-        by_root: dict[int, list[str]] = {}
-        for entry in re.findall(r"[0-9]+(?:\.[0-9]+)*", os.environ.get(MASK, "")):
-            if "." not in entry or os.environ.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE":
-                by_root.setdefault(int(entry.partition(".")[0]), []).append(entry)
-        entries = [",".join(by_root[root]) for root in sorted(by_root)]
-        return MASK, ",".join(entries[handle] if entries else str(handle) for handle in handles)
+    """The mask selects devices, and never reorders them. There are no physical ids."""
 
     def unmask(self) -> Changes:
         # The hierarchy stays: it decides what a device is, and so its UUID.
         return {MASK: None}
+
+    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
+        why = self.vendor.selection_by_torch()
+        if why:
+            raise DriverError(f"no mask can be given under {why}")
+        entries = _entries_of_visible_devices()
+        if not entries:
+            return MASK, ",".join(map(str, handles))
+        return MASK, ",".join(entries[handle] for handle in handles)
+
+
+def _entries_of_visible_devices() -> list[str]:
+    """Returns, for each visible device, the part of the mask in force that selects it."""
+    # Only then do entries name tiles, and those such as 0.0 and 0.1 make one device together.
+    is_composite = os.environ.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
+    by_root: dict[int, list[str]] = {}
+    for entry in re.findall(r"[0-9]+(?:\.[0-9]+)*", os.environ.get(MASK, "")):
+        root, _, tile = entry.partition(".")
+        if is_composite or not tile:
+            by_root.setdefault(int(root), []).append(entry)
+    return [",".join(by_root[root]) for root in sorted(by_root)]

@@ -4,9 +4,10 @@ from _torch_peer.drivers.interface.naming import Naming
 
 
 class IntelNaming(Naming):
+    """Spells a UUID as xpu-smi does, with its bytes last to first."""
+
     kernel_modules = ("i915", "xe")
 
-    # xpu-smi prints the bytes last to first.
     def uuid_text(self, uuid: bytes) -> str | None:
         return super().uuid_text(uuid[::-1])
 
@@ -14,7 +15,13 @@ class IntelNaming(Naming):
         return super().uuid_bytes(text)[::-1]
 
     def driver_version(self, identity: str) -> str:
-        codes = [int(word) for word in identity.split() if word.isdecimal()]
-        return "Level Zero " + " and ".join(
-            f"{c >> 24}.{c >> 16 & 255}.{c & 0xFFFF}" for c in codes
-        )
+        # There is a number for each driver that is installed.
+        versions = [_dotted(int(word)) for word in identity.split() if word.isdecimal()]
+        return "Level Zero " + " and ".join(versions)
+
+
+def _dotted(code: int) -> str:
+    major = code >> 24
+    minor = (code >> 16) & 0xFF
+    build = code & 0xFFFF
+    return f"{major}.{minor}.{build}"

@@ -7,7 +7,11 @@ from _torch_peer.support.fork import unforkable
 
 
 def load_nvml() -> ModuleType:
-    """The module `nvml`. It raises DriverError without nvidia-ml-py."""
+    """Returns the module `nvml`.
+
+    Raises:
+        DriverError: if nvidia-ml-py is not installed.
+    """
     try:
         with unforkable("an import"):
             from _torch_peer.drivers.vendors.nvidia import nvml

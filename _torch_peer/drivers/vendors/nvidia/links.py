@@ -1,8 +1,8 @@
 """NVLink, NVSwitch and the multi-node fabric, as NVML shows them."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, NamedTuple
 
 from _torch_peer.drivers.interface.links import (
     ErrorCount,
@@ -39,52 +39,62 @@ _TRAITS = {
     "links_asleep": Trait(),
     "mps": Trait(),
     "fabric_failed": Trait(
-        f"failed to join the NVLink fabric: {_MANAGER}",
+        note=f"failed to join the NVLink fabric: {_MANAGER}",
         finding="fabric_failed",
         remedy=f"{_FABRIC_STATE}, and restart the manager",
     ),
     "fabric_pending": Trait(
-        f"is still waiting to join the NVLink fabric: {_MANAGER}",
+        note=f"is still waiting to join the NVLink fabric: {_MANAGER}",
         finding="fabric_pending",
         remedy="check again once the manager has started",
     ),
     "fabric_degraded": Trait(
-        f"reports a degraded or misconfigured NVLink fabric: {_MANAGER}",
+        note=f"reports a degraded or misconfigured NVLink fabric: {_MANAGER}",
         finding="fabric_degraded",
         remedy=f"{_FABRIC_STATE}; {_LINK_ERRORS}",
     ),
     "no_imex": Trait(
-        "cannot use fabric handles: look at the nvidia-imex daemon, and at access to "
+        note="cannot use fabric handles: look at the nvidia-imex daemon, and at access to "
         "/dev/nvidia-caps-imex-channels",
         finding="fabric_handles",
         remedy="nothing, if no job spans hosts",
     ),
 }
-_SPLIT_ADVICE = (
-    "To try: put the hosts in one IMEX domain (see 'nvidia-imex-ctl -N'), and give the pods one "
-    "IMEX channel, as a ComputeDomain does"
+_FABRIC = FabricTerms(
+    name="NVLink fabric",
+    link_kind="nvswitch",
+    no_handles="no_imex",
+    split_advice=(
+        "To try: put the hosts in one IMEX domain (see 'nvidia-imex-ctl -N'), and give the pods "
+        "one IMEX channel, as a ComputeDomain does"
+    ),
 )
 
 
 def _label(link: Link) -> tuple[str, str, str]:
-    return f"NV{link.count or ''}", "NVn", "n bonded NVLinks, direct or through NVSwitch"
+    cell = f"NV{link.count}" if link.count else "NV"
+    return cell, "NVn", "n bonded NVLinks, direct or through NVSwitch"
 
 
 _FAST_LINKS = {
-    "nvlink": FastLink(_label, f"{_LINK_ERRORS}; reseat the NVLink bridge, if there is one"),
+    "nvlink": FastLink(
+        label=_label, advice=f"{_LINK_ERRORS}; reseat the NVLink bridge, if there is one"
+    ),
     "nvswitch": FastLink(
-        _label, f"{_LINK_ERRORS}; read the log of nvidia-fabricmanager", hub="NVSwitch"
+        label=_label, advice=f"{_LINK_ERRORS}; read the log of nvidia-fabricmanager", hub="NVSwitch"
     ),
 }
 
 
 class NvidiaLinks(Links):
+    """NVLink and NVSwitch. NVML runs only while a wiring is being read."""
+
     fast_links = _FAST_LINKS
     refusals = _REFUSALS
     traits = _TRAITS
+    fabric = _FABRIC
     reports_pcie_paths = True
     peer_limit = 8
-    fabric = FabricTerms("NVLink fabric", "nvswitch", "no_imex", _SPLIT_ADVICE)
 
     @contextmanager
     def wiring(self, identities: Mapping[int, Identity]) -> Iterator[Wiring]:
@@ -92,81 +102,106 @@ class NvidiaLinks(Links):
             yield _NvmlWiring(self.vendor, identities, stack)
 
 
+class _State(NamedTuple):
+    """What came of asking NVML for a GPU's fabric. That also shows whether the GPU is lost."""
+
+    fabric: Fabric | None = None
+    traits: tuple[str, ...] = ()
+    failure: DriverError | None = None
+
+
 class _NvmlWiring(Wiring):
-    """What NVML cannot give for a GPU is unknown for that GPU alone."""
+    """NVML's account of the devices. What it cannot give for a GPU is unknown for that GPU alone.
+
+    It starts NVML, and leaves `stack` to stop it.
+    """
 
     def __init__(
-        self, vendor: Vendor, identities: Mapping[int, Identity], session: ExitStack
+        self, vendor: Vendor, identities: Mapping[int, Identity], stack: ExitStack
     ) -> None:
         super().__init__(identities)
         self._vendor = vendor
+        # Each device is in one of these two.
         self._gpus: dict[int, NvmlGpu] = {}
-        self._failures: dict[int, DriverError] = {}
-        self._fabric_states: dict[int, Fabric | str | DriverError | None] = {}
+        self._not_found: dict[int, DriverError] = {}
+        self._states: dict[int, _State] = {}
         try:
-            session.enter_context(load_nvml().session())
+            nvml = load_nvml()
+            stack.enter_context(nvml.session())
         except DriverError as error:
             # Whatever NVML says at its start, it does not say which GPU it means.
             kind = ErrorKind.OTHER if error.kind == ErrorKind.LOST else error.kind
             failure = DriverError(f"NVML cannot be used: {error}", error.name, kind)
-            self._failures = dict.fromkeys(identities, failure)
+            self._not_found = dict.fromkeys(identities, failure)
             return
         for device, identity in identities.items():
             try:
-                self._gpus[device] = load_nvml().NvmlGpu.find(
-                    identity.key or "", identity.pci_address
-                )
+                self._gpus[device] = nvml.find_gpu(identity.key or "", identity.pci_address)
             except DriverError as error:
-                self._failures[device] = error
+                self._not_found[device] = error
+
+    def route_between_cards(self, device: int, peer: int) -> Link:
+        for end in (device, peer):
+            if end in self._not_found:
+                return self.unknown(device, peer, self._not_found[end])
+        route, doubt = self._gpus[device].route_to(self._gpus[peer])
+        if doubt:
+            return self.unknown(device, peer, doubt, route.pcie_path)
+        return route
+
+    def refusal(self, device: int, peer: int) -> str | None:
+        if device in self._not_found or peer in self._not_found:
+            return None
+        try:
+            return self._gpus[device].refusal(self._gpus[peer])
+        except DriverError:
+            return None
 
     def printed_uuid(self, device: int) -> str | None:
         if device in self._gpus:
             return self._gpus[device].uuid
         key = self.identities[device].key
-        return key and self._vendor.naming.printed_name(key)
-
-    def fabric(self, device: int) -> Fabric | None:
-        state = self._fabric_state(device)
-        return None if isinstance(state, (str, DriverError)) else state
-
-    def failure(self, device: int) -> DriverError | None:
-        state = self._fabric_state(device)
-        return state if isinstance(state, DriverError) else None
+        return self._vendor.naming.printed_name(key) if key else None
 
     def traits(self, device: int) -> tuple[str, ...]:
-        state = self._fabric_state(device)
-        if isinstance(state, DriverError):
-            return (LOST,) if state.kind == ErrorKind.LOST else ()
-        if isinstance(state, str):
-            return (state,)
-        return ("fabric_degraded",) if self._gpus[device].is_fabric_degraded else ()
+        return self._state(device).traits
+
+    def fabric(self, device: int) -> Fabric | None:
+        return self._state(device).fabric
+
+    def failure(self, device: int) -> DriverError | None:
+        return self._state(device).failure
 
     def switch_links(self, device: int) -> int | None:
-        return self._gpus[device].switch_links() if device in self._gpus else None
+        if device in self._not_found:
+            return None
+        return self._gpus[device].switch_links()
 
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
-        with suppress(KeyError, DriverError):
+        if device in self._not_found:
+            return {}
+        try:
             return self._gpus[device].error_counts()
-        return {}
+        except DriverError:
+            return {}
 
-    def _fabric_state(self, device: int) -> Fabric | str | DriverError | None:
-        if device not in self._fabric_states:
-            try:
-                state = self._failures.get(device) or self._gpus[device].fabric_state()
-            except DriverError as error:
-                log.debug("The fabric of device %d is unknown: %s", device, error)
-                state = error
-            self._fabric_states[device] = state
-        return self._fabric_states[device]
+    def _state(self, device: int) -> _State:
+        if device not in self._states:
+            self._states[device] = self._read_state(device)
+        return self._states[device]
 
-    def route_between_cards(self, device: int, peer: int) -> Link:
-        for end in (device, peer):
-            if end in self._failures:
-                return self.unknown(device, peer, self._failures[end])
-        route, doubt = self._gpus[device].route_to(self._gpus[peer])
-        return self.unknown(device, peer, doubt, route.pcie_path) if doubt else route
+    def _read_state(self, device: int) -> _State:
+        if device in self._not_found:
+            return _state_after(self._not_found[device], device)
+        try:
+            fabric, traits = self._gpus[device].fabric_and_traits()
+        except DriverError as error:
+            return _state_after(error, device)
+        return _State(fabric=fabric, traits=traits)
 
-    def refusal(self, device: int, peer: int) -> str | None:
-        with suppress(KeyError, DriverError):
-            return self._gpus[device].refusal(self._gpus[peer])
-        return None
+
+def _state_after(failure: DriverError, device: int) -> _State:
+    log.debug("The fabric of device %d is unknown: %s", device, failure)
+    if failure.kind == ErrorKind.LOST:
+        return _State(traits=(LOST,), failure=failure)
+    return _State(failure=failure)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 
 from _torch_peer.drivers.interface.masking import Changes, Masking
 from _torch_peer.drivers.vendors.nvidia.lazy_nvml import load_nvml
@@ -12,27 +11,35 @@ from _torch_peer.model.topology import Device
 
 
 class NvidiaMasking(Masking):
-    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
-        if MASK not in os.environ:
-            return MASK, ",".join(map(str, handles))
-        # The driver lists a mask's entries in order. Numbers if possible: frameworks assume them.
-        entries = os.environ[MASK].split(",")
-        chosen = [entry.strip() for handle in handles for entry in entries[handle : handle + 1]]
-        are_numbers = len(chosen) == len(handles) and all(map(str.isdecimal, chosen))
-        return MASK, ",".join(chosen if are_numbers else (device.uuid or "" for device in devices))
+    """The mask lists numbers or UUIDs, and the driver lists those GPUs in that order."""
 
     def expose(
         self, own: str, printed_names: Sequence[str], visible_under: Changes | None
     ) -> Changes:
-        return {MASK: ",".join(dict.fromkeys(printed_names))}
+        without_repeats = dict.fromkeys(printed_names)
+        return {MASK: ",".join(without_repeats)}
+
+    def mask_for(self, handles: Sequence[int], devices: Sequence[Device]) -> tuple[str, str]:
+        if MASK not in os.environ:
+            return MASK, ",".join(map(str, handles))
+        entries = os.environ[MASK].split(",")
+        chosen = [entries[handle].strip() for handle in handles if handle < len(entries)]
+        # Numbers if possible: frameworks assume them.
+        if len(chosen) == len(handles) and all(entry.isdecimal() for entry in chosen):
+            return MASK, ",".join(chosen)
+        return MASK, ",".join(device.uuid or "" for device in devices)
 
     def has_physical_gpus(self) -> bool:
-        with suppress(DriverError, InvalidDeviceError):
-            return bool(self.physical_keys([0]))
-        return False
+        try:
+            self.physical_keys([0])
+        except (DriverError, InvalidDeviceError):
+            return False
+        return True
 
     def physical_keys(self, physical_ids: Sequence[int]) -> list[str]:
-        return load_nvml().keys_of(physical_ids)  # type: ignore[no-any-return]
+        keys: list[str] = load_nvml().keys_of(physical_ids)
+        return keys
 
     def all_on_fast_links(self, physical_ids: Sequence[int]) -> bool:
-        return bool(load_nvml().all_on_nvlink(physical_ids))
+        answer: bool = load_nvml().all_on_nvlink(physical_ids)
+        return answer

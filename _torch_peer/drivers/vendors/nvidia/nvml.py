@@ -1,150 +1,33 @@
-"""NVIDIA's wiring, read through nvidia-ml-py. NVML numbers GPUs its own way: join by UUID."""
+"""NVIDIA's GPUs and the routes between them, as NVML knows them.
+
+NVML numbers GPUs its own way, so they are matched to CUDA's by UUID. Nothing here starts CUDA.
+Import this module through `lazy_nvml`.
+"""
 
 import ctypes
 import functools
 import itertools
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import pynvml
 
 from _torch_peer.drivers.interface.links import ErrorCount
-from _torch_peer.drivers.interface.naming import dashed, normal_pci_address
+from _torch_peer.drivers.interface.naming import dashed
+from _torch_peer.drivers.vendors.nvidia import nvlinks
+from _torch_peer.drivers.vendors.nvidia import nvml_api as api
+from _torch_peer.drivers.vendors.nvidia.naming import is_mig
+from _torch_peer.drivers.vendors.nvidia.nvml_api import optional, required, session
 from _torch_peer.errors import DriverError, ErrorKind, InvalidDeviceError
 from _torch_peer.model.topology import Fabric, Link, bare_link
-from _torch_peer.support import log
-from _torch_peer.support.fork import unforkable
 
-# Spelled out, because nvidia-ml-py lacks some of these or, for READ, misdefines them.
-MAX_LINKS = 36
-FIELD_LINK_STATE, ACTIVE, ASLEEP = 165, 1, 2
-FIELD_COMMON_SPEED, FIELD_LINK_SPEED = 90, 164
-READ, WRITE, NVLINK = 0, 1, 2
-STATUS_OK, STATUS_NOT_SUPPORTED = 0, 5
-REMOTE_GPU, REMOTE_SWITCH, REMOTE_UNKNOWN = 0, 2, 255
-FABRIC_NOT_SUPPORTED, FABRIC_COMPLETED, FABRIC_INFO_V2 = 0, 3, 0x02000024
-
-PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
-REFUSAL_CODES = {1: "chipset", 2: "gpu", 3: "topology", 4: "disabled", 5: "unsupported"}
-#: GB/s of one link, by NVML's number for its version. Version 5 has links of more than one speed.
-LINK_SPEEDS = {1: 20.0, 2: 25.0, 3: 25.0, 4: 25.0, 6: 25.0, 7: 50.0}
-#: Each counter's fields for a whole GPU and for one link, and DCGM's tolerance for it. A GPU has
-#: those of its own generation.
-COUNTERS = {
-    "NVLink replays": ((52,), (161,), 0),
-    "NVLink recoveries": ((59,), (162, 215), 0),
-    "NVLink CRC errors": ((38, 45), (163,), 100),
-    "PCIe replays": ((94,), (), 80),
-}
-
-# The address of a far end that a virtual machine or container hides.
-_UNPLACED = "ffffffff:ff:ff.0"
-
-_KINDS = {
-    "NVML_ERROR_DRIVER_NOT_LOADED": ErrorKind.ABSENT,
-    "NVML_ERROR_FUNCTION_NOT_FOUND": ErrorKind.ABSENT,
-    "NVML_ERROR_LIBRARY_NOT_FOUND": ErrorKind.ABSENT,
-    "NVML_ERROR_NOT_FOUND": ErrorKind.ABSENT,
-    "NVML_ERROR_ARGUMENT_VERSION_MISMATCH": ErrorKind.UNSUPPORTED,
-    "NVML_ERROR_INVALID_ARGUMENT": ErrorKind.UNSUPPORTED,
-    "NVML_ERROR_NOT_SUPPORTED": ErrorKind.UNSUPPORTED,
-    "NVML_ERROR_GPU_IS_LOST": ErrorKind.LOST,
-}
-_ERROR_NAMES = {v: name for name, v in vars(pynvml).items() if name.startswith("NVML_ERROR_")}
-
-
-class FabricInfo(ctypes.Structure):
-    """nvmlGpuFabricInfo_v2_t. Each 12.x release of nvidia-ml-py misdeclares the UUID."""
-
-    _fields_ = (
-        ("version", ctypes.c_uint),
-        ("clusterUuid", ctypes.c_ubyte * 16),
-        ("status", ctypes.c_int),
-        ("cliqueId", ctypes.c_uint),
-        ("state", ctypes.c_ubyte),
-        ("healthMask", ctypes.c_uint),
-    )
-
-
-def required(function: Callable[..., Any], *arguments: object) -> Any:
-    """A failure is raised with NVML's name for it."""
-    try:
-        result = function(*arguments)
-    except pynvml.NVMLError as error:
-        name = _ERROR_NAMES.get(error.value, "NVML error")
-        message = f"{function.__name__} failed with {name} ({error.value})"
-        raise DriverError(message, name, _KINDS.get(name, ErrorKind.OTHER)) from None
-    return True if result is None else result
-
-
-def optional(function: Callable[..., Any], *arguments: object) -> Any:
-    """None where NVML has no such thing here."""
-    try:
-        return required(function, *arguments)
-    except DriverError as error:
-        if error.is_not_offered:
-            return None
-        raise
-
-
-@contextmanager
-def session() -> Iterator[None]:
-    """NVML counts its users, and does not survive a fork."""
-    if not hasattr(pynvml, "nvmlDeviceGetGpuFabricInfoV"):
-        problem = (
-            f"{pynvml.__file__} is too old, so links are unknown: run 'pip uninstall pynvml', "
-            "then 'pip install --force-reinstall nvidia-ml-py'"
-        )
-        log.warn(problem)
-        raise DriverError(problem)
-    with unforkable("NVML"):
-        required(pynvml.nvmlInit)
-        log.debug("Started NVML through %s", pynvml.__file__)
-        try:
-            yield
-        finally:
-            with suppress(pynvml.NVMLError):
-                pynvml.nvmlShutdown()
-
-
-def _address_in(pci: Any) -> str:
-    """Empty if there is none, or it is unprintable, as a switch's can be."""
-    try:
-        return "" if pci is None else normal_pci_address(pci.busId)
-    except ValueError:
-        return ""
-
-
-class Ends(NamedTuple):
-    """Where a GPU's live NVLinks go."""
-
-    gpus: Counter[str]
-    switches: int
-    #: The nominal GB/s of each.
-    speed: float | None
-
-
-def _number_in(field: Any) -> int | None:
-    if field.nvmlReturn != 0:
-        return None
-    is_short = field.valueType == pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
-    return int(field.value.uiVal if is_short else field.value.ullVal)
-
-
-def _nominal(megabytes: int) -> float:
-    """Some GPUs report the signalling rate, which is up to 17/16 of the nominal one."""
-    speed = megabytes / 1000
-    round_figure = 25.0 * (speed // 25)
-    return round_figure if speed <= round_figure * 1.07 else speed
-
-
-def _is_degraded(health: int) -> bool:
-    """In each field 0 means "not supported". The first four have 1 for a fault and 2 for none."""
-    is_misconfigured, is_limited = health >> 8 & 15 > 1, health >> 18 & 7 == 2
-    return is_misconfigured or is_limited or any(health >> at & 3 == 1 for at in (0, 2, 4, 6))
+#: By the level of two GPUs' common ancestor.
+_PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+#: Keys of `NvidiaLinks.refusals`, by a pair's status.
+_REFUSALS = {1: "chipset", 2: "gpu", 3: "topology", 4: "disabled", 5: "unsupported"}
+#: The address of a far end that a virtual machine or container hides.
+_HIDDEN_ADDRESS = "ffffffff:ff:ff.0"
 
 
 class NvmlGpu:
@@ -152,190 +35,186 @@ class NvmlGpu:
 
     def __init__(self, handle: Any, uuid: str) -> None:
         self._handle = handle
+        #: With its prefix, as nvidia-smi prints it.
         self.uuid = uuid
         # An instance does not inherit its parent's links, so it is asked nothing more.
-        self.is_mig = uuid.startswith("MIG-")
-        #: As of the last `fabric_state`.
-        self.is_fabric_degraded = False
-
-    @staticmethod
-    def find(key: str, pci_address: str | None) -> "NvmlGpu":
-        """By address first: the look-up by UUID fails for every GPU once any is lost."""
-        try:
-            card = pci_address and required(pynvml.nvmlDeviceGetHandleByPciBusId, pci_address)
-            if card and required(pynvml.nvmlDeviceGetUUID, card) == f"GPU-{key}":
-                return NvmlGpu(card, f"GPU-{key}")
-        except DriverError as error:
-            if error.kind == ErrorKind.LOST:
-                raise
-        for printed in (f"GPU-{key}", f"MIG-{key}"):
-            try:
-                handle = optional(pynvml.nvmlDeviceGetHandleByUUID, printed)
-            except DriverError as error:  # it does not say which GPU it means
-                raise DriverError(str(error), error.name) from None
-            if handle is not None:
-                return NvmlGpu(handle, printed)
-        raise DriverError(f"NVML does not list GPU {key}", kind=ErrorKind.ABSENT)
-
-    @staticmethod
-    def with_nvml_index(index: int) -> "NvmlGpu":
-        in_range = 0 <= operator.index(index) < 2**31
-        handle = optional(pynvml.nvmlDeviceGetHandleByIndex, int(index)) if in_range else None
-        uuid = None if handle is None else optional(pynvml.nvmlDeviceGetUUID, handle)
-        if uuid is None:
-            raise InvalidDeviceError(f"NVML has no GPU {index}: use the ids of 'nvidia-smi -L'")
-        return NvmlGpu(handle, uuid)
-
-    def fabric_state(self) -> Fabric | str | None:
-        """The multi-node fabric that it has joined, or the trait that says why it has not."""
-        info = FabricInfo(version=FABRIC_INFO_V2)
-        read = pynvml.nvmlDeviceGetGpuFabricInfoV
-        if self.is_mig or optional(read, self._handle, ctypes.byref(info)) is None:
-            return None
-        if info.state == FABRIC_NOT_SUPPORTED:
-            return None
-        if info.state != FABRIC_COMPLETED:
-            return "fabric_pending"
-        if info.status != 0:
-            return "fabric_failed"
-        self.is_fabric_degraded = _is_degraded(info.healthMask)
-        # Hosts without multi-node NVLink report a completed fabric with a UUID of zeros.
-        cluster = bytes(info.clusterUuid)
-        return Fabric(dashed(cluster), info.cliqueId) if any(cluster) else None
+        self._is_mig = is_mig(uuid)
 
     def route_to(self, peer: "NvmlGpu") -> tuple[Link, str | None]:
-        """The route, and if its kind is unknown, why."""
-        if self.is_mig or peer.is_mig:
-            return bare_link(), "NVML does not describe the links of a MIG instance"
-        pcie_path = None
-        with suppress(DriverError):
-            level = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, self._handle, peer._handle)
-            pcie_path = PCIE_PATHS.get(level)
+        """Returns the route to a peer and, if its kind is unknown, why. It never raises."""
+        if self._is_mig or peer._is_mig:
+            return bare_link("unknown"), "NVML does not describe the links of a MIG instance"
+        pcie_path = self._pcie_path_to(peer)
         try:
-            return self._route(peer, pcie_path), None
+            return self._known_route_to(peer, pcie_path), None
         except DriverError as error:
-            return bare_link("unknown", None, pcie_path), str(error)
+            return bare_link("unknown", pcie_path=pcie_path), str(error)
 
-    def _route(self, peer: "NvmlGpu", pcie_path: str | None) -> Link:
-        ours, theirs = self._ends, peer._ends
-        if isinstance(ours, DriverError) or isinstance(theirs, DriverError):
-            raise DriverError(str(ours if isinstance(ours, DriverError) else theirs))
-        speed = ours.speed and theirs.speed and min(ours.speed, theirs.speed)
+    def can_access(self, peer: "NvmlGpu") -> bool:
+        """Returns whether NVML says that this GPU can both read and write a peer's memory."""
+        if self._status(peer, api.READ) != api.STATUS_OK:
+            return False
+        return bool(self._status(peer, api.WRITE) == api.STATUS_OK)
+
+    def refusal(self, peer: "NvmlGpu") -> str | None:
+        """Returns why this GPU has no access to a peer, if NVML says."""
+        if self._is_mig or peer._is_mig:
+            return "mig"
+        for capability in (api.READ, api.WRITE):
+            status = self._status(peer, capability)
+            if status in _REFUSALS:
+                return _REFUSALS[status]
+        return None
+
+    def fabric_and_traits(self) -> tuple[Fabric | None, tuple[str, ...]]:
+        """Returns the multi-node fabric that it has joined, and traits for what is amiss there."""
+        if self._is_mig:
+            return None, ()
+        info = api.FabricInfo(version=api.FABRIC_INFO_V2)
+        was_read = optional(pynvml.nvmlDeviceGetGpuFabricInfoV, self._handle, ctypes.byref(info))
+        if was_read is None or info.state == api.FABRIC_NOT_SUPPORTED:
+            return None, ()
+        if info.state != api.FABRIC_COMPLETED:
+            return None, ("fabric_pending",)
+        if info.status != pynvml.NVML_SUCCESS:
+            return None, ("fabric_failed",)
+        traits = ("fabric_degraded",) if _is_degraded(info.healthMask) else ()
+        cluster = bytes(info.clusterUuid)
+        # Hosts without multi-node NVLink report a completed fabric with a UUID of zeros.
+        if not any(cluster):
+            return None, traits
+        return Fabric(dashed(cluster), info.cliqueId), traits
+
+    def switch_links(self) -> int | None:
+        """Returns how many of its live links lead to a switch, if known. It never raises."""
+        if self._is_mig or isinstance(self._ends, DriverError):
+            return None
+        return self._ends.switches
+
+    def error_counts(self) -> dict[str, ErrorCount]:
+        """Returns the error counters that it has."""
+        if self._is_mig:
+            return {}
+        return nvlinks.read_error_counts(self._handle)
+
+    def _known_route_to(self, peer: "NvmlGpu", pcie_path: str | None) -> Link:
+        """Returns the route to a peer, or raises DriverError with why it cannot be known."""
+        ours = self._ends
+        theirs = peer._ends
+        if isinstance(ours, DriverError):
+            raise DriverError(str(ours))
+        if isinstance(theirs, DriverError):
+            raise DriverError(str(theirs))
+        speed = min(ours.speed, theirs.speed) if ours.speed and theirs.speed else None
+
         if ours.gpus and theirs.gpus:
-            direct = min(ours.gpus[peer._address], theirs.gpus[self._address])
-            if direct:
-                return bare_link("nvlink", direct, pcie_path, speed and speed * direct)
+            count = min(ours.gpus[peer._address], theirs.gpus[self._address])
+            if count:
+                return _bonded("nvlink", count, speed, pcie_path)
+
         # Live links say nothing about this pair: they may go to another GPU, or another switch.
-        status = self._status(peer, NVLINK)
-        if ours.switches and theirs.switches and status != STATUS_NOT_SUPPORTED:
+        status = self._status(peer, api.NVLINK)
+        may_be_linked = status != api.STATUS_NOT_SUPPORTED
+        if may_be_linked and ours.switches and theirs.switches:
             count = min(ours.switches, theirs.switches)
-            return bare_link("nvswitch", count, pcie_path, speed and speed * count)
-        if STATUS_OK in (status, peer._status(self, NVLINK)):
-            return bare_link("nvlink", None, pcie_path)
-        if ours.gpus[_UNPLACED] and theirs.gpus[_UNPLACED] and status != STATUS_NOT_SUPPORTED:
+            return _bonded("nvswitch", count, speed, pcie_path)
+        status_back = peer._status(self, api.NVLINK)
+        if api.STATUS_OK in (status, status_back):
+            return bare_link("nvlink", pcie_path=pcie_path)
+        if may_be_linked and ours.gpus[_HIDDEN_ADDRESS] and theirs.gpus[_HIDDEN_ADDRESS]:
             raise DriverError("both have NVLinks whose far ends are hidden")
         if not pcie_path:
             raise DriverError("NVML withholds even the PCIe path, as it does under WSL")
-        return bare_link("pcie", None, pcie_path)
+        return bare_link("pcie", pcie_path=pcie_path)
 
-    def grants(self, peer: "NvmlGpu") -> bool:
-        return all(self._status(peer, capability) == STATUS_OK for capability in (READ, WRITE))
-
-    def refusal(self, peer: "NvmlGpu") -> str | None:
-        if self.is_mig or peer.is_mig:
-            return "mig"
-        return REFUSAL_CODES.get(self._status(peer, READ)) or REFUSAL_CODES.get(
-            self._status(peer, WRITE)
-        )
-
-    def switch_links(self) -> int | None:
-        ends = None if self.is_mig else self._ends
-        return ends.switches if isinstance(ends, Ends) else None
-
-    def error_counts(self) -> dict[str, ErrorCount]:
-        counts = {}
-        for name, (of_gpu, of_link, tolerance) in () if self.is_mig else COUNTERS.items():
-            whole = self._fields([(field, 0) for field in of_gpu])
-            read = whole or self._fields(list(itertools.product(of_link, range(MAX_LINKS))))
-            if read:
-                counts[name] = ErrorCount(sum(read.values()), tolerance)
-        return counts
-
-    def _fields(self, wanted: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
-        """Those of the (field, link)s that this GPU has."""
-        fields = wanted and optional(pynvml.nvmlDeviceGetFieldValues, self._handle, wanted)
-        values = zip(wanted, map(_number_in, fields or ()), strict=False)
-        return {key: value for key, value in values if value is not None}
+    def _pcie_path_to(self, peer: "NvmlGpu") -> str | None:
+        try:
+            level = required(pynvml.nvmlDeviceGetTopologyCommonAncestor, self._handle, peer._handle)
+        except DriverError:
+            return None
+        return _PCIE_PATHS.get(level)
 
     def _status(self, peer: "NvmlGpu", capability: int) -> Any:
         return optional(pynvml.nvmlDeviceGetP2PStatus, self._handle, peer._handle, capability)
 
     @functools.cached_property
     def _address(self) -> str:
-        return _address_in(optional(pynvml.nvmlDeviceGetPciInfo, self._handle))
+        return api.address_in(optional(pynvml.nvmlDeviceGetPciInfo, self._handle))
 
     @functools.cached_property
-    def _ends(self) -> Ends | DriverError:
-        """Read once for each GPU, not for each pair."""
-        gpus: Counter[str] = Counter()
-        switches = 0
+    def _ends(self) -> nvlinks.Ends | DriverError:
+        """Its links' ends, or the failure to read them. They are not read again for each pair."""
         try:
-            live, speed = self._live_links()
-            for link in live:
-                address = self._gpu_behind(link)
-                if address is None:
-                    switches += 1
-                elif address:
-                    gpus[address] += 1
+            return nvlinks.read_ends(self._handle)
         except DriverError as error:
             return error
-        return Ends(gpus, switches, speed)
 
-    def _live_links(self) -> tuple[list[int], float | None]:
-        """Their numbers, and the nominal speed of one."""
-        links = range(MAX_LINKS)
-        wanted = [(FIELD_LINK_STATE, link) for link in links]
-        read = self._fields([*wanted, (FIELD_COMMON_SPEED, 0), (FIELD_LINK_SPEED, 0)])
-        states = {
-            link: read.pop(key) for link in links if (key := (FIELD_LINK_STATE, link)) in read
-        }
-        if states:
-            live = [link for link, state in states.items() if state in (ACTIVE, ASLEEP)]
-        else:
-            live = [n for n in links if optional(pynvml.nvmlDeviceGetNvLinkState, self._handle, n)]
-        if megabytes := max(read.values(), default=0):
-            return live, _nominal(megabytes)
-        with suppress(DriverError, IndexError):
-            version = required(pynvml.nvmlDeviceGetNvLinkVersion, self._handle, live[0])
-            # Old drivers number versions from 5 another way. None of them reports a link asleep.
-            is_clear = version < 5 or ASLEEP in states.values()
-            return live, LINK_SPEEDS.get(version) if is_clear else None
-        return live, None
 
-    def _gpu_behind(self, link: int) -> str | None:
-        """The PCI address of the GPU at the far end, None for a switch, "" for anything else."""
-        remote = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, self._handle, link)
-        if remote == REMOTE_SWITCH:
-            return None
-        pci = optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, self._handle, link)
-        address = _address_in(pci)
-        if remote in (None, REMOTE_UNKNOWN):
-            # As NCCL does, take an end that is no known GPU for a switch.
-            known = address and optional(pynvml.nvmlDeviceGetHandleByPciBusId, pci.busId)
-            return address if known else None
-        return address if remote == REMOTE_GPU else ""
+def _bonded(kind: str, count: int, speed: float | None, pcie_path: str | None) -> Link:
+    bandwidth = speed * count if speed else None
+    return bare_link(kind, count=count, pcie_path=pcie_path, bandwidth=bandwidth)
+
+
+def _is_degraded(health_mask: int) -> bool:
+    # In each field 0 means "not supported". The first four have 1 for a fault and 2 for none.
+    for shift in (0, 2, 4, 6):
+        if (health_mask >> shift) & 0b11 == 1:
+            return True
+    is_misconfigured = (health_mask >> 8) & 0b1111 > 1
+    is_limited = (health_mask >> 18) & 0b111 == 2
+    return is_misconfigured or is_limited
+
+
+def find_gpu(key: str, pci_address: str | None) -> NvmlGpu:
+    """Returns the GPU or MIG instance that CUDA knows by this key. It needs a session.
+
+    Raises:
+        DriverError: if NVML cannot find it. The kind is LOST only if this very GPU is lost.
+    """
+    # By address first: the look-up by UUID fails for every GPU once any is lost.
+    if pci_address:
+        try:
+            handle = required(pynvml.nvmlDeviceGetHandleByPciBusId, pci_address)
+            if handle and required(pynvml.nvmlDeviceGetUUID, handle) == f"GPU-{key}":
+                return NvmlGpu(handle, f"GPU-{key}")
+        except DriverError as error:
+            if error.kind == ErrorKind.LOST:
+                raise
+    for uuid in (f"GPU-{key}", f"MIG-{key}"):
+        try:
+            handle = optional(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+        except DriverError as error:  # it does not say which GPU it means, so its kind is dropped
+            raise DriverError(str(error), error.name) from None
+        if handle is not None:
+            return NvmlGpu(handle, uuid)
+    raise DriverError(f"NVML does not list GPU {key}", kind=ErrorKind.ABSENT)
 
 
 def keys_of(nvml_indices: Sequence[int]) -> list[str]:
+    """Returns the keys of the GPUs that NVML numbers so."""
     with session():
-        return [NvmlGpu.with_nvml_index(index).uuid.removeprefix("GPU-") for index in nvml_indices]
+        return [_gpu_at(index).uuid.removeprefix("GPU-") for index in nvml_indices]
 
 
 def all_on_nvlink(nvml_indices: Sequence[int]) -> bool:
-    """Whether every pair has access both ways over NVLink. This does not start CUDA."""
+    """Returns whether every pair of these GPUs has access both ways over NVLink."""
     with session():
-        gpus = [NvmlGpu.with_nvml_index(index) for index in nvml_indices]
-        return all(
-            a.route_to(b)[0].kind in ("nvlink", "nvswitch") and a.grants(b) and b.grants(a)
-            for a, b in itertools.combinations(gpus, 2)
-        )
+        gpus = [_gpu_at(index) for index in nvml_indices]
+        for gpu, peer in itertools.combinations(gpus, 2):
+            route, _ = gpu.route_to(peer)
+            if route.kind not in ("nvlink", "nvswitch"):
+                return False
+            if not gpu.can_access(peer) or not peer.can_access(gpu):
+                return False
+        return True
+
+
+def _gpu_at(nvml_index: int) -> NvmlGpu:
+    handle = None
+    if 0 <= operator.index(nvml_index) < 2**31:
+        handle = optional(pynvml.nvmlDeviceGetHandleByIndex, int(nvml_index))
+    if handle is not None:
+        uuid = optional(pynvml.nvmlDeviceGetUUID, handle)
+        if uuid is not None:
+            return NvmlGpu(handle, uuid)
+    raise InvalidDeviceError(f"NVML has no GPU {nvml_index}: use the ids of 'nvidia-smi -L'")
