@@ -1,4 +1,7 @@
-"""Builds a Topology from the driver's answers and the wiring."""
+"""Builds a Topology of what the driver claims, from its answers, the wiring and the PCI tree.
+
+What tests have found plays no part here: `usable` adds that.
+"""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -15,133 +18,178 @@ from _torch_peer.model.topology import LOST, Device, Link, Topology, bare_link
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Deadline
 
-_LOST = "has stopped responding or fallen off the bus: read the kernel log, and reset it"
-
-
-def note_on(vendor: Vendor | None, traits: Sequence[str]) -> str | None:
-    """What is wrong with a device of these traits, as the rest of a sentence about it."""
-    for trait in traits:
-        if trait == LOST:
-            return _LOST
-        known = vendor.links.traits.get(trait) if vendor else None
-        if known and known.note:
-            return known.note
-    return None
-
-
-def unless_lost(link: Link, traits: Sequence[str]) -> Link:
-    """`traits` are those of both ends. Drivers go on claiming a GPU that is lost."""
-    if LOST not in traits:
-        return link
-    return link.vetoed(f"the driver gives access, but one of the GPUs {_LOST}")
+_LOST_NOTE = "has stopped responding or fallen off the bus: read the kernel log, and reset it"
 
 
 def describe(backend: Backend, indices: Sequence[int], faulty: Collection[Pair] = ()) -> Topology:
-    """What the driver claims.
+    """Returns some devices and their links, as the driver claims them.
 
-    Asking some drivers about a pair runs a copy. So only the given devices are asked about, and
-    such a driver is not asked again about the `faulty` pairs.
+    Args:
+        backend: who answers.
+        indices: the devices. No other is asked about, as asking some drivers runs a copy.
+        faulty: pairs that are known to be faulty. Such a driver is not asked about them again.
     """
     identities = {index: backend.identity(index) for index in indices}
-    places, nics = places_of(backend.vendor, identities), pci.rdma_nics()
+    places = places_of(backend.vendor, identities)
+    nics = pci.rdma_nics()
     with wiring_of(backend.vendor, identities) as wiring:
-        devices = tuple(_device(wiring, index, places.get(index), nics) for index in indices)
-        routes = {(a, a): bare_link("same_card") for a in indices}
-        for a, b in itertools.combinations(indices, 2):
-            routes[a, b] = routes[b, a] = _route(backend.vendor, wiring, places, a, b)
-        rows = tuple(
-            tuple(_link(backend, wiring, a, b, routes[a, b], (a, b) in faulty) for b in indices)
-            for a in indices
-        )
-        return Topology(backend.device_type, devices, rows, tuple(map(wiring.traits, indices)))
+        reader = _Reader(backend, wiring, places)
+        devices = tuple(reader.device(index, nics) for index in indices)
+
+        # A route is the same both ways, so each is read once.
+        routes = {(index, index): bare_link("same_card") for index in indices}
+        for device, peer in itertools.combinations(indices, 2):
+            routes[device, peer] = routes[peer, device] = reader.route(device, peer)
+
+        rows = []
+        for device in indices:
+            row = []
+            for peer in indices:
+                pair = device, peer
+                row.append(reader.link(device, peer, routes[pair], is_faulty=pair in faulty))
+            rows.append(tuple(row))
+        traits = tuple(wiring.traits(index) for index in indices)
+    return Topology(backend.device_type, devices, tuple(rows), traits)
 
 
 def links_from(
     backend: Backend, device: int, peers: Sequence[int], faulty_keys: Collection[str]
 ) -> list[Link]:
-    """One row of a topology, without asking about any other pair. A lost GPU has no access."""
+    """Returns a device's link to each of some peers, without asking about any other pair.
+
+    A lost GPU has no access. `faulty_keys` names the peers to which the link is known to be faulty,
+    and serves as `faulty` does in `describe`.
+    """
     identities = {index: backend.identity(index) for index in (device, *peers)}
     places = places_of(backend.vendor, identities)
+    links = []
     with wiring_of(backend.vendor, identities) as wiring:
-        links = []
+        reader = _Reader(backend, wiring, places)
         for peer in peers:
-            route = _route(backend.vendor, wiring, places, device, peer)
-            link = _link(backend, wiring, device, peer, route, identities[peer].key in faulty_keys)
+            route = reader.route(device, peer)
+            link = reader.link(device, peer, route, is_faulty=identities[peer].key in faulty_keys)
             links.append(unless_lost(link, wiring.traits(device) + wiring.traits(peer)))
-        return links
+    return links
 
 
 def places_of(vendor: Vendor | None, identities: Mapping[int, Identity]) -> dict[int, pci.Place]:
-    places = {
-        index: pci.place_of(
-            vendor.naming.card_address(found.pci_address), vendor.links.own_bridge_makers
+    """Returns where each device's card is in the PCI tree, for those that sysfs lists."""
+    if vendor is None:
+        return {}
+    places = {}
+    for index, identity in identities.items():
+        if not identity.pci_address:
+            continue
+        card = vendor.naming.card_address(identity.pci_address)
+        place = pci.place_of(card, vendor.links.own_bridge_makers)
+        if place:
+            places[index] = place
+    return places
+
+
+def note_on(vendor: Vendor | None, traits: Sequence[str]) -> str | None:
+    """Returns what is wrong with a device of these traits, as the rest of a sentence about it."""
+    for name in traits:
+        if name == LOST:
+            return _LOST_NOTE
+        trait = vendor.links.traits.get(name) if vendor else None
+        if trait and trait.note:
+            return trait.note
+    return None
+
+
+def unless_lost(link: Link, traits: Sequence[str]) -> Link:
+    """Returns the link, vetoed if either end is lost: drivers go on claiming such a GPU.
+
+    `traits` are those of both ends.
+    """
+    if LOST not in traits:
+        return link
+    return link.vetoed(f"the driver gives access, but one of the GPUs {_LOST_NOTE}")
+
+
+class _Reader:
+    """Joins what the back end, an open wiring and the PCI tree say of some devices."""
+
+    def __init__(self, backend: Backend, wiring: Wiring, places: Mapping[int, pci.Place]) -> None:
+        self._backend = backend
+        self._vendor = backend.vendor
+        self._wiring = wiring
+        self._places = places
+
+    def device(self, index: int, nics: dict[str, pci.Place]) -> Device:
+        """Returns who a device is and, if sysfs lists it, what it is near to."""
+        identity = self._wiring.identities[index]
+        device = Device(
+            index=index,
+            name=identity.name,
+            uuid=self._wiring.printed_uuid(index),
+            pci_address=identity.pci_address,
+            fabric=self._wiring.fabric(index),
         )
-        for index, found in identities.items()
-        if vendor and found.pci_address
-    }
-    return {index: place for index, place in places.items() if place}
+        place = self._places.get(index)
+        if place is None:
+            return device
+        return replace(
+            device,
+            numa_node=place.numa_node,
+            cpus=place.cpus(),
+            pcie=place.pcie,
+            nics=place.paths_to(nics),
+        )
 
-
-def _device(
-    wiring: Wiring, index: int, place: pci.Place | None, nics: dict[str, pci.Place]
-) -> Device:
-    found = wiring.identities[index]
-    identity = (
-        index,
-        found.name,
-        wiring.printed_uuid(index),
-        found.pci_address,
-        wiring.fabric(index),
-    )
-    if place is None:
-        return Device(*identity)
-    return Device(*identity, place.numa_node, place.cpus(), place.pcie, place.paths_to(nics))
-
-
-def _route(
-    vendor: Vendor | None, wiring: Wiring, places: Mapping[int, pci.Place], device: int, peer: int
-) -> Link:
-    """The vendor's account of it, with what the PCI tree adds."""
-    route = wiring.route(device, peer)
-    if not vendor or route.kind == "same_card" or device not in places or peer not in places:
+    def route(self, device: int, peer: int) -> Link:
+        """Returns the vendor's account of the path between two, with what the PCI tree adds."""
+        route = self._wiring.route(device, peer)
+        if self._vendor is None or route.kind == "same_card":
+            return route
+        place = self._places.get(device)
+        peer_place = self._places.get(peer)
+        if place is None or peer_place is None:
+            return route
+        if not self._vendor.links.reports_pcie_paths:
+            route = replace(route, pcie_path=place.path_to(peer_place))
+        if route.kind == "pcie":
+            route = replace(route, bandwidth=place.bandwidth_to(peer_place))
         return route
-    if not vendor.links.reports_pcie_paths:
-        route = replace(route, pcie_path=places[device].path_to(places[peer]))
-    if route.kind == "pcie":
-        route = replace(route, bandwidth=places[device].bandwidth_to(places[peer]))
-    return route
 
+    def link(self, device: int, peer: int, route: Link, *, is_faulty: bool) -> Link:
+        """Returns one direction of a route, as the driver grants or refuses it."""
+        if is_faulty and self._vendor and self._vendor.transfers.query_crosses_link:
+            # The driver claims it, or it would not have been tested.
+            return route.granted(atomics=None)
+        if self._backend.can_access(device, peer):
+            return route.granted(self._backend.has_atomics(device, peer))
+        if device == peer:
+            return route.refused("a device is not its own peer")
+        refusal = self._wiring.refusal(device, peer)
+        return route.refused(self._why_no_access(device, peer, route, refusal), refusal)
 
-def _link(
-    backend: Backend, wiring: Wiring, device: int, peer: int, route: Link, is_faulty: bool
-) -> Link:
-    if is_faulty and backend.vendor and backend.vendor.transfers.query_crosses_link:
-        return route.granted(atomics=None)  # or it would not have been tested
-    if backend.can_access(device, peer):
-        return route.granted(backend.has_atomics(device, peer))
-    if device == peer:
-        return route.refused("a device is not its own peer")
-    refusal = wiring.refusal(device, peer)
-    reason = "the driver gives no access"
-    notes = [
-        note for end in (device, peer) if (note := note_on(backend.vendor, wiring.traits(end)))
-    ]
-    if refusal and backend.vendor:
-        reason = backend.vendor.links.refusals[refusal]
-    elif not notes:
-        reason += ", and does not say why"
-    if notes:
-        reason += f"; one of the GPUs {notes[0]}"
-    elif route.kind == "pcie":
-        across = ", across CPU sockets" if route.pcie_path == "SYS" else ""
-        reason += f"; only PCIe joins them{across}"
-    return route.refused(reason, refusal)
+    def _why_no_access(self, device: int, peer: int, route: Link, refusal: str | None) -> str:
+        note = note_on(self._vendor, self._wiring.traits(device) + self._wiring.traits(peer))
+        if refusal and self._vendor:
+            reason = self._vendor.links.refusals[refusal]
+        elif note:
+            reason = "the driver gives no access"
+        else:
+            reason = "the driver gives no access, and does not say why"
+
+        if note:
+            return f"{reason}; one of the GPUs {note}"
+        if route.kind != "pcie":
+            return reason
+        if route.pcie_path == "SYS":
+            return f"{reason}; only PCIe joins them, across CPU sockets"
+        return f"{reason}; only PCIe joins them"
 
 
 def links_past_mask(
     vendor: Vendor, key: str, peer_keys: Sequence[str], faulty_keys: set[str], deadline: Deadline
 ) -> dict[str, Link]:
-    """A GPU's links to those of the peers that a process without a mask can see."""
+    """Returns a GPU's links to peers that a mask hides from this process, by their keys.
+
+    It is `links_from` in a helper without a mask. Peers that even it cannot see are left out.
+    """
     call = _links_by_key, (vendor.name, key, peer_keys, faulty_keys)
     return dict(process.call_once(call, vendor.masking.unmask(), deadline))
 
@@ -153,8 +201,9 @@ def _links_by_key(
     handles = handles_by_key(vendor)
     if key not in handles:
         return {}
-    seen = [peer for peer in peer_keys if peer in handles]
-    backend = NativeBackend(vendor, [handles[found] for found in (key, *seen)])
-    return dict(
-        zip(seen, links_from(backend, 0, range(1, len(seen) + 1), faulty_keys), strict=True)
-    )
+    visible_peers = [peer_key for peer_key in peer_keys if peer_key in handles]
+    # In this back end the GPU itself is device 0, and its peers follow.
+    peer_handles = [handles[peer_key] for peer_key in visible_peers]
+    backend = NativeBackend(vendor, [handles[key], *peer_handles])
+    links = links_from(backend, 0, range(1, backend.device_count()), faulty_keys)
+    return dict(zip(visible_peers, links, strict=True))

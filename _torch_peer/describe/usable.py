@@ -18,50 +18,51 @@ from _torch_peer.support.deadline import Deadline
 
 
 def topology(backend: Backend, indices: Sequence[int]) -> Topology:
+    """Returns some devices and their links, with a veto on each link that is known to be faulty."""
     faults = known.faults(backend, indices)
-    return with_vetoes(describe(backend, indices, faults), faults)
+    claims = describe(backend, indices, faults)
+    return with_vetoes(claims, faults)
 
 
 def with_vetoes(claims: Topology, faults: Mapping[Pair, Outcome]) -> Topology:
-    """Without access over the faulty pairs, or to and from a lost GPU."""
+    """Returns the machine without access over the faulty pairs, or to and from a lost GPU."""
+    traits = {device.index: claims.traits(device.index) for device in claims.devices}
     vetoed = {}
     for (device, peer), link in claims.links().items():
-        if fault := faults.get((device, peer)):
+        fault = faults.get((device, peer))
+        if fault:
             link = link.vetoed(explain.reason_for(fault))
-        link = unless_lost(link, claims.traits(device) + claims.traits(peer))
+        link = unless_lost(link, traits[device] + traits[peer])
         if link.is_vetoed:
             vetoed[device, peer] = link
     return claims.with_links(vetoed)
 
 
 def first_veto(machine: Topology) -> tuple[str, str] | None:
-    """The ends of a pair that the driver claims in vain, and the reason."""
-    name = machine.device_type
-    for (a, b), link in machine.links().items():
+    """Returns the first pair that the driver claims in vain, in words, and the reason."""
+    device_type = machine.device_type
+    for (device, peer), link in machine.links().items():
         if link.is_vetoed:
-            return f"{name}:{a} to {name}:{b}", str(link.reason)
+            return f"{device_type}:{device} to {device_type}:{peer}", str(link.reason)
     return None
 
 
 def warn_of_vetoes(machine: Topology) -> None:
-    if veto := first_veto(machine):
-        explain.warn_of_veto(*veto)
-
-
-def faults_in_helper(vendor: Vendor) -> dict[KeyPair, Outcome]:
-    """For a process that must not start the driver, whose version the cache goes by."""
-    call = _faults_of, (vendor.name,)
-    return dict(
-        process.call_once(call, vendor.masking.unmask(), Deadline(settings.DRIVER_START_SECONDS))
-    )
-
-
-def _faults_of(vendor_name: str) -> dict[KeyPair, Outcome]:
-    return known.faults_by_key(NativeBackend(vendors.BY_NAME[vendor_name]))
+    """Gives the process's one PeerWarning about vetoes, if the machine has any."""
+    veto = first_veto(machine)
+    if veto:
+        ends, reason = veto
+        explain.warn_of_veto(ends, reason)
 
 
 def topology_in_helper(candidates: Sequence[Vendor]) -> Topology:
-    """Of the first vendor that has devices."""
+    """Returns the usable machine of the first of these vendors that has devices.
+
+    The helper has this process's masks.
+
+    Raises:
+        NoDevicesError: if none has any.
+    """
     call = _topology_of_first, ([vendor.name for vendor in candidates],)
     machine: Topology = process.call_once(call, {}, Deadline(settings.DRIVER_START_SECONDS))
     return machine
@@ -70,3 +71,18 @@ def topology_in_helper(candidates: Sequence[Vendor]) -> Topology:
 def _topology_of_first(vendor_names: Sequence[str]) -> Topology:
     backend = any_accelerator(vendors.BY_NAME[name] for name in vendor_names)
     return topology(backend, range(backend.device_count()))
+
+
+def faults_in_helper(vendor: Vendor) -> dict[KeyPair, Outcome]:
+    """Returns the known faults of all a vendor's GPUs, without starting the driver here.
+
+    Evidence is stored under the driver's version, so even reading it needs the driver.
+    """
+    call = _faults_of, (vendor.name,)
+    deadline = Deadline(settings.DRIVER_START_SECONDS)
+    return dict(process.call_once(call, vendor.masking.unmask(), deadline))
+
+
+def _faults_of(vendor_name: str) -> dict[KeyPair, Outcome]:
+    backend = NativeBackend(vendors.BY_NAME[vendor_name])
+    return known.faults_by_key(backend)

@@ -1,0 +1,22 @@
+"""Machine files, which docs/machine-files.md describes.
+
+`parse` turns a file into a `Machine`, and `dump` does the reverse. A new field goes into `schema`,
+`reader` and `writer`.
+"""
+
+from _torch_peer.describe.machine_file.machine import TIMINGS, Machine, fault_that_replays
+from _torch_peer.describe.machine_file.reader import parse
+from _torch_peer.describe.machine_file.schema import FORMAT, MAX_BYTES, MAX_DEVICES, VERSION
+from _torch_peer.describe.machine_file.writer import dump
+
+__all__ = [
+    "FORMAT",
+    "MAX_BYTES",
+    "MAX_DEVICES",
+    "TIMINGS",
+    "VERSION",
+    "Machine",
+    "dump",
+    "fault_that_replays",
+    "parse",
+]

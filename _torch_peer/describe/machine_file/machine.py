@@ -1,0 +1,67 @@
+"""What a machine file holds, once it has been read or before it is written."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.model.topology import Topology
+from _torch_peer.model.verdicts import LARGE_CHECK, Verdict
+from _torch_peer.support.arguments import Pair
+
+#: What a link may say of copies over it: GB/s, microseconds, and GB/s through the host.
+TIMINGS = ("rate", "latency", "staged_rate")
+#: What the simulator can do wrong over a link.
+FAULTS = (
+    "copy_refused",
+    "corrupt",
+    "corrupt_large",
+    "crash",
+    "dropped_kernel_stores",
+    "dropped_writes",
+    "hang",
+    "ipc_refused",
+    "link_errors",
+    "pcie_errors",
+    "staged",
+    "unkillable",
+    "zeros",
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that a machine file holds."""
+
+    topology: Topology
+    #: None where torch or a registered back end answered.
+    vendor: Vendor | None
+    is_simulated: bool = False
+    #: What the transfer test found. It is written for people, and not read back.
+    verdicts: Mapping[Pair, Verdict] = field(default_factory=dict)
+    #: What the simulator should do wrong over each pair: one of `FAULTS`.
+    faults: Mapping[Pair, str] = field(default_factory=dict)
+    #: The simulator's settings, as the file has them.
+    simulation: Mapping[str, Any] = field(default_factory=dict)
+    #: Those of `TIMINGS` that are known.
+    timings: Mapping[Pair, Mapping[str, float]] = field(default_factory=dict)
+    #: How much a process can allocate, for the devices that say.
+    free_mib: Mapping[int, int] = field(default_factory=dict)
+    #: For people: the driver's version, and the masks that were in force.
+    driver: str | None = None
+    masks: Mapping[str, str] = field(default_factory=dict)
+
+
+def fault_that_replays(vendor: Vendor | None, verdict: Verdict) -> str | None:
+    """Returns the one of `FAULTS` that gives a verdict's status in the simulator, if any does."""
+    last_check = verdict.checks[-1] if verdict.checks else None
+    if verdict.status == "timeout":
+        return "hang"
+    if verdict.status == "corrupt":
+        return "corrupt_large" if last_check == LARGE_CHECK else "corrupt"
+    if verdict.status == "failed" and vendor:
+        transfers = vendor.transfers
+        if last_check == transfers.map_check and transfers.mapping_tries_link:
+            return "ipc_refused"
+        return "crash"
+    return None
