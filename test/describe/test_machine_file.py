@@ -7,6 +7,7 @@ from toolkit import ROOT, as_cpu_build, between, changed, events, healthy, link,
 import torch_peer
 from _torch_peer import _C
 from _torch_peer.describe import machine_file
+from _torch_peer.drivers import vendors
 from _torch_peer.sim import machines
 from torch_peer import PeerError
 
@@ -67,7 +68,10 @@ def with_device(**fields):
         ({"format": "torch_peer.machine"}, "version is missing: a new file has 2"),
         ({**healthy(2), "version": "1"}, 'version must be a whole number.*not "1"'),
         ({**healthy(2), "device_type": "npu:0"}, "device_type must be the name of a device type"),
-        ({**healthy(2), "vendor": "intel"}, "device_type must be xpu for intel"),
+        (
+            {**healthy(2), "vendor": "intel", "device_type": "cuda"},
+            "device_type must be xpu for intel",
+        ),
         ({**healthy(2), "vendor": "acme"}, "vendor must be one of nvidia, amd, intel"),
         (b"[" + b"[]," * 10**7 + b"0]", "limit of 1000000 values"),
         (changed(healthy(2), calls=[{"function": "cuInnit"}]), "did you mean 'cuInit'"),
@@ -132,11 +136,8 @@ def test_version_2_opens_whole_for_amd():
     machine = torch_peer.topology()
     assert [device.uuid for device in machine.devices] == ["GPU-0123456789abcdef"] * 2 + [None] * 2
     row = [machine.link(0, peer) for peer in (1, 2, 3)]
-    assert [(link.kind, link.count) for link in row] == [
-        ("same_card", None),
-        ("xgmi", 2),
-        ("pcie", None),
-    ]
+    assert [link.kind for link in row] == ["same_card", "xgmi", "pcie"]
+    assert [link.count for link in row] == [None, 2, None]
     assert "lists no link" in row[2].reason
     assert "without peer DMA" in machine.link(3, 0).reason
 
@@ -160,12 +161,14 @@ def test_version_2_opens_whole_with_places_and_speeds():
     assert "arrived wrong" in speeds[1, 0].reason
 
 
-@pytest.mark.parametrize("device_type", ["cuda", "xpu", "npu"])
-def test_version_1_names_its_vendor_by_the_device_type(device_type):
-    loaded = machines.parse(json.dumps(healthy(2, device_type=device_type)).encode())
-    assert (loaded.vendor and loaded.vendor.name) == {"cuda": "nvidia", "xpu": "intel"}.get(
-        device_type
-    )
+@pytest.mark.parametrize(
+    ("device_type", "vendor"), [("cuda", "nvidia"), ("xpu", "intel"), ("npu", None)]
+)
+def test_version_1_names_its_vendor_by_the_device_type(device_type, vendor):
+    document = {**healthy(2, device_type=device_type), "version": 1, "device_type": device_type}
+    document.pop("vendor", None)
+    loaded = machines.parse(json.dumps(document).encode())
+    assert loaded.vendor is vendors.BY_NAME.get(vendor)
     assert machines.parse(machine_file.dump(loaded).encode()) == loaded
 
 

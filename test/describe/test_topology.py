@@ -64,7 +64,11 @@ PUBLISHED = {
 def test_published_link_tables_cell_for_cell(name):
     simulate(name)
     rows = cli().split("column's?\n")[1].split("\n\n")[0].splitlines()[1:]
-    assert [c.lstrip("!") for row in rows for c in row.split()[1:]] == PUBLISHED[name].split()
+    cells = []
+    for row in rows:
+        _label, *links = row.split()
+        cells += [cell.lstrip("!") for cell in links]
+    assert cells == PUBLISHED[name].split()
 
 
 def test_nvml_is_joined_by_uuid_and_not_by_index():
@@ -76,12 +80,8 @@ def test_nvml_is_joined_by_uuid_and_not_by_index():
         (2, "NVIDIA GeForce RTX 3090", f"GPU-{uuid(0)}", "0000:c8:00.0"),
     ]
     bridge = machine.link(1, "cuda:2")
-    assert (bridge.kind, bridge.count, bridge.pcie_path, bridge.reason) == (
-        "nvlink",
-        4,
-        "PHB",
-        None,
-    )
+    assert (bridge.kind, bridge.count, bridge.pcie_path) == ("nvlink", 4, "PHB")
+    assert bridge.reason is None
     assert machine.link(0, 1).kind == "pcie"
 
 
@@ -206,7 +206,8 @@ def test_nvlink_state_is_read_once_for_each_gpu():
     topology()
     assert sorted(events("nvmlDeviceGetFieldValues")) == [(gpu,) for gpu in range(8)]
     assert len(events("nvmlDeviceGetNvLinkRemotePciInfo_v2")) == 8 * 6
-    assert len(events("nvml_initialised")) == len(events("nvml_shut_down")) == 1
+    assert len(events("nvml_initialised")) == 1
+    assert len(events("nvml_shut_down")) == 1
     assert events("context_created") == []
 
 
@@ -261,7 +262,8 @@ def test_fork_safe_gives_the_same_result_and_leaves_fork_usable(name, device_typ
     from_helper = topology(device_type, fork_safe=True)
     assert os.getpid() not in {event.pid for event in torch_peer.sim.events()}
     assert not torch.cuda.is_initialized()
-    assert forked(topology, device_type) == from_helper == topology(device_type)
+    assert forked(topology, device_type) == from_helper
+    assert topology(device_type) == from_helper
 
 
 def test_fork_safe_works_in_a_child_that_cannot_use_the_driver():
@@ -288,7 +290,8 @@ def test_fabric_is_tried_on_that_very_device_and_in_a_helper():
     for _ in range(2):
         assert [supports_fabric(index) for index in range(4)] == [False, True, False, True]
     assert not supports_fabric()
-    assert events("allocated") == events("freed") == [(1,), (1,), (3,), (3,)]
+    assert events("allocated") == [(1,), (1,), (3,), (3,)]
+    assert events("freed") == events("allocated")
     assert events("context_created", os.getpid()) == []
     assert len(processes()) == 3
     fabrics = [device.fabric for device in topology().devices]
@@ -301,7 +304,8 @@ def test_a_full_gpu_is_not_blamed_on_imex():
     simulate(shipped("gb200", traits={0: "full"}))
     with pytest.raises(PeerError, match="OUT_OF_MEMORY") as raised:
         supports_fabric(0)
-    assert "imex" not in str(raised.value) + cli()
+    assert "imex" not in str(raised.value)
+    assert "imex" not in cli()
 
 
 @pytest.mark.parametrize("name", ["hgx-h100", "dgx1-v100"])
@@ -345,8 +349,10 @@ def test_missing_edges_prove_pcie_only_where_there_can_be_no_xe_link():
 @pytest.mark.parametrize("name", ["hgx-h100", "gb200", "dgx1-v100"])
 def test_the_oldest_nvidia_ml_py_gives_the_same_machine(oldest_nvml, name):
     document = shipped(name)
-    for fabric in (device["fabric"] for device in document["devices"] if name == "gb200"):
-        fabric["cluster_uuid"] = "ff00" + fabric["cluster_uuid"][4:]  # not text, and cut at zero
+    if name == "gb200":
+        for device in document["devices"]:
+            # These bytes are not text, and as a C string they would end at the zero.
+            device["fabric"]["cluster_uuid"] = "ff00" + device["fabric"]["cluster_uuid"][4:]
     simulate(document)
     code = """
         import pynvml, torch_peer as p

@@ -59,14 +59,11 @@ def kfd_file(path):
 def test_the_query_is_directed_folds_and_changes_nothing():
     on_amd("radeon-pair")
     assert torch_peer.peer_access_matrix() == ((False, True), (False, False))
-    assert (
-        torch.compile(lambda x: x + query(0, 1), fullgraph=True, backend="eager")(torch.ones(()))
-        == 2
-    )
+    compiled = torch.compile(lambda x: x + query(0, 1), fullgraph=True, backend="eager")
+    assert compiled(torch.ones(())) == 2
     machine = topology()
-    assert [(d.uuid, d.pci_address) for d in machine.devices] == [
-        (None, f"0000:0{n}:00.0") for n in (3, 7)
-    ]
+    assert [device.uuid for device in machine.devices] == [None, None]
+    assert [device.pci_address for device in machine.devices] == ["0000:03:00.0", "0000:07:00.0"]
     assert machine.link(1, 0).kind == "pcie"
     assert "CONFIG_HSA_AMD_P2P" in machine.link(1, 0).reason
     assert {event.name for event in torch_peer.sim.events()} == {"hip_initialised"}
@@ -76,7 +73,9 @@ def test_the_query_is_directed_folds_and_changes_nothing():
 def test_a_cuda_build_of_torch_does_not_take_amd_gpus_for_its_own(cuda_torch):
     with pytest.raises(torch_peer.InvalidDeviceError, match="no cuda device"):
         query(0, 1)
-    assert "XG1" in cli() == cli(module="torch_peer._cli")
+    report = cli()
+    assert "XG1" in report
+    assert cli(module="torch_peer._cli") == report
     assert "this build of torch is not for amd" in cli("selfcheck", status=3)
 
 
@@ -85,12 +84,8 @@ def test_atomics_need_access_and_both_widths():
     (path,) = kfd_file("3/p2p_links").glob("*/properties")
     path.write_text(path.read_text().replace("flags 1", "flags 9"))
     pairs = [(0, 1), (1, 2), (1, 0), (2, 0)]
-    assert [torch_peer.supports_peer_atomics(*pair) for pair in pairs] == [
-        True,
-        False,
-        False,
-        False,
-    ]
+    answers = [torch_peer.supports_peer_atomics(*pair) for pair in pairs]
+    assert answers == [True, False, False, False]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +129,8 @@ def test_enabling_leaves_no_error_behind_and_keeps_the_current_device():
         assert hip().hipGetLastError() == 0
         assert not query(None, 0)
         assert query(None, 1)
-    assert events("peer_enabled") == events("peer_disabled") == [(0, 1)]
+    assert events("peer_enabled") == [(0, 1)]
+    assert events("peer_disabled") == [(0, 1)]
 
 
 def test_a_failure_leaves_no_error_behind_either():
@@ -212,7 +208,10 @@ def test_a_fault_outlives_a_change_of_that_mode():
 @pytest.mark.parametrize("mask_read_by", ["us", "another library"])
 def test_a_mask_changed_after_the_start_does_not_hide_a_fault(device_type, mask_read_by):
     document = healthy(3, link(0, 1, fault="zeros"), device_type=device_type)
-    (on_amd if device_type == "cuda" else simulate)(document)
+    if device_type == "cuda":
+        on_amd(document)
+    else:
+        simulate(document)
     if mask_read_by == "us":
         query(f"{device_type}:0", 1)
     else:
@@ -252,8 +251,10 @@ def test_with_every_gpu_masked_the_error_names_hip():
 @pytest.mark.parametrize("trouble", [{"error": 6}, {"delay_ms": 600_000}], ids=["fails", "sticks"])
 def test_copies_are_judged_without_hiprtc(trouble):
     on_amd(healthy(2, link(0, 1, fault="zeros"), calls=[{"function": "hiprtcComp*", **trouble}]))
-    result = verify(timeout=10)
-    assert (result[0, 1].status, result[1, 0].status) == ("corrupt", "inconclusive")
+    # A stuck compiler gets half of the timeout. The rest must do for starting each helper twice.
+    result = verify(timeout=30)
+    assert result[0, 1].status == "corrupt"
+    assert result[1, 0].status == "inconclusive"
 
 
 @pytest.mark.parametrize("masks", ["HIP", "CUDA", "ROCR", "ROCR HIP CUDA"])
@@ -266,7 +267,8 @@ def test_a_group_sees_past_every_mask(masks):
         os.environ.update({f"{name}_VISIBLE_DEVICES": "0" for name in others})
         return outcome(verify=True)["can_access"]
 
-    assert on_ranks(3, rank_main) == [[[True, False, True], [True] * 3, [False, True, True]]] * 3
+    matrix = [[True, False, True], [True, True, True], [False, True, True]]
+    assert on_ranks(3, rank_main) == [matrix] * 3
 
 
 @pytest.mark.parametrize(
@@ -275,7 +277,8 @@ def test_a_group_sees_past_every_mask(masks):
 )
 def test_the_frameworks_helpers_mean_one_hive(name, ids, expected):
     on_amd(name, CUDA_VISIBLE_DEVICES="0")
-    assert vllm.is_fully_connected(list(ids)) == sglang.is_full_nvlink(list(ids), 2) == expected
+    assert vllm.is_fully_connected(list(ids)) == expected
+    assert sglang.is_full_nvlink(list(ids), 2) == expected
     assert events("hip_initialised") == []
     with pytest.raises(torch_peer.InvalidDeviceError, match="no GPU 64"):
         vllm.is_fully_connected([0, 64])
@@ -292,8 +295,8 @@ def test_physical_ids_index_what_rocr_leaves():
 
 def test_partitions_are_no_nvlink_clique():
     on_amd("mi300x-cpx")
-    ask = lambda rank: sglang.is_one_nvlink_clique(None, rank)  # noqa: E731
-    assert on_ranks(2, ask) == [False, False]
+    answers = on_ranks(2, lambda rank: sglang.is_one_nvlink_clique(None, rank))
+    assert answers == [False, False]
 
 
 FAKE_ROCM = """
@@ -313,9 +316,11 @@ def wheel_like(with_hip):
     (folder / "libamdhip64.so").write_bytes(
         image.replace(b"libamdhip64.so.7\0", b"libamdhip64.so\0\0\0")
     )
-    linking = [f"-L{folder}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lamdhip64"] * with_hip
-    output = "-Wl,-soname,libc10_hip.so", "-o", folder / "libc10_hip.so"
-    run("c++", "-shared", "-xc++", "/dev/null", *output, *linking)
+    command = ["c++", "-shared", "-xc++", "/dev/null"]
+    command += ["-Wl,-soname,libc10_hip.so", "-o", folder / "libc10_hip.so"]
+    if with_hip:
+        command += [f"-L{folder}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lamdhip64"]
+    run(*command)
     return folder
 
 

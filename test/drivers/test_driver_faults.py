@@ -52,9 +52,14 @@ XPU = healthy(2, between((0, 1), kind="xelink", count=1, atomics=True), device_t
 
 
 def facts(device_type, **options):
+    """All that `topology` says, in one flat list. A link's reason and bandwidth are left out."""
     machine = torch_peer.topology(device_type, **options)
-    links = [dataclasses.astuple(link)[:5] for link in machine.links().values()]
-    return [fact for row in [*map(dataclasses.astuple, machine.devices), *links] for fact in row]
+    found = []
+    for device in machine.devices:
+        found += dataclasses.astuple(device)
+    for link in machine.links().values():
+        found += [link.access, link.atomics, link.kind, link.count, link.pcie_path]
+    return found
 
 
 def verdicts(device_type):
@@ -91,7 +96,15 @@ def group():
 
 
 def on_amd(call):
-    return lambda: (as_cpu_build(), call())[1]
+    def on_cpu_build():
+        as_cpu_build()
+        return call()
+
+    return on_cpu_build
+
+
+def is_amd(machine):
+    return machine.get("vendor") == "amd"
 
 
 CALLS = {
@@ -118,38 +131,52 @@ CALLS = {
 def healthy_run(machine, call):
     """The answer, the calls that torch makes to start, and all the calls."""
     simulate(changed(machine, trace=True))
-    if CUDA_BUILD and machine["device_type"] == "cuda" and "amd" not in machine.values():
+    if CUDA_BUILD and machine["device_type"] == "cuda" and not is_amd(machine):
         CudaBackend(Nvidia())
-    torchs = vendor_calls()
-    return call(), torchs, vendor_calls()
+    by_torch = vendor_calls()
+    return call(), by_torch, vendor_calls()
+
+
+def check_answer(answer, expected, function, skip, error_name):
+    """Each part of it is right, is unknown, or names the error."""
+    only_describes = re.match("nvml|ze.*Fabric", function)
+    for found, right in zip(answer, expected, strict=True):
+        is_unknown = only_describes and found in (None, "unknown")
+        if not is_unknown and error_name not in str(found):
+            assert found == right
+    statuses = {found.status for found in answer if isinstance(found, torch_peer.Verdict)}
+    if statuses:
+        allowed = statuses_after(function, skip) if events("fault") else {"verified"}
+        assert statuses & allowed
+        assert statuses <= allowed | {"verified"}
+
+
+def check_nothing_is_left(call, function):
+    assert not any(map(is_running, processes()))
+    if function in CLEAN_UP:
+        return
+    pid = os.getpid()
+    assert len(events("nvml_initialised", pid)) == len(events("nvml_shut_down", pid))
+    is_still_enabled = len(events("peer_enabled")) != len(events("peer_disabled"))
+    if call is enable_and_disable and is_still_enabled:  # the pair keeps its contexts
+        return
+    assert len(events("context_created", pid)) == len(events("context_destroyed", pid))
 
 
 def faulty_run(machine, call, function, skip, expected):
-    code, name = (6, "failed with 6") if "hiprtc" in function else ERRORS[function[:2]]
-    simulate(
-        changed(machine, calls=[{"function": function, "error": code, "skip": skip, "times": 1}])
-    )
+    code, error_name = (6, "failed with 6") if "hiprtc" in function else ERRORS[function[:2]]
+    fault = {"function": function, "error": code, "skip": skip, "times": 1}
+    simulate(changed(machine, calls=[fault]))
     try:
         answer = call()
     except PeerError as error:
         # is_fully_connected refuses to guess about a link that NVML's failure left unknown.
-        assert name in str(error) or (function[:2] == "nv" and "is unknown" in str(error))
+        refuses_to_guess = function.startswith("nvml") and "is unknown" in str(error)
+        if not refuses_to_guess:
+            assert error_name in str(error)
     else:
-        for found, right in zip(answer, expected, strict=True):
-            unknown = re.match("nvml|ze.*Fabric", function) and found in (None, "unknown")
-            assert found == right or unknown or name in str(found), (found, right)
-        statuses = {found.status for found in answer if isinstance(found, torch_peer.Verdict)}
-        allowed = statuses_after(function, skip) if events("fault") else {"verified"}
-        assert not statuses or (statuses & allowed and statuses <= allowed | {"verified"}), statuses
-
-    assert not any(map(is_running, processes()))
-    if function not in CLEAN_UP:
-        pid = os.getpid()
-        assert len(events("nvml_initialised", pid)) == len(events("nvml_shut_down", pid))
-        if call is not enable_and_disable or len(events("peer_enabled")) == len(
-            events("peer_disabled")
-        ):
-            assert len(events("context_created", pid)) == len(events("context_destroyed", pid))
+        check_answer(answer, expected, function, skip, error_name)
+    check_nothing_is_left(call, function)
 
     # Mend the machine for new helpers, in place, so that the cache's key stays the same.
     change_machine(machine)
@@ -163,13 +190,13 @@ def faulty_run(machine, call, function, skip, expected):
 @pytest.mark.parametrize("case", CALLS)
 def test_each_vendor_call_fails_in_turn(case):
     machine, call = CALLS[case]
-    expected, torchs, counts = forked(healthy_run, machine, call)
-    assert len(counts - torchs) >= 3
+    expected, by_torch, counts = forked(healthy_run, machine, call)
+    assert len(counts - by_torch) >= 3
     # Torch's own start is spared: it remembers a failure for good, and words it in its own way.
     for function, count in counts.items():
-        if "amd" in machine.values() and function[:2] != "hi":  # NVIDIA's driver is tried first
+        if is_amd(machine) and function[:2] != "hi":  # NVIDIA's driver is tried first
             continue
-        for skip in range(torchs[function], count)[:2]:
+        for skip in range(by_torch[function], count)[:2]:
             print(function, skip)
             forked(faulty_run, machine, call, function, skip, expected)
 

@@ -13,6 +13,7 @@ from toolkit import (
     events,
     forked,
     healthy,
+    link,
     on,
     shipped,
     simulate,
@@ -72,21 +73,10 @@ def test_each_devices_place(vendor):
     machine = torch_peer.topology(on(vendor, document))
     first, second, third = machine.devices
     assert (first.numa_node, first.cpus, first.pcie) == (1, (4, 5, 6, 9), None)
-    paths = [
-        "n2",
-        "PIX",
-        "n10",
-        "PIX",
-        "m",
-        "PXB",
-        "on-host",
-        "PHB",
-        "beside",
-        "NODE",
-        "far",
-        "SYS",
-    ]
-    assert first.nics == second.nics == tuple(zip(paths[::2], paths[1::2], strict=True))
+    near = (("n2", "PIX"), ("n10", "PIX"), ("m", "PXB"))
+    far = (("on-host", "PHB"), ("beside", "NODE"), ("far", "SYS"))
+    assert first.nics == near + far
+    assert second.nics == first.nics
     assert {path for _, path in third.nics} == {"SYS"}
     assert third.cpus is None
     pcie = third.pcie
@@ -133,13 +123,18 @@ def test_sysfs_as_kernels_write_it(file, text, field, value):
     simulate(with_fields(healthy(1), {0: {"numa_node": 0, "cpus": "0-3", "pcie": pcie}}))
     (sysfs("0000:c8:00.0") / file).write_text(text + "\n")
     device = torch_peer.topology().devices[0]
-    assert getattr(device if hasattr(device, field) else device.pcie, field) == value
+    holder = device if field in ("numa_node", "cpus") else device.pcie
+    assert getattr(holder, field) == value
 
 
 def test_the_report_fits_at_sixteen_gpus():
     links = between(range(16), kind="nvswitch", count=18), between((0, 1), access=False)
-    place = {"cpus": ranges.as_text(range(0, 256, 2)), "numa_node": 0, "pcie": {"width": 16}}
-    place["nics"] = {f"mlx5_{n}": "NODE" for n in range(12)}
+    place = {
+        "cpus": ranges.as_text(range(0, 256, 2)),
+        "numa_node": 0,
+        "pcie": {"width": 16},
+        "nics": {f"mlx5_{n}": "NODE" for n in range(12)},
+    }
     document = with_fields(healthy(16, *links), dict.fromkeys(range(16), place))
     simulate(document, CUDA_VISIBLE_DEVICES=",".join(d["uuid"] for d in document["devices"]))
     report = cli()
@@ -161,8 +156,13 @@ def test_a_measured_dump_replays():
         simulate(document)
         return json.loads(cli("--measure", "--format", "json", status=1))
 
-    links = between((0, 1), rate=9.9, latency=1.5, staged_rate=22), between((0, 2), access=False)
-    first = forked(dump, healthy(3, *links, {"from": 1, "to": 2, "fault": "corrupt_large"}))
+    document = healthy(
+        3,
+        between((0, 1), rate=9.9, latency=1.5, staged_rate=22),
+        between((0, 2), access=False),
+        link(1, 2, fault="corrupt_large"),
+    )
+    first = forked(dump, document)
     again = forked(dump, first)
     assert "only echo" in first["description"]
     assert first["links"][0]["rate"] == 9.9

@@ -27,10 +27,11 @@ pytestmark = [simulated, pytest.mark.slow]
 SURVEY = """
 import ctypes, itertools, json
 from ctypes import byref, c_int
-from _torch_peer import _C, native, vendors
-from _torch_peer.describe import describe
+from _torch_peer import _C
+from _torch_peer.describe.links import describe
+from _torch_peer.drivers import native, vendors
+from _torch_peer.drivers.vendors.amd import kfd
 from _torch_peer.errors import NoDevicesError
-from _torch_peer.vendors import kfd
 
 hip = ctypes.CDLL(_C.library_path("amd"))
 
@@ -43,7 +44,8 @@ found = {"library": _C.library_path("amd"), "count": ask("hipGetDeviceCount")}
 try:
     backend = native.NativeBackend(vendors.BY_NAME["amd"])
 except NoDevicesError:
-    raise SystemExit(print(json.dumps(found)))
+    print(json.dumps(found))
+    raise SystemExit
 count = backend.device_count()
 machine = describe(backend, range(count))
 found["devices"] = [[device.uuid, device.pci_address] for device in machine.devices]
@@ -51,9 +53,11 @@ found["physical"] = [node.pci_address for node in kfd.gpus_under_rocr_mask()]
 assert {device.pci_address for device in machine.devices} <= set(found["physical"])
 found["links"] = [repr(link) for link in machine.links().values()]
 for a, b in itertools.permutations(range(count), 2):
-    ours, (_, kind) = machine.link(a, b), ask("hipDeviceGetP2PAttribute", 0, a, b)
+    ours = machine.link(a, b)
+    _, kind = ask("hipDeviceGetP2PAttribute", 0, a, b)
     assert [0, ours.access] == ask("hipDeviceCanAccessPeer", a, b), (a, b)
-    assert not ours.access or kind == (2 if ours.kind == "pcie" else 4), (a, b)
+    if ours.access:
+        assert kind == (2 if ours.kind == "pcie" else 4), (a, b)
     assert ours.atomics == (ours.access and ask("hipDeviceGetP2PAttribute", 2, a, b)[1] == 1)
 
 some = [-1, *range(min(count, 4)), count - 1, count]
@@ -64,7 +68,8 @@ for a, b in itertools.product(some, repeat=2):
         calls += [hip.hipDeviceEnablePeerAccess(b, flags) for flags in (1, 0, 0)]
         calls += [hip.hipDeviceDisablePeerAccess(b) for _ in range(2)]
     found[f"{a} {b}"] = calls
-hip.hipSetDevice(0), hip.hipGetLastError()
+hip.hipSetDevice(0)
+hip.hipGetLastError()
 if count > 1 and machine.link(1, 0).access:
     switches = _C.enable_peer, _C.enable_peer, _C.disable_peer, _C.disable_peer
     found["switched"] = [[switch("amd", 1, 0), hip.hipGetLastError()] for switch in switches]
@@ -88,14 +93,17 @@ def on_real_hip(real_hip, kernel_driver):
     return {"LD_PRELOAD": preloaded, "_TORCH_PEER_HIP": str(real_hip / "libamdhip64.so")}
 
 
+def survey(variables):
+    return json.loads(run(sys.executable, "-c", SURVEY, env=os.environ | variables).stdout)
+
+
 def compare(real_hip, kernel_driver):
-    real, ours = (
-        json.loads(run(sys.executable, "-c", SURVEY, env=os.environ | variables).stdout)
-        for variables in (on_real_hip(real_hip, kernel_driver), {})
-    )
+    """Checks that the stand-in answers as the real HIP does, and returns those answers."""
+    real = survey(on_real_hip(real_hip, kernel_driver))
+    ours = survey({})
     assert "libamdhip64.so.6" in real.pop("library")
     assert "_hip.abi3" in ours.pop("library")
-    assert {name: (ours.get(name), x) for name, x in real.items() if x != ours.get(name)} == {}
+    assert {name: ours.get(name) for name in real} == real
     return real
 
 
@@ -141,7 +149,8 @@ def partitions():
 def test_masks_equal_the_real_hips(real_hip, kernel_driver, masks, count):
     document = simulate(partitions() if "partitions" in masks else "mi210")
     masks = masks.format(*(device["uuid"] for device in document["devices"]))
-    os.environ.update({f"{n}_VISIBLE_DEVICES": v for n, v in re.findall(r"(\w+)=(\S*)", masks)})
+    for prefix, value in re.findall(r"(\w+)=(\S*)", masks):
+        os.environ[f"{prefix}_VISIBLE_DEVICES"] = value
     assert len(compare(real_hip, kernel_driver).get("devices", ())) == count
 
 

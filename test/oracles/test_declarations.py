@@ -9,69 +9,74 @@ import subprocess
 import pytest
 from toolkit import ROOT, run
 
-from _torch_peer.drivers.vendors.nvidia import nvml
+from _torch_peer.drivers.vendors.nvidia import nvlinks, nvml_api
 
 CSRC = ROOT / "csrc"
+VENDORS_CONSTANT = "|".join(
+    [
+        r"\b(?:CU|CUDA|ZE|NVML)_[A-Z0-9_]+",
+        r"\b(?:cuda|hip)Error\w+",
+        r"\bhip(?:Memcpy|DevP2P)\w+",
+        r"\bnvmlGpuFabricInfo_v\d\b",
+    ]
+)
+VENDORS_STRUCT = r"(?sm)^struct (?:alignas\(8\) )?((?:CU|ze_|nvml|cuda|hip)\w+) \{(.*?)\};"
+NAMESPACES = {"CUDA": "nvidia", "HIP": "amd", "ZE": "intel"}
 
 
 def checks_for(sources, vendor_headers, only=None):
     """C++ that includes our sources and then the vendor's, and compiles only if they agree."""
     text = "\n".join((CSRC / source).read_text() for source in sources).replace("\\\n", " ")
-    vendor_name = r"\b(?:CU|CUDA|ZE|NVML)_[A-Z0-9_]+|"
-    vendor_name += r"\b(?:cuda|hip)Error\w+|\bhip(?:Memcpy|DevP2P)\w+|\bnvmlGpuFabricInfo_v\d\b"
-    constants = set(re.findall(rf"({vendor_name})(?: =|,) (?:0x)?\d", text))
+    constants = set(re.findall(rf"({VENDORS_CONSTANT})(?: =|,) (?:0x)?\d", text))
     functions = set(re.findall(r"SIM_API [\w *]+ ((?:cu|ze|nvml|hip(?!rtc))\w+)\(", text))
     functions |= {f"{name}ProcAddrTable" for name in re.findall(r"SIM_EMPTY_TABLE\((ze\w+)", text)}
-    functions = {name for name in functions if only is None or only(name)}
+    if only is not None:
+        functions = set(filter(only, functions))
+    assert constants
+    if "SIM_UNSUPPORTED" not in text:
+        assert functions
 
-    ours = ["#define SIM_API", *(f'#include "{CSRC / source}"' for source in sources)]
-    ours += [
-        "namespace ours {",
-        *(f"constexpr long k{n} = torch_peer::sim::{n};" for n in constants),
-    ]
-    ours += [*(f"using T{name} = decltype(torch_peer::sim::{name});" for name in functions), "}"]
-    theirs = [f"#include <{header}>" for header in vendor_headers]
-    theirs += [f'#include "{ROOT}/test/native/same_abi.h"']
+    # Ours get other names before the vendor's macros can replace them.
+    lines = ["#define SIM_API"]
+    lines += [f'#include "{CSRC / source}"' for source in sources]
+    lines.append("namespace ours {")
+    lines += [f"constexpr long k{name} = torch_peer::sim::{name};" for name in constants]
+    lines += [f"using T{name} = decltype(torch_peer::sim::{name});" for name in functions]
+    lines.append("}")
+
+    lines += [f"#include <{header}>" for header in vendor_headers]
+    lines.append(f'#include "{ROOT}/test/native/same_abi.h"')
     for table in re.findall(r"struct (ze_\w+_dditable_t) ", text):
-        theirs.append(f"template <> constexpr bool is_prefix<torch_peer::sim::{table}*> = true;")
-    theirs += [f"static_assert(ours::k{name} == long({name}));" for name in constants]
-    theirs += [f"static_assert(same_abi<ours::T{name}, decltype({name})>);" for name in functions]
+        lines.append(f"template <> constexpr bool is_prefix<torch_peer::sim::{table}*> = true;")
+    lines += [f"static_assert(ours::k{name} == long({name}));" for name in constants]
+    lines += [f"static_assert(same_abi<ours::T{name}, decltype({name})>);" for name in functions]
     for symbols, scope in re.findall(r"define (TORCH_PEER_(CUDA|HIP|ZE)_FUNCTIONS)", text):
-        namespace = {"CUDA": "nvidia", "HIP": "amd", "ZE": "intel"}[scope]
-        theirs += [
-            f"namespace torch_peer::{namespace} {{",
+        lines += [
+            f"namespace torch_peer::{NAMESPACES[scope]} {{",
             "#define CHECK(name, ...) static_assert(same_abi<int(__VA_ARGS__), decltype(::name)>);",
             f"{symbols}(CHECK) }}",
         ]
-    for name, body in re.findall(
-        r"^struct (?:alignas\(8\) )?((?:CU|ze_|nvml|cuda|hip)\w+) \{(.*?)\};", text, re.S | re.M
-    ):
-        theirs += layout_checks(f"torch_peer::sim::{name}", name, body)
-    assert constants
-    assert functions or "SIM_UNSUPPORTED" in text
-    return "\n".join(ours + theirs)
+    for name, body in re.findall(VENDORS_STRUCT, text):
+        lines += layout_checks(f"torch_peer::sim::{name}", name, body)
+    return "\n".join(lines)
 
 
 def layout_checks(ours, theirs, body):
-    fields = [f for f in re.findall(r"(\w+)(?:\[\w+\])?;", body) if not f.startswith("unused")]
-    size = "<=" if "dditable" in theirs else "=="
-    return [f"static_assert(sizeof({ours}) {size} sizeof(::{theirs}));"] + [
-        f"static_assert(offsetof({ours}, {field}) == offsetof(::{theirs}, {field}) && "
-        f"sizeof({ours}::{field}) == sizeof(::{theirs}::{field}));"
-        for field in fields
-    ]
+    """Lines of C++ that compile only if two structs have one size, and their fields one place."""
+    relation = "<=" if "dditable" in theirs else "=="
+    lines = [f"static_assert(sizeof({ours}) {relation} sizeof(::{theirs}));"]
+    for field in re.findall(r"(\w+)(?:\[\w+\])?;", body):
+        if not field.startswith("unused"):
+            lines += [
+                f"static_assert(offsetof({ours}, {field}) == offsetof(::{theirs}, {field}));",
+                f"static_assert(sizeof({ours}::{field}) == sizeof(::{theirs}::{field}));",
+            ]
+    return lines
 
 
 def compile_errors(code, *folders):
-    command = [
-        "c++",
-        "-std=c++17",
-        "-w",
-        "-fsyntax-only",
-        *(f"-I{f}" for f in folders),
-        "-xc++",
-        "-",
-    ]
+    includes = [f"-I{folder}" for folder in folders]
+    command = ["c++", "-std=c++17", "-w", "-fsyntax-only", *includes, "-xc++", "-"]
     return subprocess.run(command, input=code, capture_output=True, text=True).stderr
 
 
@@ -139,29 +144,32 @@ def test_the_signature_check_can_fail(cuda13, wrong):
 
 def test_the_nvml_constants_that_python_spells_out(cuda13):
     names = {
-        "NVML_NVLINK_MAX_LINKS": nvml.MAX_LINKS,
-        "NVML_FI_DEV_NVLINK_GET_STATE": nvml.FIELD_LINK_STATE,
-        "NVML_FI_DEV_NVLINK_GET_SPEED": nvml.FIELD_LINK_SPEED,
-        "NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON": nvml.FIELD_COMMON_SPEED,
-        "NVML_NVLINK_STATE_ACTIVE": nvml.ACTIVE,
-        "NVML_NVLINK_STATE_SLEEP": nvml.ASLEEP,
-        "NVML_P2P_CAPS_INDEX_READ": nvml.READ,
-        "NVML_P2P_CAPS_INDEX_WRITE": nvml.WRITE,
-        "NVML_P2P_CAPS_INDEX_NVLINK": nvml.NVLINK,
-        "NVML_P2P_STATUS_OK": nvml.STATUS_OK,
-        "NVML_P2P_STATUS_NOT_SUPPORTED": nvml.STATUS_NOT_SUPPORTED,
-        "NVML_NVLINK_DEVICE_TYPE_GPU": nvml.REMOTE_GPU,
-        "NVML_NVLINK_DEVICE_TYPE_SWITCH": nvml.REMOTE_SWITCH,
-        "NVML_NVLINK_DEVICE_TYPE_UNKNOWN": nvml.REMOTE_UNKNOWN,
-        "NVML_GPU_FABRIC_STATE_COMPLETED": nvml.FABRIC_COMPLETED,
-        "nvmlGpuFabricInfo_v2": nvml.FABRIC_INFO_V2,
+        "NVML_NVLINK_MAX_LINKS": nvml_api.MAX_LINKS,
+        "NVML_FI_DEV_NVLINK_GET_STATE": nvml_api.FIELD_LINK_STATE,
+        "NVML_FI_DEV_NVLINK_GET_SPEED": nvml_api.FIELD_LINK_SPEED,
+        "NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON": nvml_api.FIELD_COMMON_SPEED,
+        "NVML_NVLINK_STATE_ACTIVE": nvml_api.ACTIVE,
+        "NVML_NVLINK_STATE_SLEEP": nvml_api.ASLEEP,
+        "NVML_P2P_CAPS_INDEX_READ": nvml_api.READ,
+        "NVML_P2P_CAPS_INDEX_WRITE": nvml_api.WRITE,
+        "NVML_P2P_CAPS_INDEX_NVLINK": nvml_api.NVLINK,
+        "NVML_P2P_STATUS_OK": nvml_api.STATUS_OK,
+        "NVML_P2P_STATUS_NOT_SUPPORTED": nvml_api.STATUS_NOT_SUPPORTED,
+        "NVML_NVLINK_DEVICE_TYPE_GPU": nvml_api.REMOTE_GPU,
+        "NVML_NVLINK_DEVICE_TYPE_SWITCH": nvml_api.REMOTE_SWITCH,
+        "NVML_NVLINK_DEVICE_TYPE_UNKNOWN": nvml_api.REMOTE_UNKNOWN,
+        "NVML_GPU_FABRIC_STATE_COMPLETED": nvml_api.FABRIC_COMPLETED,
+        "nvmlGpuFabricInfo_v2": nvml_api.FABRIC_INFO_V2,
     }
     counters = """NVLINK_REPLAY_ERROR_COUNT_TOTAL NVLINK_ERROR_DL_REPLAY
         NVLINK_RECOVERY_ERROR_COUNT_TOTAL NVLINK_ERROR_DL_RECOVERY NVLINK_COUNT_LINK_RECOVERY_EVENTS
         NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL NVLINK_CRC_DATA_ERROR_COUNT_TOTAL NVLINK_ERROR_DL_CRC
         PCIE_REPLAY_COUNTER"""
-    fields = [field for whole, each, _ in nvml.COUNTERS.values() for field in whole + each]
-    names |= {f"NVML_FI_DEV_{n}": field for n, field in zip(counters.split(), fields, strict=True)}
+    fields = []
+    for gpu_fields, link_fields, _tolerance in nvlinks.COUNTERS.values():
+        fields += gpu_fields + link_fields
+    for counter, field in zip(counters.split(), fields, strict=True):
+        names[f"NVML_FI_DEV_{counter}"] = field
     code = "".join(f"static_assert({name} == {value});\n" for name, value in names.items())
     assert compile_errors(f"#include <nvml.h>\n{code}", cuda13 / "include") == ""
 

@@ -70,7 +70,8 @@ def test_measured_rates_are_plausible(gpus):
     machine = torch_peer.topology()
     result = torch_peer.measure_links(range(min(len(machine.devices), 3)))
     for pair in result:
-        found, link = result[pair], machine.link(*pair)
+        found = result[pair]
+        link = machine.link(*pair)
         assert found.staged != link.access, (pair, found)
         assert 0 < found.latency < 1000, (pair, found)
         assert 0.1 < found.bandwidth < 1.1 * (link.bandwidth or 10_000), (pair, found)

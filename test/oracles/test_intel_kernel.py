@@ -63,10 +63,9 @@ def assemble(spirv_tools, text, path):
 def test_the_module_is_valid_and_is_its_source_assembled(spirv_tools, tmp_path):
     assembled = assemble(spirv_tools, SOURCE.read_text(), tmp_path / "fresh.spv")
     generator = slice(8, 12)  # the assembler's own version
-    assert (
-        assembled.replace(assembled[generator], shipped_module()[generator], 1) == shipped_module()
-    )
-    (tmp_path / "shipped.spv").write_bytes(shipped_module())
+    shipped = shipped_module()
+    assert assembled.replace(assembled[generator], shipped[generator], 1) == shipped
+    (tmp_path / "shipped.spv").write_bytes(shipped)
     run(spirv_tools / "spirv-val", "--target-env", "opencl1.2", tmp_path / "shipped.spv")
 
 

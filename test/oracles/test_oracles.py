@@ -37,23 +37,32 @@ def torch_matrix():
 
 
 def under(environment, function):
-    return forked(lambda: (os.environ.update(environment), function())[1])
+    """The function's result in a forked child that has these variables."""
+
+    def child():
+        os.environ.update(environment)
+        return function()
+
+    return forked(child)
 
 
 @pytest.mark.parametrize("name", [*SHIPPED_CUDA, *EXTRA])
 def test_every_pair_equals_torch_under_every_kind_of_mask(cuda_torch, name):
     uuids = [device["uuid"] for device in simulate(EXTRA.get(name, name))["devices"]]
     count = len(uuids)
+    # Each mask, and how many GPUs it leaves.
     masks = {
+        None: count,
         ",".join(map(str, range(count)[::-1])): count,
         ",".join(uuids[1:] + uuids[:1]): count,
         f"{uuids[2][:12]},{uuids[0][:12]}": 2,
         "2,0,99,1": 2,
         "1,-1,0": 1,
     }
-    cases = [({}, count)] + [({"CUDA_VISIBLE_DEVICES": mask}, n) for mask, n in masks.items()]
-    for (environment, visible), order in itertools.product(cases, ["FASTEST_FIRST", "PCI_BUS_ID"]):
-        environment = {**environment, "CUDA_DEVICE_ORDER": order}
+    for (mask, visible), order in itertools.product(masks.items(), ["FASTEST_FIRST", "PCI_BUS_ID"]):
+        environment = {"CUDA_DEVICE_ORDER": order}
+        if mask is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = mask
         ours = under(environment, torch_peer.peer_access_matrix)
         assert ours == under(environment, torch_matrix), environment
         assert len(ours) == visible, environment
@@ -113,11 +122,9 @@ def test_dpctl_agrees_on_an_asymmetric_machine(dpctl_prefix, new_loader, value, 
     environment["LD_LIBRARY_PATH"] += f":{new_loader.parent}:{dpctl_prefix}/lib"
     environment["SYCL_UR_USE_LEVEL_ZERO_V2"] = adapter
     theirs = json.loads(run(dpctl_prefix / "bin/python", "-c", code, env=environment).stdout)
-    ask = (
-        torch_peer.supports_peer_atomics
-        if value == "atomics"
-        else torch_peer.can_device_access_peer
-    )
+    ask = torch_peer.can_device_access_peer
+    if value == "atomics":
+        ask = torch_peer.supports_peer_atomics
     ours = {f"{a}{b}": ask(f"xpu:{a}", b) for a, b in itertools.permutations(range(3), 2)}
     assert theirs == ours
     assert ours["01"]

@@ -1,3 +1,5 @@
+"""The C++ core, driven by test/native/exercise.cpp, under the compiler's sanitizers."""
+
 import os
 import platform
 
@@ -9,14 +11,10 @@ pytestmark = [simulated, pytest.mark.slow]
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_the_core_runs_clean(sanitizers):
-    core = [
-        path
-        for folder in ("", "nvidia", "amd", "intel")
-        for path in (ROOT / "csrc" / folder).glob("*.cpp")
-    ]
-    sources = [path for path in core if path.name != "ops.cpp"] + [
-        ROOT / "test/native/exercise.cpp"
-    ]
+    sources = [ROOT / "test/native/exercise.cpp"]
+    for folder in ("", "nvidia", "amd", "intel"):
+        sources += (ROOT / "csrc" / folder).glob("*.cpp")
+    sources.remove(ROOT / "csrc/ops.cpp")  # it needs torch
     program = scratch() / "exercise"
     flags = ["-std=c++17", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     run("c++", *flags, *sources, "-o", program, "-ldl", "-pthread")
