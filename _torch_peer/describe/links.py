@@ -7,16 +7,13 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from _torch_peer.drivers import pci, vendors
+from _torch_peer.drivers import pci
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.links import Wiring, wiring_of
 from _torch_peer.drivers.interface.naming import Identity
 from _torch_peer.drivers.interface.vendor import Vendor
-from _torch_peer.drivers.native import NativeBackend, handles_by_key
-from _torch_peer.helper import process
 from _torch_peer.model.topology import LOST, Device, Link, Topology, bare_link
 from _torch_peer.support.arguments import Pair
-from _torch_peer.support.deadline import Deadline
 
 _LOST_NOTE = "has stopped responding or fallen off the bus: read the kernel log, and reset it"
 
@@ -181,29 +178,3 @@ class _Reader:
         if route.pcie_path == "SYS":
             return f"{reason}; only PCIe joins them, across CPU sockets"
         return f"{reason}; only PCIe joins them"
-
-
-def links_past_mask(
-    vendor: Vendor, key: str, peer_keys: Sequence[str], faulty_keys: set[str], deadline: Deadline
-) -> dict[str, Link]:
-    """Returns a GPU's links to peers that a mask hides from this process, by their keys.
-
-    It is `links_from` in a helper without a mask. Peers that even it cannot see are left out.
-    """
-    call = _links_by_key, (vendor.name, key, peer_keys, faulty_keys)
-    return dict(process.call_once(call, vendor.masking.unmask(), deadline))
-
-
-def _links_by_key(
-    vendor_name: str, key: str, peer_keys: Sequence[str], faulty_keys: set[str]
-) -> dict[str, Link]:
-    vendor = vendors.BY_NAME[vendor_name]
-    handles = handles_by_key(vendor)
-    if key not in handles:
-        return {}
-    visible_peers = [peer_key for peer_key in peer_keys if peer_key in handles]
-    # In this back end the GPU itself is device 0, and its peers follow.
-    peer_handles = [handles[peer_key] for peer_key in visible_peers]
-    backend = NativeBackend(vendor, [handles[key], *peer_handles])
-    links = links_from(backend, 0, range(1, backend.device_count()), faulty_keys)
-    return dict(zip(visible_peers, links, strict=True))

@@ -3,18 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from _torch_peer.describe.links import describe, unless_lost
-from _torch_peer.drivers import vendors
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.drivers.choice import any_accelerator
-from _torch_peer.drivers.interface.vendor import Vendor
-from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.evidence import explain, known
 from _torch_peer.evidence.rules import Outcome
-from _torch_peer.helper import process
 from _torch_peer.model.topology import Topology
-from _torch_peer.support import settings
-from _torch_peer.support.arguments import KeyPair, Pair
-from _torch_peer.support.deadline import Deadline
+from _torch_peer.support.arguments import Pair
 
 
 def topology(backend: Backend, indices: Sequence[int]) -> Topology:
@@ -53,36 +46,3 @@ def warn_of_vetoes(machine: Topology) -> None:
     if veto:
         ends, reason = veto
         explain.warn_of_veto(ends, reason)
-
-
-def topology_in_helper(candidates: Sequence[Vendor]) -> Topology:
-    """Returns the usable machine of the first of these vendors that has devices.
-
-    The helper has this process's masks.
-
-    Raises:
-        NoDevicesError: if none has any.
-    """
-    call = _topology_of_first, ([vendor.name for vendor in candidates],)
-    machine: Topology = process.call_once(call, {}, Deadline(settings.DRIVER_START_SECONDS))
-    return machine
-
-
-def _topology_of_first(vendor_names: Sequence[str]) -> Topology:
-    backend = any_accelerator(vendors.BY_NAME[name] for name in vendor_names)
-    return topology(backend, range(backend.device_count()))
-
-
-def faults_in_helper(vendor: Vendor) -> dict[KeyPair, Outcome]:
-    """Returns the known faults of all a vendor's GPUs, without starting the driver here.
-
-    Evidence is stored under the driver's version, so even reading it needs the driver.
-    """
-    call = _faults_of, (vendor.name,)
-    deadline = Deadline(settings.DRIVER_START_SECONDS)
-    return dict(process.call_once(call, vendor.masking.unmask(), deadline))
-
-
-def _faults_of(vendor_name: str) -> dict[KeyPair, Outcome]:
-    backend = NativeBackend(vendors.BY_NAME[vendor_name])
-    return known.faults_by_key(backend)

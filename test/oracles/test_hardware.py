@@ -10,7 +10,7 @@ from toolkit import cli, run
 
 import torch_peer
 from _torch_peer import _C
-from _torch_peer.describe.usable import topology_in_helper
+from _torch_peer.describe.in_helper import topology_in_helper
 from _torch_peer.drivers import vendors
 
 pytestmark = pytest.mark.hardware
