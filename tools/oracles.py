@@ -1,5 +1,7 @@
 """Fetches, into .oracles/, the third-party code that tests and benchmarks compare with.
 
+Run `python -m tools.oracles [--quick | NAME ...]`. With no argument, it fetches everything.
+
 None of it is vendored. A fetch that fails is reported, and the tests that need it skip; in CI they
 fail instead.
 """
@@ -18,10 +20,16 @@ from tools import vllm_wheel
 
 FOLDER = Path(os.environ.get("TORCH_PEER_ORACLES") or Path(__file__).parents[1] / ".oracles")
 
+#: Puts one oracle into the folder that it is given.
+Fetcher = Callable[[Path], None]
+
 #: The newest releases that TORCH_PEER_PATCH supports, and the oldest.
-VLLM, SGLANG = "vllm==0.36.0", "sglang==1.0.1"
-OLDEST_VLLM, OLDEST_SGLANG = "vllm==0.30.0", "sglang==0.5.15"
-#: As much as the parts of them that we run need.
+VLLM = "vllm==0.36.0"
+SGLANG = "sglang==1.0.1"
+OLDEST_VLLM = "vllm==0.30.0"
+OLDEST_SGLANG = "sglang==0.5.15"
+
+#: The frameworks' dependencies, as far as the parts that we run need them.
 _FRAMEWORKS_NEED = """
     aiohttp==3.14.5 apache-tvm-ffi==0.1.16 cachetools==8.0.5 cbor2==6.3.0 cloudpickle==3.1.3
     msgspec==0.23.0 orjson==3.13.0 pillow==13.0.0 psutil==7.2.2 pybase64==1.5.3 pydantic==2.14.4
@@ -29,21 +37,30 @@ _FRAMEWORKS_NEED = """
 """
 _NEWEST_NEED = "meteorjson==3.13.0 transformers==5.25.1"
 _OLDEST_NEED = """
-    dill==0.4.0 ipython==9.19.1 openai==3.76.1 openai-harmony==0.0.8 starlette==1.11.2
-    transformers==5.12.1
+    dill==0.4.0 ipython==9.19.1 openai==3.76.1 openai-harmony==0.0.8
+    partial-json-parser==0.2.1.1.post7 sentencepiece==0.2.3 starlette==1.11.2 transformers==5.12.1
 """
 
 
-def _pip(*arguments: str | Path) -> None:
-    command = [sys.executable, "-m", "pip", *arguments, "--only-binary=:all:"]
+def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True, capture_output=True, text=True)
 
 
-def _packages(*requirements: str) -> Callable[[Path], None]:
-    return lambda target: _pip("install", "--no-deps", "--target", target, *requirements)
+def _pip(*arguments: str | Path) -> None:
+    _run(sys.executable, "-m", "pip", *arguments, "--only-binary=:all:")
+
+
+def _packages(*requirements: str) -> Fetcher:
+    """Installs these packages, without their dependencies."""
+
+    def install(target: Path) -> None:
+        _pip("install", "--no-deps", "--target", target, *requirements)
+
+    return install
 
 
 def _wheel(requirement: str, target: Path) -> Path:
+    """Downloads a wheel into a folder that holds no other, and returns its path."""
     platforms = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (28, 34)]
     _pip("download", "--no-deps", "--python-version=3.11", *platforms, "-d", target, requirement)
     return next(target.glob("*.whl"))
@@ -58,23 +75,26 @@ def _sglang(target: Path) -> None:
     _wheel(SGLANG, target)
 
 
-def _frameworks(needs: str, *wheels: str) -> Callable[[Path], None]:
-    """The wheels are unpacked as published, without their dependencies."""
+def _frameworks(needs: str, *wheels: str) -> Fetcher:
+    """Unpacks these wheels as published. Of their dependencies, it installs only the listed."""
+    dependencies = _FRAMEWORKS_NEED.split() + needs.split()
 
     def fetch_all(target: Path) -> None:
-        _pip("install", "--no-compile", "--target", target, *f"{_FRAMEWORKS_NEED} {needs}".split())
+        _pip("install", "--no-compile", "--target", target, *dependencies)
         for requirement in wheels:
             path = _wheel(requirement, target)
             with zipfile.ZipFile(path) as wheel:
-                wheel.extractall(target, [name for name in wheel.namelist() if _is_used(name)])
+                used = [name for name in wheel.namelist() if _is_used(name)]
+                wheel.extractall(target, used)
             path.unlink()
 
     return fetch_all
 
 
 def _is_used(name: str) -> bool:
-    """Most of the frameworks' size is kernels, which the simulator cannot run."""
-    return ".so" not in Path(name).suffixes or name.startswith(("vllm/_C_", "torchvision"))
+    """Whether to unpack a file. Most of the size is kernels, which the simulator cannot run."""
+    is_library = ".so" in Path(name).suffixes
+    return not is_library or name.startswith(("vllm/_C_", "torchvision"))
 
 
 def _dpctl(target: Path) -> None:
@@ -88,15 +108,16 @@ def _opencl_cpu(target: Path) -> None:
     _pip("install", "--no-deps", "--ignore-installed", "--prefix", target, *libraries)
 
 
-def _conda(*requirements: str) -> Callable[[Path], None]:
+def _conda(*requirements: str) -> Fetcher:
+    """Makes an environment of these packages from conda-forge."""
+
     def create(target: Path) -> None:
-        command = ["micromamba", "create", "-y", "-p", str(target), "-c", "conda-forge"]
-        subprocess.run([*command, *requirements], check=True, capture_output=True, text=True)
+        _run("micromamba", "create", "-y", "-p", target, "-c", "conda-forge", *requirements)
 
     return create
 
 
-FETCHERS = {
+FETCHERS: dict[str, Fetcher] = {
     "cuda13": _packages(
         "nvidia-cuda-runtime==13.0.96",
         "nvidia-cuda-crt==13.0.88",
@@ -134,10 +155,12 @@ FOR_SLOW_TESTS = {
 
 
 def find(name: str) -> Path | None:
-    return FOLDER / name if (FOLDER / f"{name}.done").exists() else None
+    """Returns an oracle's folder, or None unless it has been fetched in full."""
+    return FOLDER / name if _done_marker(name).exists() else None
 
 
 def fetch(name: str) -> None:
+    """Fetches an oracle, unless it is there already. A failure is printed, and not raised."""
     if find(name):
         return
     shutil.rmtree(FOLDER / name, ignore_errors=True)
@@ -145,14 +168,24 @@ def fetch(name: str) -> None:
     try:
         FETCHERS[name](FOLDER / name)
     except (OSError, subprocess.CalledProcessError) as error:
-        print(f"could not fetch {name}: {getattr(error, 'stderr', None) or error}", file=sys.stderr)
+        why = getattr(error, "stderr", None) or error
+        print(f"could not fetch {name}: {why}", file=sys.stderr)
     else:
-        (FOLDER / f"{name}.done").touch()
+        _done_marker(name).touch()
+
+
+def _done_marker(name: str) -> Path:
+    return FOLDER / f"{name}.done"
+
+
+def main(arguments: list[str]) -> None:
+    if arguments == ["--quick"]:
+        names = [name for name in FETCHERS if name not in FOR_SLOW_TESTS]
+    else:
+        names = arguments or list(FETCHERS)
+    with ThreadPoolExecutor(max_workers=3) as pool:
+        list(pool.map(fetch, names))
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or list(FETCHERS)
-    if names == ["--quick"]:
-        names = [name for name in FETCHERS if name not in FOR_SLOW_TESTS]
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(fetch, names))
+    main(sys.argv[1:])

@@ -158,3 +158,8 @@ def _expandable_without_snapshot() -> bool | None:
         if count["num_device_alloc"] > count["segment.all.allocated"] or taken - freed != held:
             return None
     return False
+
+
+def symmetric_memory_class() -> Any:
+    """The class whose static methods allocate symmetric memory, and map it between ranks."""
+    return torch._C._distributed_c10d._SymmetricMemory

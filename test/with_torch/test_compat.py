@@ -1,13 +1,19 @@
+"""vLLM's and SGLang's helpers, as we offer them, and against the originals."""
+
 import ast
+import doctest
 import importlib
 import inspect
 import itertools
 import os
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symm_mem
 from ranks import on_ranks
 from toolkit import (
     events,
@@ -23,7 +29,7 @@ from toolkit import (
 
 import torch_peer
 from torch_peer import InvalidDeviceError
-from torch_peer.compat import sglang
+from torch_peer.compat import _groups, sglang
 from torch_peer.compat import vllm as ours
 
 pytestmark = simulated
@@ -32,6 +38,7 @@ COMMUNICATORS = "vllm.distributed.device_communicators"
 
 
 def load(folder, module):
+    """Imports one of vLLM's own modules, for this process and those that it starts."""
     sys.path.insert(0, str(folder))
     os.environ.update(PYTHONPATH=str(folder), VLLM_CACHE_ROOT=os.environ["TORCH_PEER_CACHE_DIR"])
     return importlib.import_module(module)
@@ -40,13 +47,8 @@ def load(folder, module):
 def test_memory_is_on_src_and_tgt_opens_it():
     simulate(healthy(3, link(1, 0, fault="zeros"), link(0, 2, access=False)))
     for helpers in (ours, sglang):
-        assert helpers.can_actually_p2p([0, 1, 2, 0, 1], [1, 0, 0, 2, 1]) == [
-            False,
-            True,
-            False,
-            True,
-            True,
-        ]
+        answers = helpers.can_actually_p2p([0, 1, 2, 0, 1], [1, 0, 0, 2, 1])
+        assert answers == [False, True, False, True, True]
         assert helpers.can_actually_p2p([], []) == []
         answers = [helpers.gpu_p2p_access_check(*pair) for pair in [(0, 1), (1, 0), (1, 2), (2, 2)]]
         assert answers == [False, False, True, True]
@@ -119,7 +121,7 @@ def test_the_fabric_collectives(name, hosts, expected):
 
     def rank_main(rank):
         os.environ.update(TORCH_PEER_HOST_ID=str(rank % hosts), CUDA_VISIBLE_DEVICES=str(rank))
-        world = torch.distributed.group.WORLD
+        world = dist.group.WORLD
         return [
             ours.has_cross_node_nvlink(world),
             sglang.is_one_nvlink_clique(world, torch.device("cuda", 0)),
@@ -128,24 +130,77 @@ def test_the_fabric_collectives(name, hosts, expected):
     assert on_ranks(2, rank_main) == [expected] * 2
 
 
+def refusal_of_symmetric_memory(group):
+    """Judges a group as the plug-ins do. Returns why it may not rendezvous, or None if it may."""
+    device = torch.device("cuda", dist.get_rank())
+    communicator = SimpleNamespace(cpu_group=group, device_group=None, device=device)
+    _groups.guard_symmetric_memory(communicator, verify=True)
+    with pytest.raises(RuntimeError) as raised:  # torch itself refuses a CPU tensor
+        symm_mem.rendezvous(torch.empty(1), group)
+    return str(raised.value) if raised.type is torch_peer.PeerError else None
+
+
+def test_symmetric_memory_is_refused_only_to_the_groups_with_a_veto():
+    simulate(healthy(3, link(1, 2, fault="zeros")))
+
+    def rank_main(rank):
+        first_two = dist.new_group([0, 1])
+        of_world = refusal_of_symmetric_memory(dist.group.WORLD)
+        of_first_two = refusal_of_symmetric_memory(first_two) if rank < 2 else None
+        return of_world, of_first_two
+
+    for of_world, of_first_two in on_ranks(3, rank_main):
+        assert "because rank 1 cannot reach rank 2" in of_world
+        assert of_first_two is None
+
+
+def test_a_failure_to_agree_refuses_no_symmetric_memory():
+    simulate(healthy(2), CUDA_VISIBLE_DEVICES="0")  # so the second rank has no GPU
+
+    def rank_main(rank):
+        with pytest.warns(torch_peer.PeerWarning, match="peer access is unknown"):
+            return refusal_of_symmetric_memory(dist.group.WORLD)
+
+    assert on_ranks(2, rank_main) == [None, None]
+
+
+@pytest.mark.parametrize("helpers", [ours, sglang], ids=["vllm", "sglang"])
+def test_the_examples_in_the_docstrings(helpers):
+    simulate("dgx1-v100")
+    collectives = {"has_cross_node_nvlink", "is_one_nvlink_clique"}
+    for name in sorted(set(helpers.__all__) - collectives):
+        text = getattr(helpers, name).__doc__
+        example = doctest.DocTestParser().get_doctest(text, vars(helpers), name, None, 0)
+        result = doctest.DocTestRunner(verbose=False).run(example)
+        assert result.attempted
+        assert not result.failed
+
+
+def parameters_by_function(sources):
+    """The names of each function's parameters, in these texts of Python."""
+    found = {}
+    for source in sources:
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef):
+                found[node.name] = [given.arg for given in node.args.args if given.arg != "cls"]
+    return found
+
+
 def test_the_signatures_are_theirs(vllm, sglang_wheel):
     with zipfile.ZipFile(sglang_wheel) as wheel:
         path = "sglang/srt/distributed/device_communicators/custom_all_reduce_utils.py"
-        sources = {sglang: [wheel.read(path)], ours: [p.read_text() for p in vllm.rglob("*.py")]}
-    for module, texts in sources.items():
-        nodes = [node for text in texts for node in ast.walk(ast.parse(text))]
-        theirs = {
-            node.name: [argument.arg for argument in node.args.args if argument.arg != "cls"]
-            for node in nodes
-            if isinstance(node, ast.FunctionDef)
-        }
-        for name in module.__all__:
-            assert list(inspect.signature(getattr(module, name)).parameters) == theirs[name]
+        sglang_sources = [wheel.read(path)]
+    vllm_sources = [file.read_text() for file in vllm.rglob("*.py")]
+    for helpers, sources in [(sglang, sglang_sources), (ours, vllm_sources)]:
+        theirs = parameters_by_function(sources)
+        for name in helpers.__all__:
+            assert list(inspect.signature(getattr(helpers, name)).parameters) == theirs[name]
 
 
 @pytest.mark.parametrize("name", ["dgx1-v100", "hgx-h100", "pcie-8gpu", "rtx4090", "mixed"])
 def test_vllms_nvlink_check_gives_our_answers(vllm, name):
-    count = len(simulate(mixed_models() if name == "mixed" else name)["devices"])
+    machine = simulate(mixed_models() if name == "mixed" else name)
+    count = len(machine["devices"])
     theirs = load(vllm, "vllm.platforms").current_platform.is_fully_connected
     for size in (0, 1, 2, 4, 8):
         for ids in map(list, itertools.combinations(range(count), size)):
