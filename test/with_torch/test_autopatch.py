@@ -25,10 +25,13 @@ from toolkit import (
 
 pytestmark = simulated
 
-OURS = "sorted(name for name in sys.modules if 'torch_peer' in name and 'editable' not in name)"
+#: What `under_torchrun` gives where every pair is used, and where ranks 2 and 3 avoid each other.
+ALL_KEEP_IT = [[True, True], [True, True], [True, True], [True, True]]
+ONLY_THE_FIRST_HALF_KEEPS_IT = [[False, True], [False, True], [False, False], [False, False]]
 
 
 def output(code, value, *flags, **environment):
+    """What some code prints, and its standard error, with TORCH_PEER_PATCH at this value."""
     environment = {**os.environ, "TORCH_PEER_PATCH": value, **environment}
     command = sys.executable, *flags, "-c", textwrap.dedent(code)
     done = run(*command, env=environment, cwd=scratch())
@@ -36,10 +39,11 @@ def output(code, value, *flags, **environment):
 
 
 @pytest.mark.parametrize(
-    ("first", "value", "answer"), [("torch", "verify", "False"), ("torch_peer", "1", "True")]
+    ("first", "value", "answer", "vetoes"),
+    [("torch", "verify", "False", 1), ("torch_peer", "1", "True", 0)],
 )
 @pytest.mark.slow
-def test_either_import_order_patches_torch(first, value, answer):
+def test_either_import_order_patches_torch(first, value, answer, vetoes):
     simulate(case("one-bad-pair"))
     code = f"""
         import {first}, torch
@@ -48,7 +52,9 @@ def test_either_import_order_patches_torch(first, value, answer):
     """
     printed, errors = output(code, value)
     assert printed == f"{answer} True"
-    assert "torch_peer" not in errors
+    # A veto is never silent, and we have nothing else to say.
+    assert errors.count("torch_peer: peer access from cuda:2 to cuda:3 is not used") == vetoes
+    assert errors.count("torch_peer") == vetoes
 
 
 def test_when_it_is_off_the_entry_points_load_nothing():
@@ -58,7 +64,8 @@ def test_when_it_is_off_the_entry_points_load_nothing():
         entries = [importlib.metadata.entry_points(group=g)["torch_peer"] for g in groups]
         before = set(sys.modules)
         for value in (None, "", "0"):
-            os.environ.update({} if value is None else {"TORCH_PEER_PATCH": value})
+            if value is not None:
+                os.environ["TORCH_PEER_PATCH"] = value
             for entry in entries:
                 entry.load()()
         print(sorted(set(sys.modules) - before))
@@ -68,7 +75,7 @@ def test_when_it_is_off_the_entry_points_load_nothing():
 
 @pytest.mark.slow
 def test_a_wrong_value_warns_once_even_where_warnings_are_errors():
-    code = f"import sys, torch; print('torch_peer' in {OURS}); import torch_peer"
+    code = "import sys, torch; print('torch_peer' in sys.modules); import torch_peer"
     printed, errors = output(code, "yes", "-Werror:torch_peer")
     assert printed == "False"
     assert errors.count("must be 0, 1 or verify, not 'yes'") == 1
@@ -125,21 +132,27 @@ def release(request, frameworks, oldest_frameworks):
 
 
 def under_torchrun(path, framework, machine, value, **variables):
-    """Whether each of four ranks keeps its custom all-reduce, in the world and in its half."""
+    """Runs frameworks.py on four ranks, which checks every path that a veto turns off.
+
+    Returns whether each rank keeps its custom all-reduce, in the world and in its half, and the
+    job's standard error.
+    """
     folder = scratch()
     simulate(machine, PYTHONPATH=str(path), HOME=str(scratch()), TORCH_PEER_PATCH=value)
     launch = torchrun_command(free_port(), "--nproc-per-node=4")
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
     done = run(*launch, worker.__file__, framework, folder, env=environment)
-    assert done.stderr.count("PeerWarning") == done.stderr.count("is not used: the driver gives")
-    return [json.loads(path.read_text()) for path in sorted(folder.iterdir())], done.stderr
+    warnings_of_vetoes = done.stderr.count("is not used: the driver gives")
+    assert done.stderr.count("PeerWarning") == warnings_of_vetoes
+    kept = [json.loads(file.read_text()) for file in sorted(folder.iterdir())]
+    return kept, done.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["vllm", "sglang"])
 def test_a_fault_between_2_and_3_turns_off_every_rank(release, cuda_torch, framework):
     kept, errors = under_torchrun(release, framework, case("one-bad-pair"), "verify")
-    assert kept == [[False, True]] * 2 + [[False, False]] * 2
+    assert kept == ONLY_THE_FIRST_HALF_KEEPS_IT
     assert "rank 2 cannot reach rank 3" in errors
     assert "corrupt" in errors
 
@@ -148,7 +161,7 @@ def test_a_fault_between_2_and_3_turns_off_every_rank(release, cuda_torch, frame
 @pytest.mark.parametrize("framework", ["vllm", "sglang"])
 def test_on_a_healthy_machine_every_rank_keeps_it(release, cuda_torch, framework):
     kept, errors = under_torchrun(release, framework, "hgx-h100", "verify")
-    assert kept == [[True, True]] * 4
+    assert kept == ALL_KEEP_IT
     assert "PeerWarning" not in errors
     assert len(events("context_created")) >= 8, "nothing was tested"
 
@@ -156,12 +169,13 @@ def test_on_a_healthy_machine_every_rank_keeps_it(release, cuda_torch, framework
 @pytest.mark.slow
 def test_where_vllm_skips_its_check_as_on_rocm_the_test_still_runs(frameworks, cuda_torch):
     kept, _ = under_torchrun(frameworks, "vllm", case("one-bad-pair"), "verify", AS_ON_ROCM="1")
-    assert kept == [[False, True]] * 2 + [[False, False]] * 2
+    assert kept == ONLY_THE_FIRST_HALF_KEEPS_IT
 
 
 @pytest.mark.slow
 def test_without_the_variable_vllm_misses_that_fault(frameworks, cuda_torch):
-    assert under_torchrun(frameworks, "vllm", case("one-bad-pair"), "")[0] == [[True, True]] * 4
+    kept, _ = under_torchrun(frameworks, "vllm", case("one-bad-pair"), "")
+    assert kept == ALL_KEEP_IT
 
 
 @pytest.mark.slow
