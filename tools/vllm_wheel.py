@@ -5,16 +5,22 @@ look-up are ours.
 """
 
 import ast
+import textwrap
 import zipfile
 from pathlib import Path
 
 COMMUNICATORS = "distributed/device_communicators"
+INTERFACE = "platforms/interface.py"
+CUDA_PLATFORM = "platforms/cuda.py"
+ALL_REDUCE = f"{COMMUNICATORS}/custom_all_reduce.py"
+FABRIC = f"{COMMUNICATORS}/nvlink_fabric.py"
 WHOLE_FILES = [
     "envs.py",
     f"{COMMUNICATORS}/all_reduce_utils.py",
     f"{COMMUNICATORS}/cuda_wrapper.py",
 ]
 
+# What stands in for the rest of vLLM.
 LOGGER = "from logging import getLogger as init_logger"
 SYSTEM_UTILS = """
 import os
@@ -45,45 +51,66 @@ logger = logging.getLogger(__name__)
 
 
 def unpack(wheel: Path, target: Path) -> None:
+    """Writes a package `vllm` into the target folder, from the code in this wheel."""
     with zipfile.ZipFile(wheel) as archive:
-
-        def source(path: str) -> str:
-            return archive.read(f"vllm/{path}").decode()
-
-        def function(path: str, name: str, owner: str | None = None) -> str:
-            body = ast.parse(source(path)).body
-            if owner:
-                body = next(n for n in body if isinstance(n, ast.ClassDef) and n.name == owner).body
-            text = ast.unparse(next(n for n in body if getattr(n, "name", None) == name)) + "\n"
-            return "".join(f"    {line}" for line in text.splitlines(True)) if owner else text
-
-        interface, cuda = "platforms/interface.py", "platforms/cuda.py"
-        platform = [
-            PLATFORM_HEAD,
-            function(interface, "get_assigned_physical_gpu_ids"),
-            function(interface, "set_assigned_physical_gpu_ids"),
-            function(cuda, "with_nvml_context"),
-            PLATFORM_CLASS,
-            function(interface, "device_control_id_to_physical_device_id", "Platform"),
-            function(interface, "device_id_to_physical_device_id", "Platform"),
-            function(interface, "logical_device_id_to_visible_device_id", "Platform"),
-            function(cuda, "is_fully_connected", "NvmlCudaPlatform"),
-        ]
-        all_reduce, fabric = (
-            f"{COMMUNICATORS}/{n}.py" for n in ("custom_all_reduce", "nvlink_fabric")
-        )
-        files = {
-            **{path: source(path) for path in WHOLE_FILES},
-            "__init__.py": "",
-            "logger.py": LOGGER,
-            "utils/system_utils.py": SYSTEM_UTILS,
-            "distributed/parallel_state.py": "get_world_group = None",
-            "platforms/__init__.py": "from .interface import Platform as current_platform",
-            interface: "".join(platform),
-            all_reduce: ALL_REDUCE_HEAD + function(all_reduce, "_can_p2p"),
-            fabric: function(fabric, "has_cross_node_nvlink"),  # for its signature
-        }
+        files = _files(archive)
     for path, text in files.items():
         file = target / "vllm" / path
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
+
+
+def _files(archive: zipfile.ZipFile) -> dict[str, str]:
+    """The text of each file of the package, by its path there."""
+    whole_files = {path: _source(archive, path) for path in WHOLE_FILES}
+    return whole_files | {
+        "__init__.py": "",
+        "logger.py": LOGGER,
+        "utils/system_utils.py": SYSTEM_UTILS,
+        "distributed/parallel_state.py": "get_world_group = None",
+        "platforms/__init__.py": "from .interface import Platform as current_platform",
+        INTERFACE: _platform(archive),
+        ALL_REDUCE: ALL_REDUCE_HEAD + _function(archive, ALL_REDUCE, "_can_p2p"),
+        FABRIC: _function(archive, FABRIC, "has_cross_node_nvlink"),  # for its signature
+    }
+
+
+def _platform(archive: zipfile.ZipFile) -> str:
+    """A module whose one platform class has the methods of vLLM's that deal with GPU ids."""
+    parts = [
+        PLATFORM_HEAD,
+        _function(archive, INTERFACE, "get_assigned_physical_gpu_ids"),
+        _function(archive, INTERFACE, "set_assigned_physical_gpu_ids"),
+        _function(archive, CUDA_PLATFORM, "with_nvml_context"),
+        PLATFORM_CLASS,
+        _method(archive, INTERFACE, "Platform", "device_control_id_to_physical_device_id"),
+        _method(archive, INTERFACE, "Platform", "device_id_to_physical_device_id"),
+        _method(archive, INTERFACE, "Platform", "logical_device_id_to_visible_device_id"),
+        _method(archive, CUDA_PLATFORM, "NvmlCudaPlatform", "is_fully_connected"),
+    ]
+    return "".join(parts)
+
+
+def _source(archive: zipfile.ZipFile, path: str) -> str:
+    return archive.read(f"vllm/{path}").decode()
+
+
+def _function(archive: zipfile.ZipFile, path: str, name: str) -> str:
+    """The text of a module's function."""
+    module = ast.parse(_source(archive, path))
+    return ast.unparse(_definition(module, name)) + "\n"
+
+
+def _method(archive: zipfile.ZipFile, path: str, class_name: str, name: str) -> str:
+    """The text of a method, indented to stand in a class."""
+    module = ast.parse(_source(archive, path))
+    method = _definition(_definition(module, class_name), name)
+    return textwrap.indent(ast.unparse(method), "    ") + "\n"
+
+
+def _definition(parent: ast.AST, name: str) -> ast.AST:
+    """The function or class of this name that stands directly in a module or class."""
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
+            return node
+    raise LookupError(f"this release of vLLM has no {name}")
