@@ -79,9 +79,13 @@ def machine(count, *links, device_type="cuda", **changes):
         }
         for index in range(count)
     ]
-    document = {"format": "torch_peer.machine", "version": 1, "device_type": device_type}
+    document = {"format": "torch_peer.machine", "version": 2, **made_by(device_type)}
     base = between(range(count), pcie_path="PHB", kind="pcie")
     return changed({**document, "devices": devices, "links": [base]}, *links, **changes)
+
+
+def made_by(device_type):
+    return {"device_type": device_type, "vendor": {"cuda": "nvidia", "xpu": "intel"}[device_type]}
 
 
 def uuid(index):
@@ -109,7 +113,7 @@ def one_way(device_type="cuda", **changes):
 def as_amd(document):
     """The same machine, of AMD cards that have no UUID."""
     devices = [{**device, "uuid": None} for device in document["devices"]]
-    return {**document, "version": 2, "vendor": "amd", "devices": devices}
+    return {**document, "vendor": "amd", "devices": devices}
 
 
 def as_cpu_build():
@@ -122,8 +126,9 @@ def on(vendor, document):
     """Simulates one of the tests' machines as a vendor's, and returns its device type."""
     as_cpu_build()
     if vendor == "intel":
-        document = {**document, "device_type": "xpu"}
-    return simulate(as_amd(document) if vendor == "amd" else document)["device_type"]
+        document = {**document, **made_by("xpu")}
+    simulate(as_amd(document) if vendor == "amd" else document)
+    return "xpu" if vendor == "intel" else "cuda"
 
 
 def with_fields(document, fields_by_device):

@@ -46,7 +46,9 @@ def topology(device_type: DeviceType = None, *, fork_safe: bool = False) -> "tor
     name = parse_type(device_type)
     # Once the driver runs here, fork is already lost, and only this process knows its mask.
     if fork_safe and not choice.is_started(name):
-        machine = usable.topology_in_helper(choice.vendors_for_helper(name))
+        with unforkable("an import"):
+            from _torch_peer.describe.in_helper import topology_in_helper
+        machine = topology_in_helper(choice.vendors_for_helper(name))
     else:
         backend, indices = resolve_set(None, name)
         machine = usable.topology(backend, indices)

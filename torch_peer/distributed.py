@@ -60,10 +60,10 @@ def group_topology(
         (False, ((0, 1, 2, 3), (4, 5, 6, 7)))
     """
     deadline = Deadline(check_timeout(timeout))
-    return _agree(group, device, verify, deadline, explain.BY_TIMEOUT_ARGUMENT)
+    return agree_by(group, device, verify, deadline, explain.BY_TIMEOUT_ARGUMENT)
 
 
-def _agree(
+def agree_by(
     given: object, device: DeviceLike, verify: bool, deadline: Deadline, remedies: explain.Remedies
 ) -> GroupTopology:
     """Does the work of `group_topology` for the group or mesh that is `given`.

@@ -19,7 +19,7 @@ from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Deadline
 
 #: Raise it whenever the checks or the file change, so that older results are ignored.
-PROBE_VERSION = 3
+TEST_VERSION = 3
 
 Entry = tuple[KeyPair, Outcome]
 
@@ -33,7 +33,7 @@ def scope_of(vendor: Vendor, driver: str) -> str:
     """Returns the name of a cache, which is new for each boot, driver and version of the test."""
     modules = [sysfs.module_version(name) for name in vendor.naming.kernel_modules]
     boot = host.boot_id() or _NO_BOOT_ID
-    facts = [PROBE_VERSION, vendor.name, driver, modules, boot, settings.simulation()]
+    facts = [TEST_VERSION, vendor.name, driver, modules, boot, settings.simulation()]
     return _digest(facts)[:32]
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from _torch_peer.describe.fabric import working_fabric
-from _torch_peer.describe.links import links_from, links_past_mask
+from _torch_peer.describe.in_helper import links_past_mask
+from _torch_peer.describe.links import links_from
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.links import wiring_of
 from _torch_peer.errors import PeerError

@@ -13,7 +13,8 @@ from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence, evidence_for
 from _torch_peer.helper.pace import Pace, patience
 from _torch_peer.support.arguments import KeyPair, Pair
-from _torch_peer.support.deadline import Background, Deadline, map_within
+from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.mapping import map_within
 
 _QUERY_HUNG = Outcome(Cause.HUNG, "asking the driver, which tries the link to answer: no answer")
 

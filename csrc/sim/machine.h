@@ -1,4 +1,5 @@
-// The simulated machine, as _torch_peer/sim/stand_ins.py writes it, and the log that tests read.
+// The simulated machine, as _torch_peer/sim/machine_words.py writes it, and the log that tests
+// read.
 #pragma once
 
 #include <algorithm>

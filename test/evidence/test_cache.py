@@ -81,7 +81,7 @@ def test_another_boot_or_probe_version_is_a_miss():
     assert probes() == 2
     host.BOOT_ID_FILE = original
     assert probes() == 0
-    cache.PROBE_VERSION += 1
+    cache.TEST_VERSION += 1
     assert probes() == 2
 
 

@@ -1,9 +1,11 @@
 """The structure that docs/architecture.md describes."""
 
 import ast
+import graphlib
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from toolkit import ROOT, python, run
@@ -123,6 +125,25 @@ def test_layers_point_one_way(package, layers):
     assert upward == []
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count, and those that only a type checker sees do not."""
+    modules = {}
+    for package in ("_torch_peer", "torch_peer"):
+        for path, tree in sources(package):
+            modules[".".join(path.with_suffix("").parts).removesuffix(".__init__")] = path, tree
+
+    graph = {}
+    for name, (path, tree) in modules.items():
+        tree.body = [node for node in tree.body if "TYPE_CHECKING:" not in ast.unparse(node)[:30]]
+        graph[name] = set()
+        for imported in imports(path, tree):
+            module = imported if imported in modules else imported.rpartition(".")[0]
+            # The public package names everything, and annotations name it in turn.
+            if module in modules and module not in (name, "torch_peer"):
+                graph[name].add(module)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
 def test_vendor_names_stay_in_their_files():
     # The simulator replaces the vendors, and compat has other projects' names for their links.
     allowed = ("_torch_peer/drivers/vendors/", "_torch_peer/sim/", "torch_peer/compat/")
@@ -146,7 +167,7 @@ def test_generic_cpp_names_no_vendor():
     assert [path.name for path in paths if named.search(path.read_text())] == []
 
 
-def test_private_names_of_torch_stay_in_one_file():
+def test_private_names_of_torch_stay_in_one_folder():
     private = re.compile(
         r"\btorch(\.\w+)*\._(?!_)|\.experimental\b|\"_is_|\._is_(in|compiled)|\b_dynamo"
     )
@@ -155,7 +176,7 @@ def test_private_names_of_torch_stay_in_one_file():
         for path, tree in sources("torch_peer")
         if private.search(ast.unparse(tree).replace("'", '"'))
     }
-    assert found == {"torch_peer/_torch_private.py"}
+    assert {str(Path(path).parent) for path in found} == {"torch_peer/_torch_private"}
 
 
 def test_a_type_checker_knows_the_names(tmp_path):

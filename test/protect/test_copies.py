@@ -246,7 +246,7 @@ def test_undoing_the_patch_removes_all_of_it():
     simulate(ZEROS)
 
     def functions():
-        found = torch_peer._torch_private.collective_functions()
+        found = torch_peer._torch_private.collectives.collective_functions()
         return [getattr(owner, name) for _, owner, name in found]
 
     before = functions()

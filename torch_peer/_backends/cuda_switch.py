@@ -11,7 +11,7 @@ from _torch_peer.errors import DriverError, ErrorKind, PeerError
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.fork import unforkable
 from torch_peer._backends.through_torch import grant_by_copy, vendor_errors
-from torch_peer._torch_private import has_expandable_segments
+from torch_peer._torch_private.allocator import has_expandable_segments
 
 _switches: dict[str, "PeerSwitch"] = {}
 

@@ -23,9 +23,9 @@ from _torch_peer.support import log
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Deadline
 from _torch_peer.support.fork import unforkable
-from torch_peer import _torch_private
 from torch_peer._device import resolve_within
 from torch_peer._protect import avoided, copies, nccl
+from torch_peer._torch_private.collectives import NewGroup, existing_groups
 from torch_peer._verify import request_by_variable
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def wrap_new_group(original: Function) -> Function:
     @functools.wraps(original)
     def new_group(*arguments: Any, **keywords: Any) -> Any:
         global _world
-        group = _torch_private.NewGroup.of(signature.bind(*arguments, **keywords).arguments)
+        group = NewGroup.of(signature.bind(*arguments, **keywords).arguments)
         if group.is_world:
             _world = _World()
         device_type = _device_type_of_library(group.backend)
@@ -74,14 +74,14 @@ def wrap_new_group(original: Function) -> Function:
 
 def note_existing_groups() -> None:
     """Records that NCCL may have started, if one of its groups was made while we were not there."""
-    for backend_name, _ in _torch_private.existing_groups():
+    for backend_name, _ in existing_groups():
         if _device_type_of_library(backend_name):
             nccl.note_start()
 
 
 def check_existing_groups() -> None:
     """Raises PeerError if an NCCL group exists and may use a faulty pair. It is no collective."""
-    for backend_name, size in _torch_private.existing_groups():
+    for backend_name, size in existing_groups():
         device_type = _device_type_of_library(backend_name)
         if device_type is None or size < 2:
             continue
@@ -122,7 +122,7 @@ def _device_type_of_library(backend_name: str) -> str | None:
     return None
 
 
-def _prepare_for(group: _torch_private.NewGroup, device_type: str) -> None:
+def _prepare_for(group: NewGroup, device_type: str) -> None:
     if not avoided.is_verifying:
         _warn_of_known_faults(device_type)
     elif _world.has_met:
@@ -148,7 +148,7 @@ def _own_gpus(device_type: str, named_device: torch.device | None, deadline: Dea
     )
 
 
-def _agree(group: _torch_private.NewGroup, device_type: str) -> None:
+def _agree(group: NewGroup, device_type: str) -> None:
     """Meets the other ranks, and sets the variables on which they agree."""
     with unforkable("an import"):
         from _torch_peer.group.exchange import name_ranks

@@ -6,8 +6,9 @@ from _torch_peer.evidence import notices
 from torch_peer import _torch_private
 from torch_peer._protect import avoided, collectives, groups
 from torch_peer._protect.copies import CopyGuard
+from torch_peer._torch_private.collectives import collective_functions
 
-#: What wraps each of `_torch_private.collective_functions`, by its role.
+#: What wraps each of `collective_functions`, by its role.
 _WRAPPERS = {
     "broadcast": collectives.wrap_broadcast,
     "broadcast_out": collectives.wrap_broadcast_out,
@@ -47,7 +48,7 @@ def turn_off() -> None:
 
 
 def _wrap_collectives() -> None:
-    for role, owner, name in _torch_private.collective_functions():
+    for role, owner, name in collective_functions():
         original = getattr(owner, name)
         _replaced.append((owner, name, original))
         wrap = _WRAPPERS[role]

@@ -21,7 +21,7 @@ from torch_peer._device import DeviceLike
 from torch_peer._verify import Translate
 from torch_peer.compat import _local_ids, _physical_ids, _symmetric_memory
 from torch_peer.compat._replace import Function
-from torch_peer.distributed import GroupTopology, _agree
+from torch_peer.distributed import GroupTopology, agree_by
 
 
 class _SetUp(NamedTuple):
@@ -48,7 +48,7 @@ def agree(group: Any, device: DeviceLike, *, verify: bool) -> GroupTopology | No
     if verify not in by_verify:
         deadline = Request.by_variable().deadline
         try:
-            by_verify[verify] = _agree(group, device, verify, deadline, explain.BY_VARIABLE)
+            by_verify[verify] = agree_by(group, device, verify, deadline, explain.BY_VARIABLE)
         except PeerError as error:
             by_verify[verify] = None
             log.warn(f"peer access is unknown, so the framework is told not to use it: {error}")

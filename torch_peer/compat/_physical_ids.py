@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from _torch_peer.describe import usable
+from _torch_peer.describe import in_helper
 from _torch_peer.drivers.choice import with_physical_ids
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.native import NativeBackend
@@ -109,7 +109,7 @@ def _known_faults(vendor: Vendor) -> dict[KeyPair, Outcome]:
     """The faults that stand on this host, found without starting the driver in this process."""
     if choice.is_started("cuda"):
         return known.faults_by_key(registry.backend_for("cuda"))
-    return usable.faults_in_helper(vendor)
+    return in_helper.faults_in_helper(vendor)
 
 
 def _test(keys: Sequence[str]) -> dict[KeyPair, Outcome]:

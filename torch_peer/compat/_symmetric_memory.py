@@ -9,7 +9,7 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from _torch_peer.errors import PeerError
-from torch_peer import _torch_private
+from torch_peer._torch_private.collectives import symmetric_memory_class
 
 #: Why each of these process groups is refused.
 _reasons: MutableMapping[Any, str] = weakref.WeakKeyDictionary()
@@ -33,7 +33,7 @@ def is_refused(group: Any) -> bool:
 
 def _guard_torch() -> None:
     """Guards both calls that can name the group: the allocation, and the rendezvous."""
-    owner = _torch_private.symmetric_memory_class()
+    owner = symmetric_memory_class()
     torchs_allocation = owner.empty_strided_p2p
     torchs_rendezvous = owner.rendezvous
 

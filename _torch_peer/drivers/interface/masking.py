@@ -1,10 +1,15 @@
 """The variables that hide a vendor's GPUs, and the physical ids that they list."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from _torch_peer.drivers.interface.vendor import Part
 from _torch_peer.errors import DriverError
-from _torch_peer.model.topology import Device
+
+if TYPE_CHECKING:  # a cached answer needs no model
+    from _torch_peer.model.topology import Device
 
 #: Environment variables to set or, by None, to remove.
 Changes = dict[str, str | None]
