@@ -1,8 +1,12 @@
-"""Reads the link tables that vendors' tools print, as people paste them."""
+"""Reads the link tables that vendors' tools print, as people paste them.
+
+`text` cleans the input into lines, and `search` finds each `grid` in them. Then `nvidia`, `amd`
+and `intel` pick the grids of their own tools, and turn them into a `reading`. Two of them share
+the `columns` that follow the GPUs.
+"""
 
 from _torch_peer.errors import MachineFileError
-from _torch_peer.sim.pasted import amd, intel, nvidia
-from _torch_peer.sim.pasted.grids import find_grids, refuse_lost_gpus, stray_row
+from _torch_peer.sim.pasted import amd, intel, nvidia, search
 from _torch_peer.sim.pasted.reading import Reading
 from _torch_peer.sim.pasted.text import clean_lines
 
@@ -10,15 +14,22 @@ TOOLS = "nvidia-smi topo -m, rocm-smi --showtopo, amd-smi topology or xpu-smi to
 
 
 def read(data: bytes) -> Reading | None:
-    """None if there is no table in it."""
+    """Returns what the tables in a text say of their machine, or None if there is no table.
+
+    Raises:
+        MachineFileError: if a table is cut or contradicts itself, or there are several machines.
+    """
     lines = clean_lines(data)
-    grids = find_grids(lines)
-    readings = [found for vendor in (nvidia, amd, intel) if (found := vendor.read(grids, lines))]
+    grids = search.find_grids(lines)
+    readings = []
+    for vendor in (nvidia, amd, intel):
+        if reading := vendor.read(grids, lines):
+            readings.append(reading)
     if len(readings) > 1:
         vendors = " and ".join(reading.vendor for reading in readings)
         raise MachineFileError(f"it has tables of {vendors} GPUs: keep those of one machine")
-    refuse_lost_gpus(lines, grids)
-    if row := stray_row(lines, grids):
+    search.refuse_lost_gpus(lines, grids)
+    if row := search.first_stray_row(lines, grids):
         problem = row.error("has no header on a line above it")
         if not readings:
             raise problem

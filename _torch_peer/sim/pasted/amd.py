@@ -1,110 +1,182 @@
-"""rocm-smi --showtopo and amd-smi topology. Each prints a table for each fact."""
+"""Reads the output of `rocm-smi --showtopo` and `amd-smi topology`: a table for each fact."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from _torch_peer.drivers.vendors.amd import kfd
 from _torch_peer.errors import MachineFileError
-from _torch_peer.sim.pasted.grids import Grid, the_same
-from _torch_peer.sim.pasted.reading import Reading
+from _torch_peer.sim.pasted.grid import Grid, one_machine
+from _torch_peer.sim.pasted.reading import Fields, Reading
 from _torch_peer.sim.pasted.text import Line
 from _torch_peer.support.arguments import Pair
 
-_TITLES = re.compile(r"(?i)\b([a-z][a-z -]{1,30}?)(?: between two GPUs| TABLE:)|= (Bandwidth) =")
-#: For each table that is read: the end of its title, its cells, and its diagonal.
-_TABLES = {
-    "link": ("link type", r"SELF|XGMI|PCIE|UNKNOWN|N/A|XXXX|0", r"SELF|0"),
-    "access": ("access(ibility)?", r"ENABLED|DISABLED|True|False|N/A|0", None),
-    "dma": ("dma", r"SELF|T|F|N/A", None),
-    "atomics": ("atomics", r"SELF|64,32|64|32|N/A", None),
-    "weight": ("weight", r"\d{1,9}|N/A", None),
-    "hops": ("hops", r"\d{1,9}|N/A", None),
-    "bandwidth": ("bw|bandwidth", r"\d{1,9}-\d{1,9}|N/A|0", None),
+
+class _Form(NamedTuple):
+    """How the table of one fact looks. The texts are patterns."""
+
+    end_of_title: str
+    cell: str
+    diagonal: str | None = None
+    is_symmetric: bool = False
+
+
+_FORMS = {
+    "link": _Form(
+        "link type", r"SELF|XGMI|PCIE|UNKNOWN|N/A|XXXX|0", diagonal=r"SELF|0", is_symmetric=True
+    ),
+    "access": _Form("access(ibility)?", r"ENABLED|DISABLED|True|False|N/A|0"),
+    "dma": _Form("dma", r"SELF|T|F|N/A"),
+    "atomics": _Form("atomics", r"SELF|64,32|64|32|N/A"),
+    "weight": _Form("weight", r"\d{1,9}|N/A", is_symmetric=True),
+    "hops": _Form("hops", r"\d{1,9}|N/A"),
+    "bandwidth": _Form("bw|bandwidth", r"\d{1,9}-\d{1,9}|N/A|0"),
 }
+_TITLE = re.compile(r"(?i)\b([a-z][a-z -]{1,30}?)(?: between two GPUs| TABLE:)|= (Bandwidth) =")
+_NUMA_NODE = re.compile(
+    r"GPU[\[ ](?P<index>\d{1,3})\]? ?: \(Topology\) Numa Node: (?P<node>\d{1,3})$"
+)
+#: rocm-smi's words for those of amd-smi.
 _SAME_WORDS = {"ENABLED": "True", "DISABLED": "False"}
+
+#: The cells of each fact that has a table.
+_Tables = Mapping[str, Mapping[Pair, str]]
 
 
 def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
-    found = [(kind, grid) for grid in grids if (kind := _kind_of(grid))]
-    if not found:
+    """Returns what AMD's tables among the grids say, or None if there are none."""
+    ours = []
+    grids_by_fact: dict[str, list[Grid]] = {}
+    for grid in grids:
+        if fact := _fact_of(grid):
+            ours.append(grid)
+            grids_by_fact.setdefault(fact, []).append(grid)
+    if not ours:
         return None
-    tables = {kind: _cells(kind, [g for k, g in found if k == kind]) for kind, _ in found}
-    first = found[0][1]
+    tables = {fact: _read_table(_FORMS[fact], copies) for fact, copies in grids_by_fact.items()}
     if "link" not in tables:
-        raise MachineFileError(f"line {first.header.number}: the table of link types is missing")
-    for _, grid in found:
-        if len(grid.labels) != len(first.labels):
-            lines_named = f"lines {first.header.number} and {grid.header.number}"
-            raise MachineFileError(f"the tables at {lines_named} have different numbers of GPUs")
-    addresses = next((g.labels for _, g in found if ":" in g.labels[0]), None)
-    devices: list[dict[str, Any]] = [{} for _ in first.labels]
-    for device, address in zip(devices, addresses or (), strict=False):
-        device["pci_address"] = address
-    reading = Reading("amd", devices, {})
-    for a, b in tables["link"]:
-        is_one_card = addresses and addresses[a][:-1] == addresses[b][:-1]
-        facts = {kind: cells[min(a, b), max(a, b)] for kind, cells in tables.items()}
-        reading.links[a, b] = {"kind": "same_card"} if is_one_card else _link(facts)
-    if "bandwidth" not in tables and any(link.get("count") for link in reading.links.values()):
-        reading.notes.append("each direct XGMI link is assumed to be a single one")
-    if "access" in tables:
-        for pair, cell in tables["access"].items():
-            reading.links[pair]["access"] = cell == "True"
-        if not {"True", "False"}.issuperset(tables["access"].values()):
-            reading.notes.append(
-                "where the tool could not read access, there is assumed to be none"
-            )
-    else:
-        reading.assume_access("XGMI")
-    for pair, link in reading.links.items():
-        # The table of access says only that the kernel lists a link.
-        if tables.get("dma", {}).get(pair) == "F":
-            link |= {"access": False, "refusal": "no_dma"}
-        if "atomics" in tables:
+        raise MachineFileError(f"line {ours[0].header.number}: the table of link types is missing")
+    _check_sizes(ours)
+
+    reading = Reading("amd", _devices(ours))
+    _add_links(reading, tables)
+    _add_access(reading, tables)
+    if "atomics" in tables:
+        for pair, link in reading.links.items():
             link["atomics"] = link["access"] and tables["atomics"][pair] == "64,32"
     _add_nodes(reading, lines)
     return reading
 
 
-def _kind_of(grid: Grid) -> str | None:
+def _fact_of(grid: Grid) -> str | None:
+    """Which of `_FORMS` a grid has, by its cells or else by its title."""
     if grid.has(r"\b(?:XGMI|PCIE)\b"):
         return "link"
     if grid.has(r"^(?:ENABLED|DISABLED)\b"):
         return "access"
-    # Its title is on the line above. One further up is another table's.
-    titles = _TITLES.findall("\n".join(grid.above.split("\n")[-2:]))
-    title = "".join(titles[-1]).lower() if titles else ""
-    return next((k for k, (end, *_) in _TABLES.items() if re.search(f"(?:{end})$", title)), None)
+    title = _title_of(grid)
+    for fact, form in _FORMS.items():
+        if re.search(f"(?:{form.end_of_title})$", title):
+            return fact
+    return None
 
 
-def _cells(kind: str, grids: Sequence[Grid]) -> dict[Pair, str]:
-    _, cell, diagonal = _TABLES[kind]
-    tables = []
+def _title_of(grid: Grid) -> str:
+    # It is on the header's line or the one above. One further up is another table's.
+    nearest_lines = grid.above.split("\n")[-2:]
+    matches = _TITLE.findall("\n".join(nearest_lines))
+    if not matches:
+        return ""
+    return "".join(matches[-1]).lower()  # one of the two groups is empty
+
+
+def _read_table(form: _Form, grids: Sequence[Grid]) -> dict[Pair, str]:
+    copies = []
     for grid in grids:
-        pairs = grid.read(cell, diagonal, both_ways=kind in ("link", "weight")).pairs
-        tables.append((grid, {pair: _SAME_WORDS.get(word, word) for pair, word in pairs.items()}))
-    the_same(tables)
-    return tables[0][1]
+        cells = grid.read(form.cell, form.diagonal, is_symmetric=form.is_symmetric)
+        pairs = {pair: _SAME_WORDS.get(cell, cell) for pair, cell in cells.pairs.items()}
+        copies.append(cells._replace(pairs=pairs))
+    return one_machine(copies).pairs
 
 
-def _link(facts: dict[str, str]) -> dict[str, Any]:
-    if facts["link"] != "XGMI":
-        return {"kind": "pcie" if facts["link"] == "PCIE" else "unknown"}
+def _check_sizes(grids: Sequence[Grid]) -> None:
+    first = grids[0]
+    for grid in grids:
+        if len(grid.labels) != len(first.labels):
+            lines = f"lines {first.header.number} and {grid.header.number}"
+            raise MachineFileError(f"the tables at {lines} have different numbers of GPUs")
+
+
+def _devices(grids: Sequence[Grid]) -> list[Fields]:
+    """amd-smi labels GPUs by their PCI addresses, and rocm-smi only by number."""
+    for grid in grids:
+        if ":" in grid.labels[0]:
+            return [{"pci_address": label} for label in grid.labels]
+    return [{} for _ in grids[0].labels]
+
+
+def _add_links(reading: Reading, tables: _Tables) -> None:
+    for device, peer in tables["link"]:
+        link: Fields
+        if _is_one_card(reading.devices[device], reading.devices[peer]):
+            link = {"kind": "same_card"}
+        else:
+            # A link is the same both ways, so both directions take the same cells.
+            upper_pair = (min(device, peer), max(device, peer))
+            link = _link({fact: cells[upper_pair] for fact, cells in tables.items()})
+        reading.links[device, peer] = link
+    has_direct_links = any(link.get("count") for link in reading.links.values())
+    if has_direct_links and "bandwidth" not in tables:
+        reading.notes.append("each direct XGMI link is assumed to be a single one")
+
+
+def _is_one_card(device: Fields, peer: Fields) -> bool:
+    """The addresses of a card's partitions differ only in their last digit, the function."""
+    if "pci_address" not in device:
+        return False
+    return bool(device["pci_address"][:-1] == peer["pci_address"][:-1])
+
+
+def _link(cell_by_fact: Mapping[str, str]) -> Fields:
+    if cell_by_fact["link"] == "PCIE":
+        return {"kind": "pcie"}
+    if cell_by_fact["link"] != "XGMI":
+        return {"kind": "unknown"}
     # Hops are always 1 on XGMI. Only the weight shows a route through other GPUs.
-    weight = facts.get("weight", "")
+    weight = cell_by_fact.get("weight", "")
     if weight.isdecimal() and int(weight) > kfd.ONE_HOP:
         return {"kind": "xgmi"}
-    one, _, bonded = facts.get("bandwidth", "").partition("-")
+    # In MB/s, of one link and of all that are bonded.
+    single, _, bonded = cell_by_fact.get("bandwidth", "").partition("-")
     if bonded == "0":  # as the tools print it for a route through other GPUs
         return {"kind": "xgmi"}
-    if not bonded or not 0 < int(one) <= int(bonded):
-        return {"kind": "xgmi", "count": 1}
-    return {"kind": "xgmi", "count": int(bonded) // int(one), "bandwidth": int(bonded) / 1000}
+    if bonded and 0 < int(single) <= int(bonded):
+        count = int(bonded) // int(single)
+        return {"kind": "xgmi", "count": count, "bandwidth": int(bonded) / 1000}
+    return {"kind": "xgmi", "count": 1}
+
+
+def _add_access(reading: Reading, tables: _Tables) -> None:
+    if "access" in tables:
+        for pair, cell in tables["access"].items():
+            reading.links[pair]["access"] = cell == "True"
+        if any(cell not in ("True", "False") for cell in tables["access"].values()):
+            note = "where the tool could not read access, there is assumed to be none"
+            reading.notes.append(note)
+    else:
+        reading.assume_access("XGMI")
+    # The table of access says only that the kernel lists a link.
+    for pair, cell in tables.get("dma", {}).items():
+        if cell == "F":
+            reading.links[pair]["access"] = False
+            reading.links[pair]["refusal"] = "no_dma"
 
 
 def _add_nodes(reading: Reading, lines: Sequence[Line]) -> None:
     for line in lines:
-        found = re.search(r"GPU[\[ ](\d{1,3})\]? ?: \(Topology\) Numa Node: (\d{1,3})$", line.text)
-        if found and int(found[1]) < len(reading.devices) and not line.is_unfinished:
-            reading.devices[int(found[1])]["numa_node"] = int(found[2])
+        match = _NUMA_NODE.search(line.text)
+        if match is None or line.is_unfinished:
+            continue
+        index = int(match["index"])
+        if index < len(reading.devices):
+            reading.devices[index]["numa_node"] = int(match["node"])

@@ -1,32 +1,52 @@
 """What a table says, on its way to being a machine file."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from _torch_peer.describe.machine_file import FORMAT
 from _torch_peer.support.arguments import Pair
 
+#: Those of a device or a link in a machine file.
+Fields: TypeAlias = dict[str, Any]
+
 
 @dataclass
 class Reading:
+    """One machine, as far as its tables have been read."""
+
     vendor: str
-    #: With the fields of a machine file.
-    devices: list[dict[str, Any]]
-    links: dict[Pair, dict[str, Any]]
+    devices: list[Fields]
+    links: dict[Pair, Fields] = field(default_factory=dict)
     #: What was assumed or left out, as sentences.
     notes: list[str] = field(default_factory=list)
 
     def assume_access(self, over: str, remedy: str = "") -> None:
+        """Gives access over the fast links and no others, with a note that says so.
+
+        Args:
+            over: what the note calls those links.
+            remedy: what the note ends with.
+        """
         for link in self.links.values():
-            link["access"] = link["kind"] not in ("pcie", "unknown")
+            link["access"] = _is_fast(link)
         assumed = f"it is assumed over {over}, and nowhere else"
         self.notes.append(f"the table does not give peer access, so {assumed}{remedy}")
 
-    def document(self) -> dict[str, Any]:
-        links = []
-        for (a, b), link in self.links.items():
-            atomics = link["access"] and link["kind"] not in ("pcie", "unknown")
-            links.append({"from": a, "to": b, "atomics": atomics, **link})
+    def document(self) -> Fields:
+        """Returns the machine file, with defaults for the devices' names and for atomics."""
         devices = [{"name": "GPU of a pasted table", **device} for device in self.devices]
-        head = {"format": FORMAT, "version": 2, "vendor": self.vendor}
-        return {**head, "devices": devices, "links": links}
+        links = []
+        for (device, peer), link in self.links.items():
+            atomics = link["access"] and _is_fast(link)
+            links.append({"from": device, "to": peer, "atomics": atomics, **link})
+        return {
+            "format": FORMAT,
+            "version": 2,
+            "vendor": self.vendor,
+            "devices": devices,
+            "links": links,
+        }
+
+
+def _is_fast(link: Fields) -> bool:
+    return link["kind"] not in ("pcie", "unknown")

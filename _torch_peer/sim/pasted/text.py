@@ -4,19 +4,25 @@ import json
 import re
 from typing import NamedTuple
 
-_ESCAPE = re.compile(
+_NEWLINE = re.compile(r"\r*\n|\r")
+#: A newline in HTML, or in a string of a log.
+_SPELT_NEWLINE = re.compile(r"<br ?/?>|(?:\\r)?\\n")
+_TERMINAL_ESCAPE = re.compile(
     r"\x1b\][^\x07\x1b]{0,999}(?:\x07|\x1b\\)|\x1b\[[0-9;?]*[A-Za-z]"
     # A colour whose escape character was spelt out, replaced or dropped.
     r"|(?:\^\[|\\(?:e|033|x1[bB]|u001[bB])|[\ufffd\u241b\u2190])?\[[0-9;]{0,20}m"
 )
+#: Characters of no width, and the backslashes that Markdown puts before its own signs.
 _INVISIBLE = re.compile(r"[\u200b-\u200d\u2060\ufeff]|\\(?=[*_\[\]])")
-_SEPARATORS = re.compile(r"[|`\u2502]|&nbsp;|\\t|</?(?:pre|code)>|\*\*(?!\*)")
-# In HTML, or in a string of a log.
-_SPELT_NEWLINE = re.compile(r"<br ?/?>|(?:\\r)?\\n")
-_RULE = re.compile(r"[-+:>~\s]*")
+#: Borders, markup and spelt-out spaces.
+_SEPARATOR = re.compile(r"[|`\u2502]|&nbsp;|\\t|</?(?:pre|code)>|\*\*(?!\*)")
+_BLANK_OR_RULE = re.compile(r"[-+:>~\s]*")
 
 
 class Line(NamedTuple):
+    """One line of the input, with single spaces between its words."""
+
+    #: From 1, for messages.
     number: int
     text: str
     #: Whether the input ends within it, so that its last word may be cut.
@@ -24,15 +30,24 @@ class Line(NamedTuple):
 
 
 def clean_lines(data: bytes) -> list[Line]:
-    """Without those that are blank, or only a rule or a fence."""
-    # The rest of a report may be in any encoding. A table is ASCII.
-    raw = re.split(r"\r*\n|\r", data.decode(json.detect_encoding(data), "replace"))
+    """Returns the lines of the input, without those that are blank, or only a rule or a fence."""
+    # In the encodings of a machine file: PowerShell's `>` writes UTF-16. A table is ASCII, so
+    # it does not matter what becomes of the rest of a report.
+    raw_lines = _NEWLINE.split(data.decode(json.detect_encoding(data), "replace"))
     lines = []
-    for number, whole in enumerate(raw, 1):
-        parts = _SPELT_NEWLINE.split(whole)
-        for part in parts:
-            text = _SEPARATORS.sub(" ", _INVISIBLE.sub("", _ESCAPE.sub("", part)))
-            if not _RULE.fullmatch(text):
-                is_unfinished = number == len(raw) and part is parts[-1] and not text[-1].isspace()
-                lines.append(Line(number, " ".join(text.split()), is_unfinished))
+    for number, raw_line in enumerate(raw_lines, start=1):
+        parts = _SPELT_NEWLINE.split(raw_line)
+        for position, part in enumerate(parts, start=1):
+            text = _without_markup(part)
+            if _BLANK_OR_RULE.fullmatch(text):
+                continue
+            is_last = number == len(raw_lines) and position == len(parts)
+            is_unfinished = is_last and not text[-1].isspace()
+            lines.append(Line(number, " ".join(text.split()), is_unfinished))
     return lines
+
+
+def _without_markup(text: str) -> str:
+    text = _TERMINAL_ESCAPE.sub("", text)
+    text = _INVISIBLE.sub("", text)
+    return _SEPARATOR.sub(" ", text)

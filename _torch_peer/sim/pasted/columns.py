@@ -1,0 +1,187 @@
+"""Reads the columns that nvidia-smi and xpu-smi print after the GPUs: NICs, CPUs and NUMA nodes."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from _torch_peer.model.topology import PCIE_PATHS
+from _torch_peer.sim.pasted.grid import Cells, Grid, PastedRow
+from _torch_peer.sim.pasted.reading import Fields, Reading
+from _torch_peer.sim.pasted.search import is_prose
+from _torch_peer.sim.pasted.text import Line
+from _torch_peer.support import ranges
+
+#: The pattern of a cell that holds a PCIe path.
+PATH = "PIX|PXB|PHB|NODE|SYS|SOC"
+
+_RUN_OF_PATHS = re.compile(f"(?: ?(?:{PATH}))*")
+_NIC_LABEL = re.compile(r"NIC\d+|[a-z][\w.:-]{0,62}", re.ASCII)
+_START_OF_NIC_LABEL = re.compile(r"NIC ?\d|mlx\d_")
+_NIC_ROW = re.compile(rf"(?<!\S)(?P<label>\S{{1,63}}) (?P<cells>(?:{PATH}).*)")
+_LEGEND_ENTRY = re.compile(r"(?P<label>NIC\d+): (?P<name>[\w.:-]+)$")
+_AFFINITY_COLUMN = re.compile("CPU Affinity|(?<!GPU )NUMA Affinity|GPU NUMA ID")
+#: Room for the legend of links, which stands between the NICs' rows and their names.
+_LEGEND_LINES = 30
+
+
+def path_named(cell: str) -> str:
+    """Returns the PCIe path that a cell stands for. SOC is the old word for SYS."""
+    return "SYS" if cell == "SOC" else cell
+
+
+def add_columns(reading: Reading, cells: Cells, lines: Sequence[Line]) -> None:
+    """Gives each device its NICs, CPUs and NUMA node, as far as they can be read for sure."""
+    grid = cells.grid
+    nics = _nic_labels(grid.more_columns)
+    _add_tails(reading, cells, nics)
+    # Each NIC has a row and an entry in the legend.
+    below = lines[grid.end : grid.end + 2 * len(nics) + _LEGEND_LINES]
+    _check_nic_rows(reading, grid, nics, below)
+    _name_nics(reading, below)
+    _fill_in_nodes(reading)
+    _note_renumbering(reading, grid.labels)
+
+
+def infer_path(reading: Reading, device: int, peer: int) -> str | None:
+    """Returns the likely PCIe path of a pair whose cell shows its fast link, or None.
+
+    Two GPUs are at most as far apart as both are from one NIC, or as their NUMA nodes imply.
+    """
+    ours = reading.devices[device]
+    theirs = reading.devices[peer]
+    bounds = []
+    their_nics = theirs.get("nics", {})
+    for nic, path in ours.get("nics", {}).items():
+        if nic in their_nics:
+            bounds.append(max(path, their_nics[nic], key=PCIE_PATHS.index))
+    if "numa_node" in ours and "numa_node" in theirs:
+        bounds.append("NODE" if ours["numa_node"] == theirs["numa_node"] else "SYS")
+    return min(bounds, key=PCIE_PATHS.index, default=None)
+
+
+def _nic_labels(more_columns: str) -> list[str]:
+    before_affinities = _AFFINITY_COLUMN.split(more_columns)[0]
+    # Labels may be fused, as in "NIC8NIC9", or split, as in "NIC 0".
+    spaced = _START_OF_NIC_LABEL.sub(r" \g<0>", before_affinities)
+    words = spaced.replace("NIC ", "NIC").split()
+    # A header that is cut may end in a part of "CPU Affinity" or of "NIC".
+    return list(itertools.takewhile(_NIC_LABEL.fullmatch, words))
+
+
+def _add_tails(reading: Reading, cells: Cells, nics: list[str]) -> None:
+    """Reads what each GPU's row has after the GPUs."""
+    columns = _AFFINITY_COLUMN.findall(cells.grid.more_columns)
+    incomplete = []
+    for device, row, tail in zip(reading.devices, cells.grid.rows, cells.tails, strict=True):
+        paths, rest = _leading_paths(tail)
+        if columns and len(paths) > len(nics):
+            raise row.error("has more cells than the header has columns")
+        lacks_paths = len(paths) < len(nics)
+        # A row that is cut keeps its first cells. One that goes on has lost some, anywhere.
+        may_be_shifted = lacks_paths and re.match(r"\d|N/A", rest)
+        if nics and not may_be_shifted:
+            device["nics"] = dict(zip(nics, paths, strict=False))
+        has_affinity = _add_affinity(reading, device, columns, rest.split(), row.line)
+        if lacks_paths or not has_affinity:
+            incomplete.append(row.label)
+    if incomplete:
+        reading.notes.append(
+            f"NICs or CPUs cannot all be read, and are left out, for {', '.join(incomplete)}"
+        )
+
+
+def _leading_paths(text: str) -> tuple[list[str], str]:
+    """The PCIe paths that a text starts with, and the rest of it."""
+    run = _RUN_OF_PATHS.match(text)
+    assert run  # it may be empty
+    paths = [path_named(cell) for cell in re.findall(PATH, run[0])]
+    return paths, text[run.end() :].strip()
+
+
+def _add_affinity(
+    reading: Reading, device: Fields, columns: list[str], words: list[str], line: Line
+) -> bool:
+    """Gives a device its CPUs and its node, and returns whether their columns could all be read."""
+    wanted = [column for column in columns if column != "GPU NUMA ID"]
+    lacks_words = len(words) < len(columns)  # as when a driver leaves a cell empty
+    input_ends_in_wanted = line.is_unfinished and len(words) <= len(wanted)
+    if lacks_words and words[-1:] == ["N/A"]:
+        words = []  # a cell is empty or fused, and nothing tells which
+    elif lacks_words or input_ends_in_wanted:
+        words = words[:-1]  # the last may be cut
+    values = dict(zip(wanted, words, strict=False))
+
+    cpus = values.get("CPU Affinity", "")
+    if re.fullmatch(ranges.PATTERN, cpus):
+        if _cpus_look_cut(cpus, reading, is_only_word=len(words) == 1):
+            return False
+        device["cpus"] = cpus
+    # With GPU memory as nodes of its own, the host's comes first.
+    if node := re.match(r"\d{1,3}\b", values.get("NUMA Affinity", "")):
+        device["numa_node"] = int(node[0])
+    return len(values) == len(wanted)
+
+
+def _cpus_look_cut(cpus: str, reading: Reading, *, is_only_word: bool) -> bool:
+    """A list that is cut is out of order, as "0-7,16-2" is, or is the start of another GPU's."""
+    numbers = [int(number) for number in re.split("[,-]", cpus)]
+    if numbers != sorted(numbers):
+        return True
+    other_lists = {device.get("cpus", "") for device in reading.devices} - {cpus}
+    return is_only_word and any(other.startswith(cpus) for other in other_lists)
+
+
+def _check_nic_rows(reading: Reading, grid: Grid, nics: list[str], below: Sequence[Line]) -> None:
+    """A NIC's own row must give the paths that its column gave."""
+    for line in below:
+        match = _NIC_ROW.search(line.text)
+        if match is None:
+            continue
+        row = PastedRow(match["label"], match["cells"], line)
+        if row.label not in nics or is_prose(row.text):
+            continue
+        paths, _ = _leading_paths(row.text)
+        for label, device, path in zip(grid.labels, reading.devices, paths, strict=False):
+            back = device.get("nics", {}).get(row.label, path)
+            if back != path:
+                raise row.error(f"has {path} under {label}, and the way back is {back}")
+
+
+def _name_nics(reading: Reading, below: Sequence[Line]) -> None:
+    """Replaces labels such as NIC0 with the legend's names, unless two would get the same."""
+    legend = {}
+    for line in below:
+        entry = _LEGEND_ENTRY.search(line.text)
+        if entry and not line.is_unfinished:
+            legend[entry["label"]] = entry["name"]
+    if len(set(legend.values())) < len(legend):
+        return
+    for device in reading.devices:
+        if "nics" in device:
+            device["nics"] = {legend.get(nic, nic): path for nic, path in device["nics"].items()}
+
+
+def _fill_in_nodes(reading: Reading) -> None:
+    """Gives a device that has no NUMA node that of its CPUs. Older tables have no such column."""
+    with_cpus = [device for device in reading.devices if "cpus" in device]
+    cpu_lists = list(dict.fromkeys(device["cpus"] for device in with_cpus))
+    has_any_node = any("numa_node" in device for device in reading.devices)
+    node_of_cpus = {}
+    if len(cpu_lists) > 1 and not has_any_node:
+        for node, cpus in enumerate(sorted(cpu_lists, key=ranges.from_text)):
+            node_of_cpus[cpus] = node
+        reading.notes.append("each list of CPUs is assumed to be a NUMA node, numbered in order")
+    else:
+        for device in with_cpus:
+            if "numa_node" in device:
+                node_of_cpus[device["cpus"]] = device["numa_node"]
+    for device in with_cpus:
+        if device["cpus"] in node_of_cpus:
+            device.setdefault("numa_node", node_of_cpus[device["cpus"]])
+
+
+def _note_renumbering(reading: Reading, labels: list[str]) -> None:
+    suffixes = [label.removeprefix("GPU") for label in labels]
+    numbers = [int(suffix) for suffix in suffixes if suffix.isdecimal()]
+    if numbers != list(range(len(numbers))):
+        reading.notes.append(f"{' '.join(labels)} are numbered from 0, in that order")
