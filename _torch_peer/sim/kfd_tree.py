@@ -2,11 +2,24 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.drivers.vendors.amd import kfd
-from _torch_peer.model.topology import Device, Link, islands
+from _torch_peer.model.topology import Device, Link, Topology, islands
 from _torch_peer.sim import rates
+from _torch_peer.sim.pci_layout import address_numbers
+
+#: The names and numbers of one of the driver's files.
+_Properties: TypeAlias = dict[str, int]
+
+_CPU_NODE = 0
+_UNKNOWN_TYPE = 0
+# The driver's measures of distance. That of a direct XGMI link is `kfd.ONE_HOP`.
+_SAME_CARD_WEIGHT = 13
+_CPU_WEIGHT = 20
+_PCIE_WEIGHT = 40
+_INDIRECT_XGMI_WEIGHT = 41
 
 _CPU = {
     "cpu_cores_count": 1,
@@ -42,87 +55,167 @@ _GPU = {
 
 
 def write(root: Path, machine: Machine) -> None:
-    """Node 0 is the CPU, and device n is node n + 1."""
-    topology, speeds = machine.topology, rates.speeds(machine)
+    """Writes the driver's topology folder at `root`, with a node for the CPU and for each GPU."""
+    topology = machine.topology
     _put(root / "generation_id", "1\n")
-    _put(root / "system_properties", {"platform_oem": 0, "platform_id": 0, "platform_rev": 0})
-    indices = range(len(topology.devices))
-    _node(root, 0, _CPU, [_edge(0, index + 1, kfd.PCIE, 20) for index in indices], [])
-    hives = islands(indices, lambda a, b: topology.link(a, b).kind in ("xgmi", "same_card"))
-    hive_of = {member: hive[0] + 1 for hive in hives if len(hive) > 1 for member in hive}
+    system = {"platform_oem": 0, "platform_id": 0, "platform_rev": 0}
+    _put_properties(root / "system_properties", system)
+    _write_cpu(root / f"nodes/{_CPU_NODE}", topology)
+
+    speeds = rates.speeds(machine)
+    hive_ids = _hive_ids(topology)
     for device in topology.devices:
-        number = device.index + 1
+        node = _node_of(device.index)
+        folder = root / f"nodes/{node}"
         if "hidden" in topology.traits(device.index):  # as under a cgroup, its files cannot be read
-            (root / f"nodes/{number}").mkdir()
+            folder.mkdir()
             continue
-        edges = [
-            _link(number, peer + 1, link, speeds[device.index, peer].bandwidth)
-            for peer, link in topology.links_from(device.index).items()
-            if peer != device.index
-        ]
-        in_hive = [edge for edge in edges if edge and edge["type"] == kfd.XGMI]
-        outside = [edge for edge in edges if edge and edge["type"] != kfd.XGMI]
-        properties = _GPU | _identity(device) | {"hive_id": hive_of.get(device.index, 0)}
-        _node(root, number, properties, [_edge(number, 0, kfd.PCIE, 20), *in_hive], outside)
+        edges = []
+        for peer, link in topology.links_from(device.index).items():
+            if peer != device.index and _is_listed(link):
+                bandwidth = speeds[device.index, peer].bandwidth
+                edges.append(_edge_between_gpus(node, _node_of(peer), link, bandwidth))
+        _write_gpu(folder, device, hive_ids.get(device.index, 0), edges)
 
 
-def _identity(device: Device) -> dict[str, int]:
-    domain, bus, rest = (device.pci_address or "").split(":")
-    slot, function = rest.split(".")
+def render_minor(device: Device) -> int:
+    """Returns the N of a device's /dev/dri/renderDN."""
+    return 128 + device.index
+
+
+def _node_of(index: int) -> int:
+    return index + 1
+
+
+def _hive_ids(topology: Topology) -> dict[int, int]:
+    """For each device that is in an XGMI hive, a number that its hive shares."""
+
+    def is_joined(device: int, peer: int) -> bool:
+        return topology.link(device, peer).kind in ("xgmi", "same_card")
+
+    hive_ids = {}
+    for hive in islands(range(len(topology.devices)), is_joined):
+        if len(hive) > 1:
+            for member in hive:
+                hive_ids[member] = _node_of(hive[0])
+    return hive_ids
+
+
+def _write_cpu(folder: Path, topology: Topology) -> None:
+    edges = []
+    for device in topology.devices:
+        edges.append(_edge(_CPU_NODE, _node_of(device.index), kfd.PCIE, _CPU_WEIGHT))
+    _write_node(folder, _CPU, io_links=edges, p2p_links=[], heap_type=0, caches=[])
+    _put(folder / "gpu_id", "0\n")
+    _put(folder / "name", "\n")
+
+
+def _write_gpu(folder: Path, device: Device, hive_id: int, edges: list[_Properties]) -> None:
+    node = _node_of(device.index)
+    properties = {**_GPU, **_identity(device), "hive_id": hive_id}
+    to_cpu = _edge(node, _CPU_NODE, kfd.PCIE, _CPU_WEIGHT)
+    in_hive = [edge for edge in edges if edge["type"] == kfd.XGMI]
+    outside_hive = [edge for edge in edges if edge["type"] != kfd.XGMI]
+    cache = {
+        "processor_id_low": properties["simd_id_base"],
+        "level": 1,
+        "size": 16,
+        "type": 9,
+        "cache_line_size": 64,
+    }
+    _write_node(
+        folder,
+        properties,
+        io_links=[to_cpu, *in_hive],
+        p2p_links=outside_hive,
+        heap_type=1,
+        caches=[cache],
+    )
+    _put(folder / "gpu_id", f"{1000 + node}\n")
+    _put(folder / "name", "ip discovery\n")
+
+
+def _identity(device: Device) -> _Properties:
+    assert device.pci_address  # a machine file gives every AMD device one
+    domain, location = address_numbers(device.pci_address)
+    unique_id = int(device.uuid.removeprefix("GPU-"), 16) if device.uuid else 0
     return {
-        "domain": int(domain, 16),
-        "location_id": int(bus, 16) << 8 | int(slot, 16) << 3 | int(function),
-        "unique_id": int(device.uuid[4:], 16) if device.uuid else 0,
-        "drm_render_minor": 128 + device.index,
+        "domain": domain,
+        "location_id": location,
+        "unique_id": unique_id,
+        "drm_render_minor": render_minor(device),
         "simd_id_base": 2**31 + 256 * device.index,
     }
 
 
-def _link(node: int, peer: int, link: Link, gigabytes: float) -> dict[str, int] | None:
-    if link.kind == "pcie" and not link.access and link.refusal != "no_dma":
-        return None
-    kind, weight = {
-        "same_card": (kfd.XGMI, 13),
-        "xgmi": (kfd.XGMI, kfd.ONE_HOP if link.count else 41),
-        "pcie": (kfd.PCIE, 40),
-    }.get(link.kind, (0, 40))
-    flags = kfd.FLAGS_VALID | kfd.NO_PEER_DMA * (not link.access)
-    flags |= (kfd.NO_32_BIT_ATOMICS | kfd.NO_64_BIT_ATOMICS) * (not link.atomics)
-    each = round(gigabytes * 1000 / (link.count or 1)) if link.kind == "xgmi" else 0
-    bandwidth = {"min_bandwidth": each, "max_bandwidth": each * (link.count or 1)}
-    return _edge(node, peer, kind, weight) | bandwidth | {"flags": flags}
+def _is_listed(link: Link) -> bool:
+    """The driver leaves out a PCIe link without access, unless it marks it as having no DMA."""
+    return link.kind != "pcie" or link.access or link.refusal == "no_dma"
 
 
-def _edge(node: int, peer: int, kind: int, weight: int) -> dict[str, int]:
-    return {"type": kind, "node_from": node, "node_to": peer, "weight": weight, "flags": 1}
+def _edge_between_gpus(node: int, peer_node: int, link: Link, bandwidth: float) -> _Properties:
+    link_type, weight = _type_and_weight(link)
+    edge = _edge(node, peer_node, link_type, weight)
+    if not link.access:
+        edge["flags"] |= kfd.NO_PEER_DMA
+    if not link.atomics:
+        edge["flags"] |= kfd.NO_32_BIT_ATOMICS | kfd.NO_64_BIT_ATOMICS
+    # In MB/s: the least is that of one link, and the most that of all that are bonded.
+    count = link.count or 1
+    per_link = round(bandwidth * 1000 / count) if link.kind == "xgmi" else 0
+    edge["min_bandwidth"] = per_link
+    edge["max_bandwidth"] = per_link * count
+    return edge
 
 
-def _node(
-    root: Path,
-    number: int,
-    properties: Mapping[str, int],
-    io_links: list[dict[str, int]],
-    p2p_links: list[dict[str, int]],
+def _type_and_weight(link: Link) -> tuple[int, int]:
+    if link.kind == "same_card":
+        return kfd.XGMI, _SAME_CARD_WEIGHT
+    if link.kind == "xgmi" and link.count:
+        return kfd.XGMI, kfd.ONE_HOP
+    if link.kind == "xgmi":
+        return kfd.XGMI, _INDIRECT_XGMI_WEIGHT
+    if link.kind == "pcie":
+        return kfd.PCIE, _PCIE_WEIGHT
+    return _UNKNOWN_TYPE, _PCIE_WEIGHT
+
+
+def _edge(node: int, peer_node: int, link_type: int, weight: int) -> _Properties:
+    return {
+        "type": link_type,
+        "node_from": node,
+        "node_to": peer_node,
+        "weight": weight,
+        "flags": kfd.FLAGS_VALID,
+    }
+
+
+def _write_node(
+    folder: Path,
+    properties: _Properties,
+    *,
+    io_links: list[_Properties],
+    p2p_links: list[_Properties],
+    heap_type: int,
+    caches: list[_Properties],
 ) -> None:
-    folder, is_gpu = root / f"nodes/{number}", number > 0
-    counts = {"mem_banks_count": 1, "caches_count": int(is_gpu)}
-    for kind, edges in ("io_links", io_links), ("p2p_links", p2p_links):
-        counts[f"{kind}_count"] = len(edges)
-        (folder / kind).mkdir(parents=True)
-        for position, edge in enumerate(edges):
-            _put(folder / f"{kind}/{position}/properties", edge)
-    _put(folder / "properties", {**properties, **counts})
-    _put(folder / "gpu_id", f"{1000 + number if is_gpu else 0}\n")
-    _put(folder / "name", "ip discovery\n" if is_gpu else "\n")
-    bank = {"heap_type": int(is_gpu), "size_in_bytes": 16 << 30, "width": 4096, "mem_clk_max": 1600}
-    _put(folder / "mem_banks/0/properties", bank)
-    if is_gpu:
-        cache = {"processor_id_low": properties["simd_id_base"], "level": 1, "size": 16, "type": 9}
-        _put(folder / "caches/0/properties", cache | {"cache_line_size": 64})
+    """Writes each of a node's lists as numbered folders, and its properties with their counts."""
+    bank = {"heap_type": heap_type, "size_in_bytes": 16 << 30, "width": 4096, "mem_clk_max": 1600}
+    lists = {"mem_banks": [bank], "caches": caches, "io_links": io_links, "p2p_links": p2p_links}
+    for name in "io_links", "p2p_links":  # even if there are none
+        (folder / name).mkdir(parents=True)
+    counts = {}
+    for name, entries in lists.items():
+        counts[f"{name}_count"] = len(entries)
+        for number, entry in enumerate(entries):
+            _put_properties(folder / f"{name}/{number}/properties", entry)
+    _put_properties(folder / "properties", properties | counts)
 
 
-def _put(path: Path, content: str | Mapping[str, int]) -> None:
+def _put_properties(path: Path, properties: Mapping[str, int]) -> None:
+    _put(path, "".join(f"{name} {value}\n" for name, value in properties.items()))
+
+
+def _put(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    if not isinstance(content, str):
-        content = "".join(f"{name} {value}\n" for name, value in content.items())
-    path.write_text(content)
+    path.write_text(text)

@@ -11,49 +11,67 @@ from pathlib import Path
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.errors import PeerError
 from _torch_peer.sim.stand_ins import link_libraries, write_machine
-
-_CACHE_VARIABLE = "TORCH_PEER_CACHE_DIR"
+from _torch_peer.support import settings
 
 
 def run(machine: Machine, command: Sequence[str]) -> int:
-    """Runs a command on the machine, and returns its exit status as a shell would."""
+    """Runs a command on the machine, and returns its exit status as a shell would.
+
+    Raises:
+        PeerError: if the command cannot be started.
+    """
     with tempfile.TemporaryDirectory(prefix="torch-peer-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        variables = link_libraries(folder, os.environ) | machine_variables(folder, machine)
-        status = _run_passing_signals(command, {**os.environ, **variables})
-    return status if status >= 0 else 128 - status
+        environment = dict(os.environ)
+        environment.update(link_libraries(folder, os.environ))
+        environment.update(set_up_machine(folder, machine))
+        status = _run_forwarding_signals(command, environment)
+    if status < 0:  # a signal killed it
+        return 128 - status
+    return status
 
 
-def machine_variables(folder: Path, machine: Machine) -> dict[str, str]:
-    cache = os.environ.get(_CACHE_VARIABLE, str(folder / "cache"))
-    return {_CACHE_VARIABLE: cache, **write_machine(folder, machine)}
+def set_up_machine(folder: Path, machine: Machine) -> dict[str, str]:
+    """Writes the machine into the folder, and returns the variables for a process on it.
+
+    Unless the user has chosen a cache, what its tests find stays in that folder too.
+    """
+    variables = write_machine(folder, machine)
+    variables[settings.CACHE_DIR] = os.environ.get(settings.CACHE_DIR, str(folder / "cache"))
+    return variables
 
 
-def _run_passing_signals(command: Sequence[str], environment: Mapping[str, str]) -> int:
+def _run_forwarding_signals(command: Sequence[str], environment: Mapping[str, str]) -> int:
     child: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
+    early_signals: list[int] = []
 
     def forward(number: int, frame: object) -> None:
         if child is None:
-            early.append(number)
+            early_signals.append(number)
         elif number != signal.SIGINT or not _in_foreground():  # a terminal tells the child itself
             child.send_signal(number)
 
-    is_main = threading.current_thread() is threading.main_thread()  # no other may set a handler
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
-    wanted = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    handlers = {number: signal.signal(number, forward) for number in wanted}
+    old_handlers = {}
+    for number in _signals_to_forward():
+        old_handlers[number] = signal.signal(number, forward)
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
-        for number in early:
+        for number in early_signals:
             child.send_signal(number)
         return child.wait()
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", error)
         raise PeerError(f"cannot run {command[0]!r}: {why}") from None
     finally:
-        for number, handler in handlers.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
+
+
+def _signals_to_forward() -> list[int]:
+    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+        return []
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def _in_foreground() -> bool:

@@ -17,20 +17,30 @@ from _torch_peer.sim import stand_ins
 SHIPPED = Path(__file__).with_name("shipped")
 
 # What a dict may leave out. Such a dict keeps its meaning when the format gets a new version.
-_HEAD = {"format": machine_file.FORMAT, "version": 2}
+_DEFAULT_FIELDS = {"format": machine_file.FORMAT, "version": 2}
+# One byte over the limit is enough for the parser to refuse a file.
+_MOST_BYTES_READ = machine_file.MAX_BYTES + 1
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def shipped_names() -> list[str]:
+    """Returns the names of the machines that come with the package, in order."""
     return sorted(path.stem for path in SHIPPED.glob("*.json"))
 
 
 def load(machine: MachineLike) -> Machine:
-    """A file may hold a pasted table. What is assumed about one goes to standard error."""
+    """Returns the machine of a shipped name, a path or a dict of a machine file's fields.
+
+    A file may hold a pasted table. What is assumed about one goes to standard error.
+
+    Raises:
+        MachineFileError: if the machine cannot be found, read or simulated.
+        TypeError: if the argument is none of those three.
+    """
     if isinstance(machine, Mapping):
         try:
-            return parse(json.dumps({**_HEAD, **machine}).encode())
+            return _parse_fields({**_DEFAULT_FIELDS, **machine})
         except (TypeError, ValueError) as error:
             raise MachineFileError(f"the machine is not made of JSON values: {error}") from None
     if not isinstance(machine, (str, os.PathLike)):
@@ -39,14 +49,36 @@ def load(machine: MachineLike) -> Machine:
 
 
 def load_standard_input() -> Machine:
+    """Returns the machine of the file or pasted table on standard input."""
     with _errors_named("standard input"), open(0, "rb", closefd=False) as file:
-        return _parse_file_or_table(file.read(machine_file.MAX_BYTES + 1))
+        return _parse_file_or_table(file.read(_MOST_BYTES_READ))
 
 
 def load_file(name_or_path: str, parser: Callable[[bytes], Machine]) -> Machine:
+    """Returns what the parser makes of a shipped machine or a file. Errors name the file."""
     path = SHIPPED / f"{name_or_path}.json" if name_or_path in shipped_names() else name_or_path
     with _errors_named(name_or_path), open(path, "rb") as file:
-        return parser(file.read(machine_file.MAX_BYTES + 1))
+        return parser(file.read(_MOST_BYTES_READ))
+
+
+def parse(data: bytes) -> Machine:
+    """Parses a machine file, and checks that the stand-ins have the functions that it names."""
+    machine = machine_file.parse(data)
+    for position, call in enumerate(machine.simulation.get("calls", [])):
+        function = call["function"]
+        if not _is_simulated(function):
+            raise MachineFileError(
+                f"simulation.calls[{position}].function is {function!r}, which the simulator "
+                f"lacks: {suggestion(function, stand_ins.functions())}"
+            )
+    return machine
+
+
+def _is_simulated(function: str) -> bool:
+    if function.endswith("*"):
+        prefix = function.removesuffix("*")
+        return any(name.startswith(prefix) for name in stand_ins.functions())
+    return function in stand_ins.functions()
 
 
 @contextmanager
@@ -62,6 +94,10 @@ def _errors_named(name: str) -> Iterator[None]:
         raise MachineFileError(f"{name}: {error}") from None
 
 
+def _parse_fields(fields: Mapping[str, Any]) -> Machine:
+    return parse(json.dumps(fields).encode())
+
+
 def _parse_file_or_table(data: bytes) -> Machine:
     if not data.strip():
         raise MachineFileError("it is empty")
@@ -70,29 +106,21 @@ def _parse_file_or_table(data: bytes) -> Machine:
     except MachineFileError as error:
         if len(data) > machine_file.MAX_BYTES:
             raise
-        from _torch_peer.sim import pasted
+        return _parse_table(data, file_error=error)
 
-        reading = pasted.read(data)
-        if reading is None and b"{" not in data[:40]:
-            raise MachineFileError(f"{error}. Nor has it a table of {pasted.TOOLS}") from None
-        if reading is None:
-            raise
-    machine = parse(json.dumps(reading.document()).encode())
+
+def _parse_table(data: bytes, file_error: MachineFileError) -> Machine:
+    """Reads a pasted table. If there is none, `file_error` says why it is no machine file."""
+    from _torch_peer.sim import pasted
+
+    reading = pasted.read(data)
+    if reading is None:
+        is_meant_as_json = b"{" in data[:40]
+        if is_meant_as_json:
+            raise file_error
+        raise MachineFileError(f"{file_error}. Nor has it a table of {pasted.TOOLS}") from None
+    machine = _parse_fields(reading.document())
     made_up = "names, UUIDs and rates are made up, and atomics default to fast links only"
     for note in (*reading.notes, made_up):
         print(f"torch-peer: {note}", file=sys.stderr)
-    return machine
-
-
-def parse(data: bytes) -> Machine:
-    """A machine that the stand-ins can be."""
-    machine = machine_file.parse(data)
-    for position, call in enumerate(machine.simulation.get("calls", [])):
-        wanted, functions = call["function"], stand_ins.functions()
-        is_prefix = wanted.endswith("*") and any(f.startswith(wanted[:-1]) for f in functions)
-        if wanted not in functions and not is_prefix:
-            raise MachineFileError(
-                f"simulation.calls[{position}].function is {wanted!r}, which the simulator lacks: "
-                + suggestion(wanted, functions)
-            )
     return machine

@@ -1,84 +1,172 @@
-"""Lays out a PCI tree in which a machine's GPUs and NICs have the paths that its file gives."""
+"""Lays out a PCI tree in which a machine's GPUs and NICs have the paths that its file gives.
+
+Every GPU hangs below a host bridge and two switches, which it shares as its paths imply:
+
+    host bridge                                     shared by GPUs that are PHB or nearer
+      port, and the outer switch's upstream port    by those that are PXB or nearer
+        port, and the inner switch's upstream port  by those that are PIX
+          port, and the GPU
+"""
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.pci import nominal_rate
 from _torch_peer.model.topology import PCIE_PATHS, Device, Pcie, Topology, islands
 
-_LINKS = [Pcie(g, w, g, w) for w in (16, 8, 4, 2, 1, 12, 32) for g in range(1, 7)]
+#: Our bridges have a PCI domain of their own, so that they hide none of the host's real devices.
+_DOMAIN = "fffe"
+#: A host bridge with no GPU below it.
+_SPARE_HOST_BRIDGE = f"pci{_DOMAIN}:ff"
+#: How many of a GPU's ancestors a NIC shares, by the path between them. Farther ones share none.
+_SHARED_ANCESTORS = {"PIX": 5, "PXB": 3, "PHB": 1}
+#: Where two links are equally near a bandwidth, the earlier width is chosen.
+_WIDTHS = (16, 8, 4, 2, 1, 12, 32)
+_GENERATIONS = range(1, 7)
+
+#: The indices of some GPUs that are near each other.
+_Group: TypeAlias = tuple[int, ...]
 
 
-class Slot(NamedTuple):
+class TreePosition(NamedTuple):
+    """Where a card sits in the PCI tree."""
+
     #: From the host bridge down to the port that the card is plugged into.
     ancestors: list[str]
     numa_node: int | None
 
 
 class Layout:
-    """Every GPU is under two switches, which it shares as its paths imply."""
+    """The PCI tree of one machine."""
 
     def __init__(self, vendor: Vendor, topology: Topology) -> None:
         self._topology = topology
-        # In a domain of their own, so that they hide none of the host's real devices.
-        self._addresses = (f"fffe:{n >> 5:02x}:{n & 31:02x}.0" for n in itertools.count())
-        self._bridges: dict[tuple[object, ...], str] = {}
+        self._address_numbers = itertools.count()
+        self._bridges: dict[tuple[str, object], str] = {}
         #: The first device of each card, by the card's address.
         self.cards: dict[str, Device] = {}
+        #: The position of each card, by the index of its first device.
+        self.positions: dict[int, TreePosition] = {}
+        #: The link above a switch's upstream port, where the file implies one.
+        self.uplinks: dict[str, Pcie] = {}
         for device in topology.devices:
             if device.pci_address:
                 self.cards.setdefault(vendor.naming.card_address(device.pci_address), device)
-        #: The link above a switch's upstream port, where the file implies one.
-        self.uplinks: dict[str, Pcie] = {}
-        nodes, host_bridges, outer, inner = map(self._groups, ("NODE", "PHB", "PXB", "PIX"))
-        # Where sysfs is the only source of paths, it can tell SYS from NODE only by the nodes.
-        needs_nodes = not vendor.links.reports_pcie_paths and any(
-            link.pcie_path == "SYS" for link in topology.links().values()
-        )
-        self.slots: dict[int, Slot] = {}
-        for device in self.cards.values():
-            at, node = device.index, device.numa_node
-            if node is None and needs_nodes:
-                node = sorted(set(nodes.values())).index(nodes[at])
-            ancestors = [f"pcifffe:{host_bridges[at][0]:02x}"]
-            for group in outer[at], inner[at]:
-                ancestors.append(self._bridge(*ancestors, group))
-                ancestors.append(self._bridge(*ancestors))
-                self._set_uplink(ancestors[-1], group)
-            self.slots[at] = Slot([*ancestors, self._bridge(*ancestors, at)], node)
+        self._place_cards(vendor)
 
     def new_address(self) -> str:
-        return next(self._addresses)
+        """Returns a PCI address that nothing has yet."""
+        bus, slot = divmod(next(self._address_numbers), 32)
+        return f"{_DOMAIN}:{bus:02x}:{slot:02x}.0"
 
-    def nics(self) -> dict[str, Slot]:
-        """Each is put beside the GPU that is nearest to it."""
-        nearest: dict[str, tuple[int, int]] = {}
+    def place_nics(self) -> dict[str, TreePosition]:
+        """Puts each NIC beside the GPU that is nearest to it, and returns them by name."""
+        nodes = [position.numa_node or 0 for position in self.positions.values()]
+        spare_node = 1 + max(nodes, default=0)
+        positions = {}
+        for name, (path, index) in self._nearest_gpus().items():
+            gpu = self.positions[index]
+            if path in _SHARED_ANCESTORS:
+                ancestors = gpu.ancestors[: _SHARED_ANCESTORS[path]]
+            else:
+                ancestors = [_SPARE_HOST_BRIDGE]
+            node = spare_node if path == "SYS" else gpu.numa_node
+            positions[name] = TreePosition([*ancestors, self.new_address()], node)
+        return positions
+
+    def _nearest_gpus(self) -> dict[str, tuple[str, int]]:
+        """For each NIC, its shortest path and the first GPU that has it."""
+        nearest: dict[str, tuple[str, int]] = {}
         for device in self.cards.values():
             for name, path in device.nics or ():
-                rival = PCIE_PATHS.index(path), device.index
-                nearest[name] = min(rival, nearest.get(name, rival))
-        spare_node = 1 + max((slot.numa_node or 0 for slot in self.slots.values()), default=0)
-        slots = {}
-        for name, (distance, index) in nearest.items():
-            ancestors, node = self.slots[index]
-            shared = ancestors[: (5, 3, 1, 0, 0)[distance]] or ["pcifffe:ff"]
-            is_far = PCIE_PATHS[distance] == "SYS"
-            slots[name] = Slot([*shared, self.new_address()], spare_node if is_far else node)
-        return slots
+                if name not in nearest or _is_nearer(path, than=nearest[name][0]):
+                    nearest[name] = (path, device.index)
+        return nearest
 
-    def _bridge(self, *place: object) -> str:
-        return self._bridges.get(place) or self._bridges.setdefault(place, self.new_address())
+    def _place_cards(self, vendor: Vendor) -> None:
+        implied_nodes = self._implied_nodes(vendor)
+        host_bridges = self._groups(farthest="PHB")
+        outer_switches = self._groups(farthest="PXB")
+        inner_switches = self._groups(farthest="PIX")
+        for device in self.cards.values():
+            index = device.index
+            first_on_host_bridge = host_bridges[index][0]
+            ancestors = [f"pci{_DOMAIN}:{first_on_host_bridge:02x}"]
+            ancestors += self._switch_below(ancestors[-1], outer_switches[index])
+            ancestors += self._switch_below(ancestors[-1], inner_switches[index])
+            ancestors.append(self._bridge_below(ancestors[-1], leads_to=index))
+            node = device.numa_node
+            if node is None:
+                node = implied_nodes.get(index)
+            self.positions[index] = TreePosition(ancestors, node)
 
-    def _groups(self, farthest: str) -> dict[int, tuple[int, ...]]:
-        near = PCIE_PATHS[: PCIE_PATHS.index(farthest) + 1]
-        cards = [device.index for device in self.cards.values()]
-        groups = islands(cards, lambda a, b: self._topology.link(a, b).pcie_path in near)
-        return {member: tuple(group) for group in groups for member in group}
+    def _implied_nodes(self, vendor: Vendor) -> dict[int, int]:
+        """Where sysfs is the only source of paths, it can tell SYS from NODE only by the nodes."""
+        if vendor.links.reports_pcie_paths:
+            return {}
+        if not any(link.pcie_path == "SYS" for link in self._topology.links().values()):
+            return {}
+        group_of = self._groups(farthest="NODE")
+        groups = sorted(set(group_of.values()))
+        return {index: groups.index(group) for index, group in group_of.items()}
 
-    def _set_uplink(self, port: str, members: tuple[int, ...]) -> None:
-        rows = (self._topology.links_from(member).items() for member in members)
-        leaving = [link for row in rows for peer, link in row if peer not in members]
-        rates = [link.bandwidth or 0 for link in leaving if link.kind == "pcie" and link.access]
-        if rates and all(rates):
-            self.uplinks[port] = min(_LINKS, key=lambda k: abs((nominal_rate(k) or 0) - max(rates)))
+    def _groups(self, farthest: str) -> dict[int, _Group]:
+        """For each card, the group of those whose paths to each other go no farther."""
+        near_paths = PCIE_PATHS[: PCIE_PATHS.index(farthest) + 1]
+
+        def is_near(device: int, peer: int) -> bool:
+            return self._topology.link(device, peer).pcie_path in near_paths
+
+        indices = [device.index for device in self.cards.values()]
+        group_of = {}
+        for group in islands(indices, is_near):
+            for member in group:
+                group_of[member] = tuple(group)
+        return group_of
+
+    def _switch_below(self, parent: str, group: _Group) -> list[str]:
+        """The port that a group's switch is plugged into, and the switch's upstream port."""
+        port = self._bridge_below(parent, leads_to=group)
+        upstream_port = self._bridge_below(port, leads_to=group)
+        bandwidth = self._bandwidth_out_of(group)
+        if bandwidth:
+            self.uplinks[upstream_port] = _link_nearest_to(bandwidth)
+        return [port, upstream_port]
+
+    def _bridge_below(self, parent: str, leads_to: _Group | int) -> str:
+        """The address of a bridge, which is added the first time that it is asked for."""
+        key = (parent, leads_to)
+        if key not in self._bridges:
+            self._bridges[key] = self.new_address()
+        return self._bridges[key]
+
+    def _bandwidth_out_of(self, group: _Group) -> float | None:
+        """That of the fastest PCIe link that leaves the group. None unless all have one."""
+        bandwidths = []
+        for member in group:
+            for peer, link in self._topology.links_from(member).items():
+                if peer in group or link.kind != "pcie" or not link.access:
+                    continue
+                if not link.bandwidth:
+                    return None
+                bandwidths.append(link.bandwidth)
+        return max(bandwidths, default=None)
+
+
+def address_numbers(address: str) -> tuple[int, int]:
+    """Returns a PCI address's domain, and its bus, slot and function as the kernel packs them."""
+    parts = address.replace(".", ":").split(":")
+    domain, bus, slot, function = (int(part, 16) for part in parts)
+    return domain, bus << 8 | slot << 3 | function
+
+
+def _is_nearer(path: str, than: str) -> bool:
+    return PCIE_PATHS.index(path) < PCIE_PATHS.index(than)
+
+
+def _link_nearest_to(bandwidth: float) -> Pcie:
+    links = []
+    for width, generation in itertools.product(_WIDTHS, _GENERATIONS):
+        links.append(Pcie(generation, width, max_generation=generation, max_width=width))
+    return min(links, key=lambda link: abs((nominal_rate(link) or 0) - bandwidth))

@@ -17,6 +17,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    """Runs a marked test in another process. None leaves the test to pytest."""
     mark = item.get_closest_marker(MARKER)
     if mark is None:
         return None
@@ -24,7 +25,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     from _torch_peer.sim.marker.server import Server
 
     plugins = item.config.pluginmanager
-    if plugins.has_plugin(Server.NAME):
+    if plugins.has_plugin(Server.NAME):  # this is that other process
         return None
     if not plugins.has_plugin(Client.NAME):
         plugins.register(Client(item.config), Client.NAME)

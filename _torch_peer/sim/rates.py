@@ -1,5 +1,6 @@
-"""How fast each simulated link is, where its machine file does not say."""
+"""How fast each simulated link is, where its machine file does not say. Rates are in GB/s."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from _torch_peer.describe.machine_file import Machine
@@ -7,47 +8,87 @@ from _torch_peer.drivers.pci import nominal_rate
 from _torch_peer.model.topology import Link
 from _torch_peer.support.arguments import Pair
 
-#: The nominal GB/s of one link.
+#: The nominal bandwidth of one link.
 _PER_LINK = {"nvlink": 25.0, "nvswitch": 25.0, "xgmi": 50.0, "xelink": 26.0}
-#: The rate of a link that has no nominal one.
+
+#: What a direct copy gets of its link's bandwidth, and one through the host of PCIe's.
+_DIRECT_SHARE = 0.85
+_STAGED_SHARE = 0.4
+
+#: The rates where no bandwidth is known.
 _UNRATED = {"same_card": 190.0, "pcie": 20.0, "unknown": 20.0}
+_UNRATED_FAST_LINK = 35.0
+_UNRATED_STAGED = 12.0
+
+#: In microseconds.
+_DIRECT_LATENCY = 2.0
+_STAGED_LATENCY = 15.0
 
 
 class Speeds(NamedTuple):
-    """In GB/s and microseconds, in the order of csrc/sim/machine.h."""
+    """The speeds of one link, in GB/s and microseconds, in the order of csrc/sim/machine.h."""
 
+    #: Nominal, or 0 if that is not known.
     bandwidth: float
     rate: float
+    #: Of a copy that goes through the host.
     staged_rate: float
     latency: float
     staged_latency: float
 
 
 def speeds(machine: Machine) -> dict[Pair, Speeds]:
+    """Returns the speeds of each ordered pair of different devices."""
     links = machine.topology.links()
-    given = {k.kind: k.bandwidth / k.count for k in links.values() if k.bandwidth and k.count}
-    slots = [nominal_rate(device.pcie) for device in machine.topology.devices]
-
-    def nominal(link: Link, slot: float) -> float:
-        if link.kind == "pcie":
-            return min(link.bandwidth or slot, slot or link.bandwidth or 0)
-        # Only Intel's driver has a rate for a route of several links.
-        count = link.count or link.kind == "xelink"
-        return link.bandwidth or (_PER_LINK | given).get(link.kind, 0) * count
+    slot_bandwidths = [nominal_rate(device.pcie) or 0 for device in machine.topology.devices]
+    # A bandwidth that the file gives for one link holds for the others of its kind.
+    per_link = dict(_PER_LINK)
+    for link in links.values():
+        if link.bandwidth and link.count:
+            per_link[link.kind] = link.bandwidth / link.count
 
     found = {}
-    for (a, b), link in links.items():
-        slot, timings = min(slots[a] or 0, slots[b] or 0), machine.timings.get((a, b), {})
-        bandwidth = nominal(link, slot)
-        found[a, b] = Speeds(
-            bandwidth,
-            timings.get("rate", 0.85 * bandwidth or _UNRATED.get(link.kind, 35.0)),
-            # Without access, a copy has only one rate.
-            timings.get("staged_rate")
-            or (not link.access and timings.get("rate"))
-            or 0.4 * (bandwidth if link.kind == "pcie" else slot)
-            or 12.0,
-            timings.get("latency", 2.0),
-            15.0 if link.access else timings.get("latency", 15.0),
-        )
+    for (device, peer), link in links.items():
+        slower_slot = min(slot_bandwidths[device], slot_bandwidths[peer])
+        if link.kind == "pcie":
+            bandwidth = pcie_bandwidth = _pcie_bandwidth(link, slower_slot)
+        else:
+            bandwidth = _other_bandwidth(link, per_link)
+            pcie_bandwidth = slower_slot
+        timings = machine.timings.get((device, peer), {})
+        found[device, peer] = _speeds_of(link, timings, bandwidth, pcie_bandwidth)
     return found
+
+
+def _pcie_bandwidth(link: Link, slower_slot: float) -> float:
+    if link.bandwidth and slower_slot:
+        return min(link.bandwidth, slower_slot)
+    return link.bandwidth or slower_slot
+
+
+def _other_bandwidth(link: Link, per_link: Mapping[str, float]) -> float:
+    if link.bandwidth:
+        return link.bandwidth
+    if link.count:
+        return link.count * per_link.get(link.kind, 0)
+    # Only Intel's driver has a rate for a route of several links.
+    return per_link["xelink"] if link.kind == "xelink" else 0
+
+
+def _speeds_of(
+    link: Link, timings: Mapping[str, float], bandwidth: float, pcie_bandwidth: float
+) -> Speeds:
+    rate = _DIRECT_SHARE * bandwidth or _UNRATED.get(link.kind, _UNRATED_FAST_LINK)
+    staged_rate = _STAGED_SHARE * pcie_bandwidth or _UNRATED_STAGED
+    staged_latency = _STAGED_LATENCY
+    if not link.access:
+        # Every copy is staged, so the file's plain figures are those of a staged copy.
+        staged_rate = timings.get("rate", staged_rate)
+        staged_latency = timings.get("latency", staged_latency)
+    return Speeds(
+        bandwidth=bandwidth,
+        rate=timings.get("rate", rate),
+        staged_rate=timings.get("staged_rate", staged_rate),
+        latency=timings.get("latency", _DIRECT_LATENCY),
+        staged_latency=staged_latency,
+    )

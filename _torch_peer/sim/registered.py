@@ -5,14 +5,14 @@ from pathlib import Path
 from _torch_peer.describe import machine_file
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.drivers import plugins
-from _torch_peer.model.topology import Device, Link
+from _torch_peer.model.topology import Device
 from _torch_peer.support import settings
 
 _FILE = "registered.json"
 
 
 def install(folder: Path, machine: Machine) -> Path:
-    """Returns the folder to put on Python's path."""
+    """Writes a package whose entry point is `Replay`, and returns the folder for Python's path."""
     (folder / _FILE).write_text(machine_file.dump(machine))
     package = folder / "packages/torch_peer_simulated-0.dist-info"
     package.mkdir(parents=True, exist_ok=True)
@@ -23,20 +23,24 @@ def install(folder: Path, machine: Machine) -> Path:
 
 
 class Replay:
+    """A back end that answers from the machine file of the running simulation."""
+
     def __init__(self) -> None:
         data = Path(settings.simulation() or "", _FILE).read_bytes()
-        self._machine = machine_file.parse(data).topology
-        if any(link.atomics is not None for link in self._links_with_access()):
-            self.supports_peer_atomics = lambda a, b: bool(self._machine.link(a, b).atomics)
-
-    def _links_with_access(self) -> list[Link]:
-        return [link for link in self._machine.links().values() if link.access]
+        self._topology = machine_file.parse(data).topology
+        # The method is optional. A back end that lacked it left atomics unknown in its file.
+        links = self._topology.links().values()
+        if any(link.access and link.atomics is not None for link in links):
+            self.supports_peer_atomics = self._has_atomics
 
     def device_count(self) -> int:
-        return len(self._machine.devices)
+        return len(self._topology.devices)
 
     def can_device_access_peer(self, device: int, peer: int) -> bool:
-        return self._machine.link(device, peer).access
+        return self._topology.link(device, peer).access
 
     def get_device_properties(self, device: int) -> Device:
-        return self._machine.devices[device]
+        return self._topology.devices[device]
+
+    def _has_atomics(self, device: int, peer: int) -> bool:
+        return bool(self._topology.link(device, peer).atomics)

@@ -12,138 +12,172 @@ from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.model.topology import Device, Pcie
 from _torch_peer.sim import kfd_tree
-from _torch_peer.sim.pci_layout import Layout, Slot
+from _torch_peer.sim.machine_words import DEFAULT_DRIVER_VERSION
+from _torch_peer.sim.pci_layout import Layout, TreePosition
 from _torch_peer.support import ranges
 
-_BAR1_BYTES = 256 << 20
-_GPU_CLASS, _NIC_CLASS, _BRIDGE_CLASS = "0x030200", "0x020700", "0x060400"
+_PCI_DEVICES = "bus/pci/devices"
 # NCCL looks for a device two levels above its bus's folder. Here all buses share one such place.
-_ANY_BUS = "bus/pci/devices/.buses/any"
+_ANY_BUS = f"{_PCI_DEVICES}/.buses/any"
+# Every machine has these, so that no real GPU or NIC shows through.
+_FOLDERS = (_PCI_DEVICES, _ANY_BUS, "class/kfd", "class/infiniband", "class/pci_bus", "counters")
+
+_GPU_CLASS = "0x030200"
+_NIC_CLASS = "0x020700"
+_BRIDGE_CLASS = "0x060400"
+#: All that a user other than root may read of a device's configuration space.
+_PUBLIC_CONFIG_BYTES = 64
+_UNKNOWN_WIDTH = 255
+
+_FIRST_BAR1 = 0x38_0000_0000
+_BAR1_BYTES = 256 << 20
+_BAR1_FLAGS = 0x14220C
 # Counters do not start at zero, as on a host that has been up for a while.
 _PAST_ERRORS = 7
 
 
 def write(root: Path, machine: Machine) -> None:
+    """Makes `root` the machine's /sys, in place of whatever it held."""
     shutil.rmtree(root, ignore_errors=True)
-    # Always, so that no real GPU or NIC shows through.
-    for folder in "bus/pci/devices", "class/kfd", "class/infiniband", "class/pci_bus", "counters":
+    for folder in _FOLDERS:
         (root / folder).mkdir(parents=True)
-    (root / _ANY_BUS).mkdir(parents=True)
-    vendor, topology = machine.vendor, machine.topology
-    if vendor is None:
-        return
-    if vendor.name == "amd":
-        kfd_tree.write(root / "class/kfd/kfd/topology", machine)
-        for device in topology.devices:
-            _put(root.parent / f"dev/dri/renderD{128 + device.index}", "")
-    for module in vendor.naming.kernel_modules:
-        (root / "bus/pci/drivers" / module).mkdir(parents=True)
-    version = machine.simulation.get("driver_version", 13000)
-    _put(root / "module" / vendor.naming.kernel_modules[0] / "version", f"simulated-{version}")
-    layout = Layout(vendor, topology)
-    folders = {a: _add_card(root, machine, vendor, layout, a) for a in layout.cards}
-    for port, link in layout.uplinks.items():
-        _put_link(root / "bus/pci/devices" / port, link)
-    for device in topology.devices:
-        if device.pci_address:
-            _add_state(
-                root,
-                machine,
-                vendor,
-                device,
-                folders[vendor.naming.card_address(device.pci_address)],
-            )
-    for name, slot in layout.nics().items():
-        (root / "class/infiniband" / name).mkdir()
-        card = _plug(root, slot, [layout.new_address()], _NIC_CLASS)
-        _link(root / "class/infiniband" / name / "device", card)
-        _link(card / "subsystem", root / "bus/pci")
+    if machine.vendor:
+        _Writer(root, machine, machine.vendor).write()
 
 
-def _add_card(root: Path, machine: Machine, vendor: Vendor, layout: Layout, address: str) -> Path:
-    device = layout.cards[address]
-    slot = layout.slots[device.index]
-    own_bridges = [layout.new_address() for _ in range(2)] if vendor.links.own_bridge_makers else []
-    folder = _plug(root, slot, [*own_bridges, address], _GPU_CLASS)
-    _link(root / "bus/pci/drivers" / vendor.naming.kernel_modules[0] / address, folder)
-    if device.cpus:
-        _put(folder / "local_cpulist", ranges.as_text(device.cpus))
-    outermost = folder.parents[1] if own_bridges else folder
-    if own_bridges:
-        _put(outermost / "vendor", f"{vendor.links.own_bridge_makers[0]:#06x}")
-        _put_link(folder, Pcie(1, 1, 1, 1))  # as Intel's cards show, whatever their slot gives
-    if device.pcie:
-        # The card itself could use sixteen lanes. Its slot sets the limit.
-        _put_link(outermost.parent, device.pcie)
-        widest = device.pcie.max_width and max(device.pcie.max_width, 16)
-        _put_link(outermost, dataclasses.replace(device.pcie, max_width=widest))
-    start = 0x38_0000_0000 + device.index * _BAR1_BYTES
-    windows = (0, 0, 0), (start, start + _BAR1_BYTES - 1, 0x14220C)
-    _put(folder / "resource", "\n".join(" ".join(f"0x{n:016x}" for n in w) for w in windows))
-    return folder
+class _Writer:
+    def __init__(self, root: Path, machine: Machine, vendor: Vendor) -> None:
+        self._root = root
+        self._machine = machine
+        self._topology = machine.topology
+        self._vendor = vendor
+        self._layout = Layout(vendor, machine.topology)
+
+    def write(self) -> None:
+        self._add_kernel_driver()
+        card_folders = {}
+        for address, device in self._layout.cards.items():
+            card_folders[address] = self._add_card(address, device)
+        for port, link in self._layout.uplinks.items():
+            _put_pcie_link(self._root / _PCI_DEVICES / port, link)
+        # A card may hold several devices, and each adds to its folder.
+        for device in self._topology.devices:
+            if device.pci_address:
+                card = card_folders[self._vendor.naming.card_address(device.pci_address)]
+                self._add_traits(device.index, card)
+                self._add_counters(device.index, card)
+        for name, position in self._layout.place_nics().items():
+            self._add_nic(name, position)
+
+    def _add_kernel_driver(self) -> None:
+        modules = self._vendor.naming.kernel_modules
+        for module in modules:
+            (self._root / "bus/pci/drivers" / module).mkdir(parents=True)
+        version = self._machine.simulation.get("driver_version", DEFAULT_DRIVER_VERSION)
+        _put(self._root / "module" / modules[0] / "version", f"simulated-{version}")
+        if self._vendor.name == "amd":
+            kfd_tree.write(self._root / "class/kfd/kfd/topology", self._machine)
+            for device in self._topology.devices:
+                _put(self._root.parent / f"dev/dri/renderD{kfd_tree.render_minor(device)}", "")
+
+    def _add_card(self, address: str, device: Device) -> Path:
+        """Adds a GPU's card, and returns the folder of the GPU."""
+        position = self._layout.positions[device.index]
+        if self._vendor.links.own_bridge_makers:
+            # The card has a switch of its own, and only its outer port shows the slot's link.
+            switch = [self._layout.new_address(), self._layout.new_address()]
+            gpu = self._plug_in(position, [*switch, address], _GPU_CLASS)
+            outermost = gpu.parents[1]
+            _put(outermost / "vendor", f"{self._vendor.links.own_bridge_makers[0]:#06x}")
+            # As Intel's cards show, whatever their slot gives.
+            _put_pcie_link(gpu, Pcie(generation=1, width=1, max_generation=1, max_width=1))
+        else:
+            gpu = outermost = self._plug_in(position, [address], _GPU_CLASS)
+        if device.pcie:
+            _put_pcie_link(outermost.parent, device.pcie)
+            _put_pcie_link(outermost, _as_the_card_shows(device.pcie))
+        if device.cpus:
+            _put(gpu / "local_cpulist", ranges.as_text(device.cpus))
+        _put(gpu / "resource", _memory_windows(device.index))
+        module = self._vendor.naming.kernel_modules[0]
+        _symlink(self._root / "bus/pci/drivers" / module / address, gpu)
+        return gpu
+
+    def _add_traits(self, index: int, card: Path) -> None:
+        traits = self._topology.traits(index)
+        if "acs" in traits:
+            bridge = card.parent
+            while bridge.parent != self._root / "devices":  # up to the host bridge
+                (bridge / "config").write_bytes(_config_with_acs())
+                bridge = bridge.parent
+        if self._topology.is_lost(index):
+            (card / "config").write_bytes(b"\xff" * _PUBLIC_CONFIG_BYTES)
+        if "iommu" in traits:
+            _put(card / "iommu_group/type", "DMA-FQ")
+
+    def _add_counters(self, index: int, card: Path) -> None:
+        name = f"link{index}"
+        if any(link.kind == "xelink" for link in self._topology.links_from(index).values()):
+            self._add_counter(name, card / f"i915.iaf.{index}/sd.0/port.1/link_degrades")
+        elif self._vendor.name == "amd":
+            self._add_counter(name, card / "ras/xgmi_wafl_err_count", label="ue: 0\nce: ")
+        else:
+            self._add_counter(name, self._root / f"counters/of-link{index}")
+        pcie_label = "RxErr 0\nTOTAL_ERR_COR "
+        self._add_counter(f"pcie{index}", card / "aer_dev_correctable", label=pcie_label)
+
+    def _add_counter(self, name: str, path: Path, label: str = "") -> None:
+        """csrc/sim/link_faults.cpp finds the file by `name`, and raises the number that ends it."""
+        _put(path, f"{label}{_PAST_ERRORS}")
+        _symlink(self._root / "counters" / name, path)
+
+    def _add_nic(self, name: str, position: TreePosition) -> None:
+        card = self._plug_in(position, [self._layout.new_address()], _NIC_CLASS)
+        _symlink(card / "subsystem", self._root / "bus/pci")
+        folder = self._root / "class/infiniband" / name
+        folder.mkdir()
+        _symlink(folder / "device", card)
+
+    def _plug_in(self, position: TreePosition, addresses: list[str], device_class: str) -> Path:
+        """Makes the folders down to the last of a card's addresses, and returns that one."""
+        host_bridge, *bridges = position.ancestors
+        node = -1 if position.numa_node is None else position.numa_node
+        folder = self._root / "devices" / host_bridge
+        for address in [*bridges, *addresses]:
+            folder /= address
+            if not folder.exists():
+                self._add_bridge(folder, node)
+        # The last is no bridge, but the device itself.
+        _put(folder / "class", device_class)
+        _put(folder / "numa_node", node)
+        return folder
+
+    def _add_bridge(self, folder: Path, node: int) -> None:
+        folder.mkdir(parents=True)
+        (folder / "config").write_bytes(bytes(_PUBLIC_CONFIG_BYTES))
+        (folder / "class").write_text(f"{_BRIDGE_CLASS}\n")
+        (folder / "numa_node").write_text(f"{node}\n")
+        address = folder.name
+        _symlink(self._root / _PCI_DEVICES / address, folder)
+        bus = address.rpartition(":")[0]
+        with suppress(FileExistsError):
+            _symlink(self._root / "class/pci_bus" / bus, self._root / _ANY_BUS)
 
 
-def _add_state(root: Path, machine: Machine, vendor: Vendor, device: Device, card: Path) -> None:
-    """What one of a card's devices adds to its folder."""
-    traits = machine.topology.traits(device.index)
-    if "acs" in traits:
-        for bridge in card.parents[: len(card.relative_to(root / "devices").parts) - 2]:
-            (bridge / "config").write_bytes(_config_with_acs())
-    if "lost" in traits:
-        (card / "config").write_bytes(b"\xff" * 64)
-    if "iommu" in traits:
-        _put(card / "iommu_group/type", "DMA-FQ")
-    # csrc/sim/link_faults.cpp raises the number that ends each of these files.
-    link_counter, label = root / f"counters/of-link{device.index}", ""
-    if any(link.kind == "xelink" for link in machine.topology.links_from(device.index).values()):
-        link_counter = card / f"i915.iaf.{device.index}/sd.0/port.1/link_degrades"
-    elif vendor.name == "amd":
-        link_counter, label = card / "ras/xgmi_wafl_err_count", "ue: 0\nce: "
-    counters = {
-        "link": (link_counter, label),
-        "pcie": (card / "aer_dev_correctable", "RxErr 0\nTOTAL_ERR_COR "),
-    }
-    for name, (path, text) in counters.items():
-        _put(path, f"{text}{_PAST_ERRORS}")
-        _link(root / f"counters/{name}{device.index}", path)
+def _as_the_card_shows(link: Pcie) -> Pcie:
+    """The card itself could use sixteen lanes. Its slot sets the limit."""
+    if link.max_width is None:
+        return link
+    return dataclasses.replace(link, max_width=max(link.max_width, 16))
 
 
-def _plug(root: Path, slot: Slot, addresses: list[str], device_class: str) -> Path:
-    """Makes the folders down to a card's last function, and returns that."""
-    folder = root / "devices" / slot.ancestors[0]
-    node = -1 if slot.numa_node is None else slot.numa_node
-    for name in [*slot.ancestors[1:], *addresses]:
-        folder /= name
-        if not folder.exists():
-            folder.mkdir(parents=True)
-            (folder / "config").write_bytes(bytes(64))  # all that a user other than root may read
-            _link(root / "bus/pci/devices" / name, folder)
-            (folder / "class").write_text(f"{_BRIDGE_CLASS}\n")
-            (folder / "numa_node").write_text(f"{node}\n")
-            with suppress(FileExistsError):
-                _link(root / "class/pci_bus" / name[:-5], root / _ANY_BUS)
-    _put(folder / "class", device_class)
-    _put(folder / "numa_node", node)
-    return folder
-
-
-def _put_link(folder: Path, link: Pcie) -> None:
-    for which, generation, width in (
-        ("current", link.generation, link.width),
-        ("max", link.max_generation, link.max_width),
-    ):
-        speed = f"{sysfs.LANE_SPEEDS[generation - 1]:.1f} GT/s PCIe" if generation else "Unknown"
-        _put(folder / f"{which}_link_speed", speed)
-        _put(folder / f"{which}_link_width", width or 255)
-
-
-def _put(path: Path, value: object) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"{value}\n")
-
-
-def _link(path: Path, target: Path) -> None:
-    path.symlink_to(os.path.relpath(target, path.parent))
+def _memory_windows(index: int) -> str:
+    """The start, end and flags of an empty BAR0, and of BAR1."""
+    start = _FIRST_BAR1 + index * _BAR1_BYTES
+    line = "0x{:016x} 0x{:016x} 0x{:016x}"
+    bar0 = line.format(0, 0, 0)
+    bar1 = line.format(start, start + _BAR1_BYTES - 1, _BAR1_FLAGS)
+    return f"{bar0}\n{bar1}"
 
 
 def _config_with_acs() -> bytes:
@@ -152,3 +186,25 @@ def _config_with_acs() -> bytes:
     struct.pack_into("<I", space, 0x100, 0x148 << 20 | 0x1_0001)
     struct.pack_into("<IHH", space, 0x148, 0x1_000D, 0x1F, 0x1D)
     return bytes(space)
+
+
+def _put_pcie_link(folder: Path, link: Pcie) -> None:
+    _put(folder / "current_link_speed", _lane_speed(link.generation))
+    _put(folder / "current_link_width", link.width or _UNKNOWN_WIDTH)
+    _put(folder / "max_link_speed", _lane_speed(link.max_generation))
+    _put(folder / "max_link_width", link.max_width or _UNKNOWN_WIDTH)
+
+
+def _lane_speed(generation: int | None) -> str:
+    if generation is None:
+        return "Unknown"
+    return f"{sysfs.LANE_SPEEDS[generation - 1]:.1f} GT/s PCIe"
+
+
+def _put(path: Path, value: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{value}\n")
+
+
+def _symlink(path: Path, target: Path) -> None:
+    path.symlink_to(os.path.relpath(target, path.parent))

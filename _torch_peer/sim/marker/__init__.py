@@ -2,21 +2,9 @@
 
 The stand-ins must be in place before a process starts, and a driver starts only once in it. So a
 second pytest starts with them, stops short of collecting, and forks a child for each test.
+
+    client          the plug-in of the user's pytest, which reports each test
+    server_process  starts the second pytest, and waits for each of its children
+    server          the plug-in of the second pytest
+    messages        what passes between the two
 """
-
-from typing import NamedTuple
-
-
-class Job(NamedTuple):
-    path: str
-    #: Of the test and the classes around it.
-    names: list[str]
-    #: The marker of a test with parameters, which must be the same in the child.
-    mark: str | None
-    environment: dict[str, str]
-    #: Why the machine cannot be loaded. That is an error only if the test is not skipped.
-    problem: str | None
-    #: The file to which the child appends its pickled reports and warnings.
-    results: str
-    #: Whether the tests use torch, which is then imported once for all of them.
-    preloads_torch: bool

@@ -1,18 +1,13 @@
-"""In the pytest that the user started: hands a test over, and reports what came back."""
+"""The plug-in of the pytest that the user started: hands a test over, and reports its results."""
 
 import builtins
 import io
 import os
-import pickle
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import redirect_stderr, suppress
-from multiprocessing.connection import Connection
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -21,27 +16,23 @@ import pytest
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.errors import PeerError
 from _torch_peer.sim import launch, machines, stand_ins
-from _torch_peer.sim.marker import Job
-from _torch_peer.sim.marker.server import mark_of, names_of
-
-# With this process's path, which `python -m pytest` and `pytest` set differently.
-_START = """import sys; sys.path[:] = {path!r}
-import pytest
-from _torch_peer.sim.marker.server import Server
-sys.exit(pytest.main(plugins=[Server({socket})]))"""
+from _torch_peer.sim.marker import messages
+from _torch_peer.sim.marker.server_process import ServerProcess
 
 
 class Client:
+    """Runs the marked tests of one pytest session."""
+
     NAME = "peer_machine_client"
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._folder = tempfile.TemporaryDirectory(prefix="torch-peer-", ignore_cleanup_errors=True)
-        self._libraries = stand_ins.link_libraries(Path(self._folder.name), os.environ)
-        self._log = Path(self._folder.name, "log")
-        self._server: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._library_variables = stand_ins.link_libraries(Path(self._folder.name), os.environ)
+        self._server = ServerProcess(config, Path(self._folder.name))
 
     def run(self, item: pytest.Item, mark: pytest.Mark, nextitem: pytest.Item | None) -> None:
+        """Runs a test on its machine, and reports it as if it had run in this process."""
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         reports: list[pytest.TestReport] = []
         call = pytest.CallInfo.from_call(
@@ -51,12 +42,8 @@ class Client:
             has_called = any(report.when == "call" for report in reports)
             call.when = "teardown" if has_called else "call"
             reports.append(pytest.TestReport.from_item_and_call(item, call))
-        # An unmarked test before this one may have left its module's fixtures for it to end.
-        runner: Any = self._config.pluginmanager.get_plugin("runner")
-        teardown = pytest.CallInfo.from_call(
-            lambda: runner.pytest_runtest_teardown(item, nextitem), "teardown"
-        )
-        if teardown.excinfo or reports[-1].when != "teardown":
+        teardown = self._tear_down_here(item, nextitem)
+        if teardown.excinfo or not _has_finished(reports):
             reports.append(pytest.TestReport.from_item_and_call(item, teardown))
         if self._config.getoption("capture", None) == "no":
             print(reports[-1].capstdout, end="")
@@ -67,126 +54,107 @@ class Client:
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def pytest_unconfigure(self) -> None:
-        self._stop_server()
+        self._server.stop()
         self._folder.cleanup()
+
+    def _tear_down_here(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> pytest.CallInfo[None]:
+        """An unmarked test before this one may have left its module's fixtures for it to end."""
+        runner: Any = self._config.pluginmanager.get_plugin("runner")
+        return pytest.CallInfo.from_call(
+            lambda: runner.pytest_runtest_teardown(item, nextitem), "teardown"
+        )
 
     def _run_elsewhere(
         self, item: pytest.Item, mark: pytest.Mark, reports: list[pytest.TestReport]
     ) -> None:
+        """Adds the reports that come back to `reports`. If some are missing, it fails or skips."""
         with tempfile.TemporaryDirectory(dir=self._folder.name, ignore_cleanup_errors=True) as name:
-            environment, problem = {**os.environ, **self._libraries}, None
-            try:
-                with redirect_stderr(io.StringIO()) as assumed:
-                    environment |= launch.machine_variables(Path(name), _machine_of(item, mark))
-            except (PeerError, TypeError) as error:
-                problem = f"{mark.name}: {error}"
-            results = Path(name, "results")
-            results.touch()
-            test = str(item.path), names_of(item), mark_of(item)
-            job = Job(*test, environment, problem, str(results), "torch" in sys.modules)
-            earlier_output = self._log.stat().st_size if self._server else 0
-            status = self._await(job)
-            for kind, value in _unpickled(results.read_bytes()):
-                self._take(item, kind, value, reports)
-        for report in reports if assumed.getvalue() else ():
-            report.sections.append(("Assumed about the pasted machine", assumed.getvalue()))
-        if not reports or reports[-1].when != "teardown":
-            self._stop_server()  # its capture files may hold this test's output
-            ending = (
-                f"was killed by signal {-status} ({signal.strsignal(-status)})"
-                if status < 0
-                else f"exited with {status}"
-            )
-            output = self._log.read_bytes()[earlier_output:][-20_000:].decode(errors="replace")
-            pytest.fail(f"the test's process {ending}\n{output}", pytrace=False)
+            with redirect_stderr(io.StringIO()) as assumptions:
+                assignment = self._prepare(item, mark, Path(name))
+            status = self._server.run(assignment)
+            for result in messages.read_results(Path(assignment.results_path)):
+                self._take(item, result, reports)
+        if assumptions.getvalue():
+            for report in reports:
+                report.sections.append(("Assumed about the pasted machine", assumptions.getvalue()))
+        if not _has_finished(reports):
+            self._server.stop()  # its capture files may hold this test's output
+            output = self._server.latest_output()
+            pytest.fail(f"the test's process {_ending(status)}\n{output}", pytrace=False)
+
+    def _prepare(self, item: pytest.Item, mark: pytest.Mark, folder: Path) -> messages.Assignment:
+        """Writes the test's machine into the folder, and returns what the server needs to know."""
+        environment = {**os.environ, **self._library_variables}
+        machine_problem = None
+        try:
+            environment.update(launch.set_up_machine(folder, _machine_of(item, mark)))
+        except (PeerError, TypeError) as error:
+            machine_problem = f"{mark.name}: {error}"
+        results = folder / "results"
+        results.touch()
+        return messages.Assignment(
+            path=str(item.path),
+            names=messages.names_of(item),
+            parameter_mark=messages.parameter_mark_of(item),
+            environment=environment,
+            machine_problem=machine_problem,
+            results_path=str(results),
+            preloads_torch="torch" in sys.modules,
+        )
 
     def _take(
-        self, item: pytest.Item, kind: str, value: Any, reports: list[pytest.TestReport]
+        self, item: pytest.Item, result: messages.Result, reports: list[pytest.TestReport]
     ) -> None:
-        hook = self._config.hook
-        if kind == "report":
-            reports.append(hook.pytest_report_from_serializable(config=self._config, data=value))
-        elif kind == "warning":
-            text, category_name, filename, line = value
-            # Any other class may not be importable here, or where xdist reports it.
-            category = getattr(builtins, category_name, Warning)
-            text = text if category.__name__ == category_name else f"{category_name}: {text}"
-            message = warnings.WarningMessage(text, category, filename, line)
-            fields = {"warning_message": message, "when": "runtest", "location": None}
-            hook.pytest_warning_recorded.call_historic(kwargs={**fields, "nodeid": item.nodeid})
-        elif kind == "exit":
-            item.session.shouldstop = value
-            pytest.skip(f"it ended the run: {value}")
+        if isinstance(result, messages.Report):
+            deserialise = self._config.hook.pytest_report_from_serializable
+            reports.append(deserialise(config=self._config, data=result.data))
+        elif isinstance(result, messages.Warned):
+            self._record_warning(item, result)
+        elif isinstance(result, messages.EndedRun):
+            item.session.shouldstop = result.reason
+            pytest.skip(f"it ended the run: {result.reason}")
+        elif result.is_skipped:
+            pytest.skip(result.reason)
         else:
-            is_skipped, reason = value
-            pytest.skip(reason) if is_skipped else pytest.fail(reason, pytrace=False)
+            pytest.fail(result.reason, pytrace=False)
 
-    def _await(self, job: Job) -> int:
-        """Returns the exit status of the test's process."""
-        process, server = self._server = self._server or self._start_server(job)
-        group, stays = process.pid, False
-        try:
-            server.send(job)
-            group, is_forked = server.recv()
-            status: int = server.recv() if is_forked else process.wait()
-            stays = is_forked
-            return status
-        except (EOFError, OSError):
-            return process.wait()
-        finally:
-            _kill_group(group)  # with whatever the test has left running
-            if not stays:
-                self._stop_server()
+    def _record_warning(self, item: pytest.Item, warned: messages.Warned) -> None:
+        # A class that is not built in may not be importable here, or where xdist reports it.
+        category = getattr(builtins, warned.category_name, Warning)
+        text = warned.text
+        if category.__name__ != warned.category_name:
+            text = f"{warned.category_name}: {text}"
+        message = warnings.WarningMessage(text, category, warned.filename, warned.line)
+        self._config.hook.pytest_warning_recorded.call_historic(
+            kwargs={
+                "warning_message": message,
+                "when": "runtest",
+                "nodeid": item.nodeid,
+                "location": None,
+            }
+        )
 
-    def _start_server(self, first: Job) -> tuple["subprocess.Popen[bytes]", Connection]:
-        """With the first test's machine, in case it uses a driver before it can fork."""
-        ours, theirs = socket.socketpair()
-        ours.setblocking(True)
-        theirs.setblocking(True)
-        started = self._config.invocation_params
-        options = [f"--basetemp={self._folder.name}/tmp"]
-        options += ["--capture=fd"] if self._config.getoption("capture", None) else []
-        end = started.args.index("--") if "--" in started.args else len(started.args)
-        code = _START.format(path=sys.path, socket=theirs.fileno())
-        with theirs, open(self._log, "wb") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-c", code, *started.args[:end], *options, *started.args[end:]],
-                cwd=started.dir,
-                env=first.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        return process, Connection(ours.detach())
 
-    def _stop_server(self) -> None:
-        if self._server:
-            (process, connection), self._server = self._server, None
-            connection.close()
-            _kill_group(process.pid)
-            process.wait()
+def _has_finished(reports: list[pytest.TestReport]) -> bool:
+    return bool(reports) and reports[-1].when == "teardown"
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with {status}"
 
 
 def _machine_of(item: pytest.Item, mark: pytest.Mark) -> Machine:
-    given = [*mark.args, *mark.kwargs.values()]
-    if len(given) != 1 or mark.kwargs.keys() - {"machine"}:
+    arguments = [*mark.args, *mark.kwargs.values()]
+    unknown_keywords = mark.kwargs.keys() - {"machine"}
+    if len(arguments) != 1 or unknown_keywords:
         raise TypeError("it takes one argument: a shipped name, a path or a dict")
-    machine = given[0]
+    machine = arguments[0]
     if isinstance(machine, (str, os.PathLike)) and machine not in machines.shipped_names():
-        folders = item.path.parent, item.config.rootpath
-        machine = next((f / machine for f in folders if os.path.exists(f / machine)), machine)
+        for folder in item.path.parent, item.config.rootpath:
+            if os.path.exists(folder / machine):
+                return machines.load(folder / machine)
     return machines.load(machine)
-
-
-def _kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
-
-
-def _unpickled(data: bytes) -> Iterator[Any]:
-    stream = io.BytesIO(data)
-    with suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            yield pickle.load(stream)

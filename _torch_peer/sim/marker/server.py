@@ -1,9 +1,8 @@
-"""The plug-in of the second pytest."""
+"""The plug-in of the second pytest, which forks a child to collect and run each marked test."""
 
 import gc
 import importlib
 import os
-import pickle
 import sys
 import traceback
 import warnings
@@ -14,11 +13,12 @@ from typing import Any, NoReturn
 import pytest
 
 from _torch_peer.sim import stand_ins
-from _torch_peer.sim.marker import Job
+from _torch_peer.sim.marker import messages
+from _torch_peer.sim.marker.messages import Assignment
 from _torch_peer.support.fork import die_with_parent
 
 # The first pytest selects, distributes, debugs and reports.
-_OPTIONS: dict[str, Any] = {
+_OVERRIDDEN_OPTIONS: dict[str, Any] = {
     "deselect": None,
     "dist": "no",
     "failedfirst": False,
@@ -35,17 +35,9 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def names_of(item: pytest.Item) -> list[str]:
-    classes = (node for node in item.listchain() if isinstance(node, pytest.Class))
-    return [*(node.name for node in classes), item.name]
-
-
-def mark_of(item: pytest.Item) -> str | None:
-    mark = item.get_closest_marker("peer_machine")
-    return repr(mark) if hasattr(item, "callspec") and mark in item.callspec.marks else None
-
-
 class Server:
+    """Holds its pytest just before collection. Only the children go on to the later hooks."""
+
     NAME = "peer_machine_server"
 
     def __init__(self, socket_number: int) -> None:
@@ -53,50 +45,56 @@ class Server:
         die_with_parent()
         os.set_inheritable(socket_number, False)
         self._client = Connection(socket_number)
-        self._job: Job | None = None
-        self._has_no_machine = False
         self._config: pytest.Config
+        # The rest is set only in a child.
+        self._assignment: Assignment | None = None
         self._items: list[pytest.Item] = []
         self._failed_collection: pytest.CollectReport | None = None
+        self._has_no_machine = False
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
         self._config = config
-        vars(config.option).update(_OPTIONS)
+        vars(config.option).update(_OVERRIDDEN_OPTIONS)
         yield
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
-        """It returns only in a child."""
-        while self._job is None:
+        """Serves assignments until the client is gone. It returns only in a child."""
+        while self._assignment is None:
             try:
                 self._serve(self._client.recv())
             except (EOFError, OSError):
                 os._exit(0)
 
-    def _serve(self, job: Job) -> None:
-        if job.preloads_torch:
+    def _serve(self, assignment: Assignment) -> None:
+        if assignment.preloads_torch:
             importlib.import_module("torch")
         if stand_ins.has_read_machine():
             # A conftest or a plug-in has asked about GPUs, so only this first machine is served.
-            self._client.send((os.getpid(), False))
-            return self._become_child(job)
+            self._client.send(messages.Started(os.getpid(), is_forked=False))
+            self._become_child(assignment)
+            return
         gc.freeze()  # or a collection visits, and so copies, all of torch
-        if (child := os.fork()) == 0:
+        child = os.fork()
+        if child == 0:
             os.setsid()
             die_with_parent()
-            return self._become_child(job)
-        self._client.send((child, True))
-        self._client.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            self._become_child(assignment)
+            return
+        self._client.send(messages.Started(child, is_forked=True))
+        _, wait_status = os.waitpid(child, 0)
+        self._client.send(os.waitstatus_to_exitcode(wait_status))
 
-    def _become_child(self, job: Job) -> None:
+    def _become_child(self, assignment: Assignment) -> None:
         self._client.close()
-        self._job = job
+        self._assignment = assignment
         os.environ.clear()
-        os.environ.update(job.environment)
+        os.environ.update(assignment.environment)
         # It has the package of a machine's registered back end.
-        sys.path += filter(None, job.environment.get("PYTHONPATH", "").split(os.pathsep))
-        self._config.args[:] = [job.path]
+        python_path = assignment.environment.get("PYTHONPATH", "")
+        sys.path += [folder for folder in python_path.split(os.pathsep) if folder]
+        self._config.args[:] = [assignment.path]
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items.append(item)
@@ -107,48 +105,61 @@ class Server:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        assert self._job
+        assert self._assignment
         try:
-            item = next((item for item in self._items if names_of(item) == self._job.names), None)
-            if item and mark_of(item) != self._job.mark:
-                reason = "this id has another machine in its own process: order the parameters"
-                self._send("uncollected", (False, reason))
-            elif item:
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-            elif failure := self._failed_collection:
-                self._send("uncollected", (failure.skipped, failure.longreprtext))
-            else:
-                reason = "the test is not there on the simulated machine: does its id vary?"
-                self._send("uncollected", (False, reason))
+            self._run(self._assignment)
         except pytest.exit.Exception as request:
-            self._send("exit", str(request))
+            self._send(messages.EndedRun(str(request)))
         except BaseException:
-            self._send("uncollected", (False, traceback.format_exc()))
+            self._send(messages.NotRun(traceback.format_exc()))
         # Not by the end of the session, whose reports and caches are the first pytest's to write.
         os._exit(0)
 
+    def _run(self, assignment: Assignment) -> None:
+        item = self._item_named(assignment.names)
+        if item is None:
+            self._send(self._why_not_collected())
+        elif messages.parameter_mark_of(item) != assignment.parameter_mark:
+            reason = "this id has another machine in its own process: order the parameters"
+            self._send(messages.NotRun(reason))
+        else:
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+
+    def _item_named(self, names: list[str]) -> pytest.Item | None:
+        for item in self._items:
+            if messages.names_of(item) == names:
+                return item
+        return None
+
+    def _why_not_collected(self) -> messages.NotRun:
+        failure = self._failed_collection
+        if failure:
+            return messages.NotRun(failure.longreprtext, is_skipped=failure.skipped)
+        return messages.NotRun("the test is not there on the simulated machine: does its id vary?")
+
     def pytest_runtest_setup(self) -> None:
-        if self._job and self._job.problem:
+        if self._assignment and self._assignment.machine_problem:
             self._has_no_machine = True
-            pytest.fail(self._job.problem, pytrace=False)
+            pytest.fail(self._assignment.machine_problem, pytrace=False)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._has_no_machine and vars(report).pop("wasxfail", None) is not None:
-            report.outcome = "failed"  # a mistake in the marker is not the expected failure
-        config = self._config
-        self._send(
-            "report", config.hook.pytest_report_to_serializable(config=config, report=report)
-        )
+        if self._has_no_machine and hasattr(report, "wasxfail"):
+            # A mistake in the marker is not the expected failure.
+            del report.wasxfail
+            report.outcome = "failed"
+        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        self._send(messages.Report(data))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
-            found = warning_message
-            self._send(
-                "warning",
-                (str(found.message), found.category.__name__, found.filename, found.lineno),
+            warned = messages.Warned(
+                text=str(warning_message.message),
+                category_name=warning_message.category.__name__,
+                filename=warning_message.filename,
+                line=warning_message.lineno,
             )
+            self._send(warned)
 
-    def _send(self, kind: str, value: object) -> None:
-        assert self._job
-        with open(self._job.results, "ab") as file:
-            file.write(pickle.dumps((kind, value)))
+    def _send(self, result: messages.Result) -> None:
+        assert self._assignment
+        messages.append_result(self._assignment.results_path, result)
