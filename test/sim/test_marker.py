@@ -36,7 +36,9 @@ def resource():
     pytest.param(1, marks=on({"vendor": "nvidia", "devices": [{"name": "A"}]})),
 ])
 def test_machines(count, tmp_path, resource):
-    assert gpus() == count and resource == os.getpid() and not list(tmp_path.iterdir())
+    assert gpus() == count
+    assert resource == os.getpid()
+    assert not list(tmp_path.iterdir())
     (tmp_path / "used").touch()
 
 @on("gb200")
@@ -73,13 +75,16 @@ def test_last_of_its_module(): pass
 
 
 def outcomes(folder, files, *options, status=0):
+    """Runs pytest on the files. Returns each test's JUnit tag, "" for a pass, and the output."""
     for name, text in files.items():
         (folder / name).write_text(text)
     command = sys.executable, "-m", "pytest", "--strict-markers", "--junitxml=out.xml", *options
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     output = run(*command, cwd=folder, status=status, env=environment).stdout
-    cases = xml.parse(folder / "out.xml").iter("testcase")
-    return {case.get("name"): "".join(part.tag for part in case) for case in cases}, output
+    tags = {}
+    for case in xml.parse(folder / "out.xml").iter("testcase"):
+        tags[case.get("name")] = "".join(part.tag for part in case)
+    return tags, output
 
 
 @pytest.mark.parametrize("options", [[], ["-n2"]], ids=["plain", "xdist"])
@@ -103,7 +108,8 @@ def test_a_suite_with_no_conftest(tmp_path, options):
     assert len(found) == 15
     assert len(list(tmp_path.glob("ended-*"))) == 6
     expected = "assert 4 == 40", "said before failing", "Aborted", "1 xfailed", "UserWarning: a"
-    assert [text for text in (*expected, "did you mean 'gb200'") if text not in output] == []
+    for text in (*expected, "did you mean 'gb200'"):
+        assert text in output
 
 
 def test_a_conftest_that_starts_the_driver_gets_each_machine_all_the_same(tmp_path):
@@ -119,6 +125,28 @@ def test_a_conftest_that_starts_the_driver_gets_each_machine_all_the_same(tmp_pa
     found, output = outcomes(tmp_path, files, "-s", "-x")
     assert found == {"test_four": "", "test_eight": ""}
     assert "shown at once" in output
+
+
+def test_a_test_that_its_own_process_cannot_run_says_why(tmp_path):
+    simulated = "import pytest, os\nSIMULATED = 'TORCH_PEER_SIMULATION' in os.environ\n"
+    marked = "@pytest.mark.peer_machine('gb200')\n"
+    files = {
+        "test_a.py": f"{simulated}assert not SIMULATED, 'no import'\n{marked}def test_a(): pass",
+        "test_b.py": f"{simulated}if SIMULATED: pytest.importorskip('absent_module')\n"
+        f"{marked}def test_b(): pass",
+        "test_c.py": f"{simulated}@pytest.mark.parametrize('x', [SIMULATED])\n"
+        f"{marked}def test_c(x): pass",
+        "test_d.py": f"{simulated}{marked}def test_d(): pytest.exit('enough')\ndef test_e(): pass",
+    }
+    found, output = outcomes(tmp_path, files, status=pytest.ExitCode.INTERRUPTED)
+    assert found == {
+        "test_a": "failure",
+        "test_b": "skipped",
+        "test_c[False]": "failure",
+        "test_d": "skipped",
+    }
+    for text in "no import", "does its id vary?", "enough":
+        assert text in output
 
 
 def test_an_unmarked_suite_loads_only_the_plug_in(tmp_path):
@@ -144,12 +172,18 @@ def test_run(tmp_path):
         machines = "gb200", healthy(2), tmp_path / "three.json"
         assert list(pool.map(lambda machine: sim.run(machine, command), machines)) == [4, 2, 3]
     assert "TORCH_PEER_SIMULATION" not in os.environ
-    for machine, words, error in [
+
+
+@pytest.mark.parametrize(
+    ("machine", "command", "error"),
+    [
         ("gb200", "true", TypeError),
         (4, ["true"], TypeError),
         ("gb200", [], PeerError),
         ("gb200", ["/no/such/program"], PeerError),
         ({"devices": {1}}, ["true"], PeerError),
-    ]:
-        with pytest.raises(error):
-            sim.run(machine, words)
+    ],
+)
+def test_run_refuses_bad_arguments(machine, command, error):
+    with pytest.raises(error):
+        sim.run(machine, command)

@@ -63,7 +63,8 @@ def test_only_the_table_of_reads_gives_access():
     assert [k.refusal for k in links][3:] == ["chipset", "topology", "unsupported"]
     assert not read(TABLE + others).link(0, 2).access
     assert read(TABLE + others).link(0, 1).access
-    assert (read(STATUS).link(0, 2).access, read(STATUS).link(0, 2).kind) == (True, "unknown")
+    assert read(STATUS).link(0, 2).access is True
+    assert read(STATUS).link(0, 2).kind == "unknown"
 
 
 def test_old_labels_and_a_lone_gpu():
@@ -99,43 +100,39 @@ def test_what_is_cut_or_contradicts_itself_is_refused(text, message):
 
 
 def symmetric(size, choose):
+    """A cell for each ordered pair, which `choose` picks once for both directions."""
     cells = {pair: choose(*pair) for pair in itertools.combinations(range(size), 2)}
     return cells | {(b, a): cell for (a, b), cell in cells.items()}
 
 
 def grid(labels, cells, diagonal, columns=(), tails=None):
-    rows = [
-        [
-            label,
-            *(cells.get((a, b), diagonal) for b in range(len(labels))),
-            *(tails[a] if tails else ()),
-        ]
-        for a, label in enumerate(labels)
-    ]
-    return [["", *labels, *columns], *rows]
+    """A table as lists of words: the header, and then a row for each label."""
+    rows = [["", *labels, *columns]]
+    for device, label in enumerate(labels):
+        row = [cells.get((device, peer), diagonal) for peer in range(len(labels))]
+        tail = tails[device] if tails else []
+        rows.append([label, *row, *tail])
+    return rows
 
 
 def nvidia_machine(draw, size):
-    """Each of these returns its titled tables, each link's facts, and each device's."""
+    """Each of these returns its titled tables, each link's facts, and each device's.
+
+    A link's facts are its access, kind and count, and its PCIe path if the table shows that.
+    """
     switch = size > 2 and draw.random() < 0.3
     cells = symmetric(size, lambda a, b: "NV18" if switch else draw.choice([*PATHS, "NV1", "NV2"]))
     nics = [f"NIC{n}" for n in range(draw.choice([0, 1, 12]))]
-    devices = [
-        {
-            "nics": {nic: draw.choice(PATHS) for nic in nics} or None,
-            "numa_node": (node := draw.randrange(12)),
-            "cpus": tuple(range(node * 8, node * 8 + 8)),
-        }
-        for _ in range(size)
-    ]
-    tails = [
-        [*(d["nics"] or {}).values(), f"{d['cpus'][0]}-{d['cpus'][-1]}", str(d["numa_node"]), "N/A"]
-        for d in devices
-    ]
-    labels, columns = (
-        [f"GPU{n}" for n in range(size)],
-        ["CPU Affinity", "NUMA Affinity", "GPU NUMA ID"],
-    )
+    devices = []
+    tails = []
+    for _ in range(size):
+        paths = {nic: draw.choice(PATHS) for nic in nics}
+        node = draw.randrange(12)
+        cpus = tuple(range(node * 8, node * 8 + 8))
+        devices.append({"nics": paths or None, "numa_node": node, "cpus": cpus})
+        tails.append([*paths.values(), f"{cpus[0]}-{cpus[-1]}", str(node), "N/A"])
+    labels = [f"GPU{n}" for n in range(size)]
+    columns = ["CPU Affinity", "NUMA Affinity", "GPU NUMA ID"]
     fast = "nvswitch" if switch else "nvlink"
     links = {
         pair: (True, fast, int(cell[2:])) if "NV" in cell else (False, "pcie", None, cell)
@@ -154,12 +151,8 @@ def amd_machine(draw, size):
     weights = symmetric(
         size, lambda a, b: draw.choice(["15", "30"]) if types[a, b] == "XGMI" else "72"
     )
-    links = {
-        pair: (True, "xgmi", 1 if weights[pair] == "15" else None)
-        if cell == "XGMI"
-        else (False, "pcie", None)
-        for pair, cell in types.items()
-    }
+    meanings = {"15": (True, "xgmi", 1), "30": (True, "xgmi", None), "72": (False, "pcie", None)}
+    links = {pair: meanings[weight] for pair, weight in weights.items()}
     if draw.random() < 0.5:
         labels = [f"GPU{n}" for n in range(size)]
         tables = [
@@ -195,14 +188,12 @@ def intel_machine(draw, size):
 
 
 def as_pasted(draw, tables):
+    """The tables in a bug report, with a random choice of spacing, escapes and quoting."""
     gap = draw.choice(["\t", " ", "    ", "\xa0 ", " | "])
-    on, off = draw.choice(
-        [("", ""), *((f"{e}[4m", f"{e}[0m") for e in ("\x1b", "", "^[", "\ufffd", "\\033"))]
-    )
-    prefix, newline = (
-        draw.choice(["", "> ", "> > ", "    ", "[pod/a] 12:00:01 "]),
-        draw.choice(["\n", "\r\n"]),
-    )
+    underlines = [(f"{e}[4m", f"{e}[0m") for e in ("\x1b", "", "^[", "\ufffd", "\\033")]
+    on, off = draw.choice([("", ""), *underlines])
+    prefix = draw.choice(["", "> ", "> > ", "    ", "[pod/a] 12:00:01 "])
+    newline = draw.choice(["\n", "\r\n"])
     lines = [
         "It hangs between GPU0 and GPU1 [see below]. \u2192 {'a': 1}",
         "GPU 0: NVIDIA H100",
@@ -212,39 +203,40 @@ def as_pasted(draw, tables):
         head = on + gap.join(header) + off
         body = [gap.join(row) for row in rows]
         if draw.random() < 0.3:  # as where a terminal's last tab stop falls
-            head, body = (
-                head.replace(f"NIC8{gap}", "NIC8"),
-                [r.replace(f"NODE{gap}P", "NODEP") for r in body],
-            )
-        if gap == " | ":
-            head, body = (
-                f"| {head} |",
-                ["|:--" * len(header) + "|", *(f"| {r} |".replace("*", "\\*") for r in body)],
-            )
-        lines += (
-            [f"me@gpu1:~$ {title} {head}"]
-            if "smi" in title and draw.random() < 0.3
-            else [title, head]
-        )
+            head = head.replace(f"NIC8{gap}", "NIC8")
+            body = [row.replace(f"NODE{gap}P", "NODEP") for row in body]
+        if gap == " | ":  # a Markdown table
+            head = f"| {head} |"
+            rule = "|:--" * len(header) + "|"
+            body = [rule, *(f"| {row} |".replace("*", "\\*") for row in body)]
+        if "smi" in title and draw.random() < 0.3:
+            lines.append(f"me@gpu1:~$ {title} {head}")
+        else:
+            lines += [title, head]
         lines += [*body, ""]
     lines += ["```", "Legend:", "  X    = Self", "  NV#  = A bonded set of # NVLinks", ""]
     return newline.join(prefix + line for line in lines)
 
 
 def assert_same(machine, links, devices, may_lack=False):
+    """With `may_lack`, a device's facts may be missing, though never wrong."""
     found = machine.links()
     assert found.keys() == links.keys()
     for pair, link in found.items():
-        assert (link.access, link.kind, link.count, link.pcie_path)[: len(links[pair])] == links[
-            pair
-        ]
+        expected = links[pair]
+        facts = (link.access, link.kind, link.count, link.pcie_path)
+        assert facts[: len(expected)] == expected
     for device, facts in zip(machine.devices, devices, strict=True):
-        for name, value in facts.items():
+        for name, expected in facts.items():
             ours = getattr(device, name)
-            if name == "nics" and ours is not None:
-                assert dict(ours).items() <= value.items() if may_lack else dict(ours) == value
+            if may_lack and ours is None:
+                continue
+            if name != "nics" or ours is None:
+                assert ours == expected
+            elif may_lack:
+                assert dict(ours).items() <= expected.items()
             else:
-                assert ours == value or (may_lack and ours is None)
+                assert dict(ours) == expected
 
 
 @pytest.mark.parametrize("make", [nvidia_machine, amd_machine, intel_machine])
@@ -270,9 +262,8 @@ def test_a_table_that_is_cut_anywhere_is_refused_or_read_right(make):
         if len(tables) > 1:
             continue
         text = as_pasted(draw, tables)
-        for end, ending in itertools.product(
-            range(text.index("Affinity") + 8, len(text)), ["", "\n"]
-        ):
+        ends = range(text.index("Affinity") + len("Affinity"), len(text))
+        for end, ending in itertools.product(ends, ["", "\n"]):
             # A line that is cut and then ended cannot be told from a whole one by its last word.
             if ending and make is intel_machine:
                 continue
@@ -285,16 +276,24 @@ def test_a_table_that_is_cut_anywhere_is_refused_or_read_right(make):
     assert outcomes == {"read", "refused"}
 
 
+def in_a_terminal(tables, width):
+    """The tables with each row cut to the width. Their titles stay whole."""
+    lines = []
+    for title, rows in tables:
+        lines.append(title.ljust(13))
+        for row in rows:
+            line = "".join(cell.strip().ljust(13) for cell in row)
+            lines.append(line[:width])
+    return "\n".join(lines) + "\n"
+
+
 @pytest.mark.parametrize("make", [nvidia_machine, amd_machine, intel_machine])
 def test_a_table_that_a_narrow_terminal_has_cut_is_refused_or_has_all_its_links(make):
     outcomes = set()
     for seed in range(4):
         tables, links, devices = make(random.Random(seed), 4)
-        rows = [row for title, table in tables for row in [[title], *table]]
         for width in range(26, 90):
-            lines = ("".join(cell.strip().ljust(13) for cell in row) for row in rows)
-            titles = (len(row) == 1 for row in rows)
-            text = "".join(f"{n if t else n[:width]}\n" for n, t in zip(lines, titles, strict=True))
+            text = in_a_terminal(tables, width)
             try:
                 reading = pasted.read(text.encode())
             except PeerError:
@@ -347,7 +346,8 @@ def test_other_text_beside_a_table_changes_nothing(extra):
 
 
 def test_rows_on_one_line_of_html_or_of_a_log():
-    assert read(TABLE.replace("\n", "<br>")) == read(json.dumps(TABLE)) == read(TABLE)
+    assert read(TABLE.replace("\n", "<br>")) == read(TABLE)
+    assert read(json.dumps(TABLE)) == read(TABLE)
 
 
 @pytest.mark.parametrize("cells", ["\t1\t\tN/A", "8-151\t\tN/A", "0-7,16-2\t1\tN/A"])
@@ -388,8 +388,6 @@ def test_amds_other_tables():
         + table("ATOMICS", "SELF", "32", "64,32")
         + table("DMA", "SELF", "T", "F")
     )
-    facts = [
-        (k.count, k.bandwidth, k.access, k.atomics)
-        for k in list(machine.links_from(0).values())[1:]
-    ]
+    links = [machine.link(0, peer) for peer in (1, 2)]
+    facts = [(link.count, link.bandwidth, link.access, link.atomics) for link in links]
     assert facts == [(4, 200, True, False), (None, None, False, False)]

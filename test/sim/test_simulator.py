@@ -3,14 +3,16 @@
 import ctypes
 import os
 import signal
-import time
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
 
 import pynvml
 import pytest
 import torch
 from toolkit import (
     Fork,
+    change_machine,
     events,
     eventually,
     forked,
@@ -29,7 +31,16 @@ from _torch_peer import _C
 pytestmark = simulated
 
 GRANULE = 2 << 20
-BAD_ARGUMENT, BAD_ENUMERATION = 0x78000004, 0x7800000C
+
+# Level Zero's errors.
+UNINITIALISED = 0x78000001
+BAD_ARGUMENT = 0x78000004
+NULL_HANDLE = 0x78000005
+NULL_POINTER = 0x78000007
+BAD_COUNT = 0x78000008
+BAD_SIZE = 0x78000009
+BAD_ALIGNMENT = 0x7800000A
+BAD_ENUMERATION = 0x7800000C
 
 
 def driver():
@@ -48,7 +59,9 @@ def test_the_driver_demands_cuinit_and_fails_after_fork():
     simulate(one_way())
     cu, count = ctypes.CDLL("libcuda.so.1"), c_int()
     assert cu.cuDeviceGetCount(byref(count)) == 3
-    assert (cu.cuInit(0), cu.cuDeviceGetCount(byref(count)), count.value) == (0, 0, 3)
+    assert cu.cuInit(0) == 0
+    assert cu.cuDeviceGetCount(byref(count)) == 0
+    assert count.value == 3
     assert forked(lambda: (cu.cuInit(0), cu.cuDeviceGetCount(byref(count)))) == (3, 3)
 
 
@@ -119,18 +132,45 @@ def test_a_lost_gpu_fails_every_look_up_by_uuid_and_only_its_own_by_address():
             getattr(pynvml, f"nvmlDeviceGetHandleBy{look_up}")(name)
 
 
+def flocks():
+    """The processes that hold a file lock, and those that the kernel has blocked on one."""
+    holders, waiters = set(), set()
+    for line in Path("/proc/locks").read_text().splitlines():
+        # As in "2: -> FLOCK ADVISORY READ 4711 fe:00:234 0 EOF", where the arrow marks a waiter.
+        words = line.split()
+        if "FLOCK" in words:
+            pids = waiters if "->" in words else holders
+            pids.add(int(words[-4]))
+    return {"holders": holders, "waiters": waiters}
+
+
 def test_enabling_a_peer_waits_for_another_processs_start():
-    simulate(healthy(3, context_ms=700, trace=True))
+    simulate(healthy(3, context_ms=1))
     go, ready = os.pipe()
-    other = Fork(lambda: (os.read(go, 1), _C.hold_context("nvidia", 2))[1])
+
+    def start_when_told():
+        os.read(go, 1)
+        _C.hold_context("nvidia", 2)
+
+    other = Fork(start_when_told)
     for device in (0, 1):
         _C.hold_context("nvidia", device)
+    # Only the other process has yet to read the machine. Its start is held until it is killed.
+    change_machine(healthy(3, context_ms=60_000))
     os.write(ready, b"x")
-    eventually(lambda: (2,) in events("cuDevicePrimaryCtxRetain"))
-    time.sleep(0.2)
-    _C.enable_peer("nvidia", 0, 1)
-    eventually(lambda: (2,) in events("context_created"), seconds=0.2)
-    other.result()
+    eventually(lambda: other.pid in flocks()["holders"])
+    os.kill(other.pid, signal.SIGSTOP)
+
+    with ThreadPoolExecutor() as pool:
+        enabling = pool.submit(_C.enable_peer, "nvidia", 0, 1)
+        try:
+            eventually(lambda: enabling.done() or os.getpid() in flocks()["waiters"])
+            assert not enabling.done()
+            assert events("peer_enabled") == []
+        finally:
+            other.kill()
+        enabling.result()
+    assert events("peer_enabled") == [(0, 1)]
 
 
 def test_under_mps_one_clients_fault_reaches_the_others_and_exclusive_mode_binds_none():
@@ -222,7 +262,8 @@ def driver_in_context():
 def test_cuda_refuses_null_outputs_and_copies_outside_device_memory():
     simulate(healthy(2))
     cu, host = driver_in_context(), ctypes.create_string_buffer(16)
-    assert cu.cuDriverGetVersion(None) == cu.cuDeviceGetP2PAttribute(None, 3, 0, 1) == 1
+    assert cu.cuDriverGetVersion(None) == 1
+    assert cu.cuDeviceGetP2PAttribute(None, 3, 0, 1) == 1
     memory = made(cu, "cuMemAlloc_v2", ..., 8)
     assert call(cu, "cuMemcpyHtoD_v2", memory, host, 8) == 0
     assert call(cu, "cuMemcpyHtoD_v2", memory + 1, host, 8) == 1
@@ -242,11 +283,17 @@ def test_a_launch_needs_a_shape_its_parameters_and_aligned_words():
     def launch(shape=(1,) * 6, parameters=given, extra=None):
         return call(cu, "cuLaunchKernel", kernel, *shape, 0, None, parameters, extra)
 
-    assert launch((1, 0, 1, 1, 1, 1)) == launch((1, 1, 1, 32, 32, 2)) == 1
-    assert launch(parameters=None) == launch(extra=given) == 1
-    assert (launch(), cu.cuCtxSynchronize()) == (0, 0)
+    assert launch(shape=(1, 0, 1, 1, 1, 1)) == 1
+    assert launch(shape=(1, 1, 1, 32, 32, 2)) == 1
+    assert launch(parameters=None) == 1
+    assert launch(extra=given) == 1
+    assert launch() == 0
+    assert cu.cuCtxSynchronize() == 0
+    # A misaligned address shows only at the next wait, and then for good.
     values[0].value += 2
-    assert (launch(), cu.cuCtxSynchronize(), launch()) == (0, 716, 716)
+    assert launch() == 0
+    assert cu.cuCtxSynchronize() == 716
+    assert launch() == 716
 
 
 def test_an_ipc_handle_that_is_opened_twice_has_one_address_and_is_closed_twice():
@@ -289,9 +336,14 @@ def test_virtual_memory_is_reserved_mapped_and_released_in_whole_pieces():
     def map_at(place, size=2 * GRANULE, offset=0, flags=0):
         return call(cu, "cuMemMap", start + place, size, offset, handle, flags)
 
-    assert map_at(4096) == map_at(3 * GRANULE) == map_at(0, 4096) == map_at(0, 3 * GRANULE) == 1
-    assert map_at(0, GRANULE, offset=GRANULE) == map_at(0, flags=1) == 1
-    assert (map_at(0), map_at(GRANULE)) == (0, 1)
+    assert map_at(4096) == 1
+    assert map_at(3 * GRANULE) == 1
+    assert map_at(0, size=4096) == 1
+    assert map_at(0, size=3 * GRANULE) == 1
+    assert map_at(0, size=GRANULE, offset=GRANULE) == 1
+    assert map_at(0, flags=1) == 1
+    assert map_at(0) == 0
+    assert map_at(GRANULE) == 1  # it overlaps
     assert call(cu, "cuMemcpyDtoH_v2", out, start + 2 * GRANULE - 4, 8) == 1
     assert [call(cu, "cuMemUnmap", start, n * GRANULE) for n in (1, 3, 2)] == [1, 1, 0]
     assert [call(cu, "cuMemAddressFree", start, n * GRANULE) for n in (2, 4, 4)] == [1, 0, 1]
@@ -351,7 +403,7 @@ def level_zero():
     """The library, its driver, its first device and a context."""
     simulate("intel-max")
     ze = ctypes.CDLL("libze_loader.so.1")
-    assert [ze.zeInit(flags) for flags in (4, 2, 1)] == [BAD_ENUMERATION, 0x78000001, 0]
+    assert [ze.zeInit(flags) for flags in (4, 2, 1)] == [BAD_ENUMERATION, UNINITIALISED, 0]
     platform = made(ze, "zeDriverGet", byref(c_int(1)), ...)
     device = made(ze, "zeDeviceGet", platform, byref(c_int(1)), ...)
     return ze, platform, device, made(ze, "zeContextCreate", platform, description(0xD), ...)
@@ -387,7 +439,7 @@ def test_level_zero_refuses_null_handles_and_pointers():
     ]:
         for at in handles + pointers:
             code = call(ze, f"ze{name}", *arguments[:at], None, *arguments[at + 1 :])
-            assert code == (0x78000005 if at in handles else 0x78000007), (name, at)
+            assert code == (NULL_HANDLE if at in handles else NULL_POINTER), (name, at)
 
 
 def test_level_zero_refuses_bad_descriptions_sizes_and_ranges():
@@ -403,10 +455,13 @@ def test_level_zero_refuses_bad_descriptions_sizes_and_ranges():
         memory = description(0x15, flags)
         return call(ze, "zeMemAllocDevice", shared, memory, size, alignment, device, out)
 
-    assert create(mode=3) == create(priority=3) == allocate(flags=8) == BAD_ENUMERATION
+    assert create(mode=3) == BAD_ENUMERATION
+    assert create(priority=3) == BAD_ENUMERATION
+    assert allocate(flags=8) == BAD_ENUMERATION
     assert create(ordinal=1) == BAD_ARGUMENT
-    assert allocate(size=0) == allocate(size=1 << 40) == 0x78000009
-    assert allocate(alignment=24) == 0x7800000A
+    assert allocate(size=0) == BAD_SIZE
+    assert allocate(size=1 << 40) == BAD_SIZE
+    assert allocate(alignment=24) == BAD_ALIGNMENT
     queue = description(0xE, 0, 0, 0, 1)
     commands = made(ze, "zeCommandListCreateImmediate", shared, device, queue, ...)
     address = made(ze, "zeMemAllocDevice", shared, description(0x15), 8, 0, device, ...)
@@ -414,7 +469,7 @@ def test_level_zero_refuses_bad_descriptions_sizes_and_ranges():
         assert [call(ze, name, shared, device, address + 1, n) for n in (8, 7)] == [BAD_ARGUMENT, 0]
     copy = "zeCommandListAppendMemoryCopy", commands, out, address
     assert call(ze, *copy, 9, None, 0, None) == BAD_ARGUMENT
-    assert call(ze, *copy, 8, None, 1, None) == 0x78000008
+    assert call(ze, *copy, 8, None, 1, None) == BAD_COUNT
 
 
 def test_level_zero_evicts_only_from_the_accessors_own_card():
