@@ -1,9 +1,10 @@
-"""The parts of the command line that need torch."""
+"""The parts of the command line that need torch. `_torch_peer.cli.choice` loads them on demand."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,7 @@ from _torch_peer import cli
 from _torch_peer.drivers import vendors
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.choice import any_accelerator
+from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.errors import NoDevicesError
 from torch_peer._access import can_device_access_peer, peer_access_matrix
 from torch_peer._backends import choice
@@ -18,82 +20,100 @@ from torch_peer._describe import topology
 from torch_peer._patch import unpatched
 from torch_peer._torch_private import is_built_for
 
-Comparison = tuple[str, Callable[[], object], Callable[[], object]]
+
+class _Comparison(NamedTuple):
+    """Our answer to one question, and torch's. Either is an exception if asking raised one."""
+
+    question: str
+    ours: object
+    torchs: object
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line as `python -m torch_peer` does, with torch's choice of devices."""
     return cli.main(argv, open_backend)
 
 
 def open_backend() -> Backend:
+    """Opens the back end of torch's accelerator, or else of the first type that has devices."""
     try:
         return choice.backend_for(choice.first_type_with_devices())
     except NoDevicesError:
         # A report is wanted even of GPUs that this build of torch cannot use.
-        with suppress(NoDevicesError):
-            if torch.version.cuda:
-                return any_accelerator(v for v in vendors.ALL if not v.serves(vars(torch.version)))
+        if torch.version.cuda:
+            unserved = [vendor for vendor in vendors.ALL if not vendor.serves(vars(torch.version))]
+            with suppress(NoDevicesError):
+                return any_accelerator(unserved)
         raise
 
 
 def version() -> str:
+    """Names the release of torch, for selfcheck."""
     return f"torch {torch.__version__}"
 
 
-def compare(backend: Backend) -> tuple[list[str], bool | None]:
-    """Lines for selfcheck, and whether our answers equal torch's. None if it has none here."""
+def compare(backend: Backend) -> tuple[list[str], cli.Exit]:
+    """Compares our answers with torch's, and returns selfcheck's lines and status for that."""
+    if why := _why_torch_has_no_answers(backend):
+        return [f"NOT COMPARED: {why}"], cli.Exit.INCONCLUSIVE
+
+    comparisons = list(_comparisons(backend))
+    differences = []
+    for question, ours, torchs in comparisons:
+        if ours != torchs:
+            differences.append(f"DIFFERENT: {question}: ours {ours!r}, torch's {torchs!r}")
+    total = f"{len(comparisons)} answers compared with torch's, {len(differences)} different"
+    status = cli.Exit.FAULT if differences else cli.Exit.OK
+    return [*differences, total], status
+
+
+def _why_torch_has_no_answers(backend: Backend) -> str | None:
     device_type = backend.device_type
     module = getattr(torch, device_type, None)
     if not hasattr(module, "can_device_access_peer") or not is_built_for(device_type):
-        return [f"NOT COMPARED: this build of torch has no {device_type} support"], None
+        return f"this build of torch has no {device_type} support"
     if backend.vendor and not backend.vendor.serves(vars(torch.version)):
-        return [f"NOT COMPARED: this build of torch is not for {backend.vendor.name}"], None
-    outcomes = [(what, _try(ours), _try(theirs)) for what, ours, theirs in _comparisons(backend)]
-    lines = [
-        f"DIFFERENT: {what}: ours {ours!r}, torch's {theirs!r}"
-        for what, ours, theirs in outcomes
-        if ours != theirs
-    ]
-    total = f"{len(outcomes)} answers compared with torch's, {len(lines)} different"
-    return [*lines, total], not lines
+        return f"this build of torch is not for {backend.vendor.name}"
+    return None
 
 
-def _try(answer: Callable[[], object]) -> object:
-    try:
-        return answer()
-    except Exception as error:  # equal to nothing, so it is reported as a difference
-        return error
-
-
-def _comparisons(backend: Backend) -> Iterator[Comparison]:
-    device_type, vendor = backend.device_type, backend.vendor
-    module = getattr(torch, device_type)
+def _comparisons(backend: Backend) -> Iterator[_Comparison]:
+    device_type = backend.device_type
     machine = topology(device_type)
     matrix = peer_access_matrix(device_type)
-    yield "device count", partial(len, matrix), module.device_count
+    indices = range(len(matrix))
 
-    def torch_uuid(index: int) -> object:
-        return vendor and vendor.naming.uuid_text(
-            bytes(module.get_device_properties(index).uuid.bytes)
-        )
+    torchs_count = _ask(getattr(torch, device_type).device_count)
+    yield _Comparison("device count", len(matrix), torchs_count)
 
-    for index in range(len(matrix)) if vendor else ():
-        ours = partial(getattr, backend.identity(index), "uuid")
-        yield f"UUID of {index}", ours, partial(torch_uuid, index)
+    if backend.vendor:
+        for index in indices:
+            torchs_uuid = _ask(_torchs_uuid, backend.vendor, index)
+            yield _Comparison(f"UUID of {index}", backend.identity(index).uuid, torchs_uuid)
 
-    def is_vetoed(a: int, b: int) -> bool:
-        link = machine.link(a, b)
-        return link.claimed and not link.access
-
-    forms: dict[str, Callable[[int, int], object]] = {
+    ways_to_ask: dict[str, Callable[[int, int], object]] = {
         "can_device_access_peer": lambda a, b: can_device_access_peer(f"{device_type}:{a}", b),
         "peer_access_matrix": lambda a, b: matrix[a][b],
         "topology": lambda a, b: machine.link(a, b).claimed,
         "torch.ops": partial(torch.ops.torch_peer.can_device_access_peer, device_type),
     }
-    for name, form in forms.items():
-        for a, b in itertools.product(range(len(matrix)), repeat=2):
-            if name != "topology" and is_vetoed(a, b):
+    torchs_query = unpatched(device_type)
+    for name, our_query in ways_to_ask.items():
+        for device, peer in itertools.product(indices, repeat=2):
+            if name != "topology" and machine.link(device, peer).is_vetoed:
                 continue  # only `claimed` is the driver's word there
-            theirs = partial(unpatched(device_type), a, b)
-            yield f"{name} {a}->{b}", partial(form, a, b), theirs
+            ours = _ask(our_query, device, peer)
+            torchs = _ask(torchs_query, device, peer)
+            yield _Comparison(f"{name} {device}->{peer}", ours, torchs)
+
+
+def _torchs_uuid(vendor: Vendor, index: int) -> object:
+    properties = getattr(torch, vendor.device_type).get_device_properties(index)
+    return vendor.naming.uuid_text(bytes(properties.uuid.bytes))
+
+
+def _ask(query: Callable[..., object], *arguments: object) -> object:
+    try:
+        return query(*arguments)
+    except Exception as error:  # equal to nothing, so it is reported as a difference
+        return error

@@ -1,8 +1,8 @@
-"""The machine as a Graphviz drawing."""
+"""The machine as a Graphviz drawing: the devices on an ellipse, and any switch in its middle."""
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from _torch_peer.cli.labels import link_label, printable
@@ -13,10 +13,12 @@ from _torch_peer.support.arguments import Pair
 
 _PALETTE = ("#1565c0", "#2e7d32", "#ef6c00", "#6a1b9a", "#00838f", "#5d4037", "#757575")
 _FAULT_COLOUR = "#c62828"
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 class _Edge(NamedTuple):
     tail: int
+    #: A device's index, or the name of a switch.
     head: int | str
     label: str
     width: int = 1
@@ -24,57 +26,89 @@ class _Edge(NamedTuple):
 
 
 def render(machine: Machine, faulty: Collection[Pair]) -> str:
-    edges = list(_edges(machine.topology.links()))
+    """Returns the drawing's source, with a red arrow for each faulty pair."""
+    edges = _edges(machine.topology)
     # Labels on the edges would pile up where they cross, so colours and a key name them.
-    colours = dict(zip(sorted({edge.label for edge in edges}), itertools.cycle(_PALETTE)))
-    if faulty:
-        edges += [_Edge(*pair, "faulty", one_way=True) for pair in sorted(faulty)]
+    labels = sorted({edge.label for edge in edges})
+    colours = dict(zip(labels, itertools.cycle(_PALETTE)))
+    for device, peer in sorted(faulty):
+        edges.append(_Edge(device, peer, "faulty", one_way=True))
         colours["faulty"] = _FAULT_COLOUR
-    key = "".join(
-        f'  <font color="{colour}">&#8212; {name}</font>' for name, colour in colours.items()
-    )
-    title = f"Peer access{' (simulated)' if machine.is_simulated else ''}:{key or ' none'}"
+
+    title = _title(machine, colours)
     lines = [
         f"graph [layout=neato, outputorder=edgesfirst, fontname=Helvetica, label=<{title}>]",
         'node [shape=box, style="rounded,filled", fillcolor=white]',
         "node [fontname=Helvetica, fontsize=10]",
-        *_nodes(machine.topology),
+        *_device_nodes(machine.topology),
     ]
     hubs = {edge.head for edge in edges if isinstance(edge.head, str)}
-    lines += [f'{hub} [shape=ellipse, pos="0,0!"]' for hub in sorted(hubs)]
-    for tail, head, label, width, one_way in edges:
-        style = (
-            f'color="{colours[label]}", penwidth={width}, dir={"forward" if one_way else "none"}'
-        )
-        lines.append(f'{tail} -> {head} [tooltip="{label}", {style}]')
-    return "digraph machine {\n" + "".join(f"  {line};\n" for line in lines) + "}"
+    for hub in sorted(hubs):
+        lines.append(f'{hub} [shape=ellipse, pos="0,0!"]')
+    for edge in edges:
+        direction = "forward" if edge.one_way else "none"
+        style = f'color="{colours[edge.label]}", penwidth={edge.width}, dir={direction}'
+        lines.append(f'{edge.tail} -> {edge.head} [tooltip="{edge.label}", {style}]')
+    body = "".join(f"  {line};\n" for line in lines)
+    return "digraph machine {\n" + body + "}"
 
 
-def _nodes(machine: Topology) -> Iterator[str]:
-    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    count = len(machine.devices)
-    for device in machine.devices:
-        angle, radius = 2 * math.pi * (device.index + 0.5) / count, max(2.0, 0.38 * count)
-        position = f"{-1.2 * radius * math.sin(angle):.2f},{0.55 * radius * math.cos(angle):.2f}!"
-        name = printable(device.name).translate(escapes)
-        label = f"{machine.device_type}:{device.index}\\n{name}"
-        yield f'{device.index} [label="{label}", pos="{position}"]'
+def _title(machine: Machine, colours: Mapping[str, str]) -> str:
+    title = "Peer access (simulated):" if machine.is_simulated else "Peer access:"
+    if not colours:
+        return f"{title} none"
+    for label, colour in colours.items():
+        title += f'  <font color="{colour}">&#8212; {label}</font>'
+    return title
 
 
-def _edges(links: dict[tuple[int, int], Link]) -> Iterator[_Edge]:
-    def edge(tail: int, head: int | str, link: Link, one_way: bool = False) -> _Edge:
-        return _Edge(tail, head, link_label(link), 3 if (link.count or 1) > 1 else 1, one_way)
+def _device_nodes(topology: Topology) -> list[str]:
+    count = len(topology.devices)
+    radius = max(2.0, 0.38 * count)
+    lines = []
+    for device in topology.devices:
+        angle = 2 * math.pi * (device.index + 0.5) / count
+        across = -1.2 * radius * math.sin(angle)
+        up = 0.55 * radius * math.cos(angle)
+        name = printable(device.name).translate(_ESCAPES)
+        label = f"{topology.device_type}:{device.index}\\n{name}"
+        lines.append(f'{device.index} [label="{label}", pos="{across:.2f},{up:.2f}!"]')
+    return lines
 
-    usable = {pair: link for pair, link in links.items() if link.access}
-    # One hub in place of a line for each pair, where that hides nothing.
-    for kind, hub in ((kind, fast.hub) for kind, fast in FAST_LINKS.items() if fast.hub):
-        switched = {pair: link for pair, link in usable.items() if link.kind == kind}
-        members = sorted({device for pair in switched for device in pair})
-        if len(switched) == math.perm(len(members), 2):
-            for member in members:
-                own = (link for (device, _), link in switched.items() if device == member)
-                yield edge(member, hub, max(own, key=lambda link: link.count or 0))
-            usable = {pair: link for pair, link in usable.items() if pair not in switched}
-    for (a, b), link in usable.items():
-        if a < b or (b, a) not in usable:
-            yield edge(a, b, link, one_way=(b, a) not in usable)
+
+def _edges(topology: Topology) -> list[_Edge]:
+    undrawn = {pair: link for pair, link in topology.links().items() if link.access}
+    edges = []
+    for kind, fast in FAST_LINKS.items():
+        switched = {pair: link for pair, link in undrawn.items() if link.kind == kind}
+        # One hub in place of a line for each pair, where that hides nothing.
+        if fast.hub and _is_complete(switched):
+            edges += _spokes(fast.hub, switched)
+            for pair in switched:
+                del undrawn[pair]
+    for (device, peer), link in undrawn.items():
+        one_way = (peer, device) not in undrawn
+        if one_way or device < peer:
+            edges.append(_edge(device, peer, link, one_way=one_way))
+    return edges
+
+
+def _is_complete(pairs: Collection[Pair]) -> bool:
+    """Whether each device in these pairs is paired with every other one, both ways."""
+    members = set(itertools.chain.from_iterable(pairs))
+    return len(pairs) == math.perm(len(members), 2)
+
+
+def _spokes(hub: str, switched: Mapping[Pair, Link]) -> list[_Edge]:
+    """Returns an edge from each device to the hub, which shows the device's widest link."""
+    spokes = []
+    for member in sorted({device for device, _ in switched}):
+        own = [link for (device, _), link in switched.items() if device == member]
+        widest = max(own, key=lambda link: link.count or 0)
+        spokes.append(_edge(member, hub, widest, one_way=False))
+    return spokes
+
+
+def _edge(tail: int, head: int | str, link: Link, *, one_way: bool) -> _Edge:
+    is_bonded = (link.count or 1) > 1
+    return _Edge(tail, head, link_label(link), width=3 if is_bonded else 1, one_way=one_way)

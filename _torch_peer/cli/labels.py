@@ -1,13 +1,12 @@
-"""Short names that the commands share."""
+"""Short texts for links, names and numbers, which the commands share."""
+
+from collections.abc import Collection, Iterable
 
 from _torch_peer.drivers.link_kinds import FAST_LINKS
-from _torch_peer.model.topology import Link
-
-#: True if all is well, False if something is wrong, None if something could not be checked.
-Health = bool | None
+from _torch_peer.model.topology import ECHO, Link
 
 #: The labels that any vendor may have, in the legend's order.
-COMMON = {
+_COMMON_MEANINGS = {
     "CARD": "the same card",
     "PIX": "one PCIe switch",
     "PXB": "several PCIe switches",
@@ -20,19 +19,61 @@ COMMON = {
 
 
 def link_label(link: Link) -> str:
+    """Returns a link's cell in the link matrix, such as "NV2" or "PIX"."""
     if link.kind in FAST_LINKS:
-        return FAST_LINKS[link.kind].label(link)[0]
+        cell, _, _ = FAST_LINKS[link.kind].label(link)
+        return cell
     if link.kind == "pcie":
         return link.pcie_path or "PCIe"
-    return "CARD" if link.kind == "same_card" else "?"
+    if link.kind == "same_card":
+        return "CARD"
+    return "?"
 
 
-def legend(links: list[Link]) -> dict[str, str]:
-    fast = {FAST_LINKS[link.kind].label(link)[1:] for link in links if link.kind in FAST_LINKS}
-    used = set(map(link_label, links))
-    return dict(sorted(fast)) | {label: text for label, text in COMMON.items() if label in used}
+def legend(links: Collection[Link]) -> dict[str, str]:
+    """Returns the meaning of each label that these links have, the vendor's own first."""
+    vendors_own = set()
+    for link in links:
+        if link.kind in FAST_LINKS:
+            _, label, meaning = FAST_LINKS[link.kind].label(link)
+            vendors_own.add((label, meaning))
+    used = {link_label(link) for link in links}
+    common = {label: meaning for label, meaning in _COMMON_MEANINGS.items() if label in used}
+    return dict(sorted(vendors_own)) | common
 
 
 def printable(name: str | None) -> str:
-    """Names come from drivers and files. Control characters must not reach a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name or "unknown")
+    """Escapes control characters, which must not get from a driver or a file to a terminal."""
+    characters = []
+    for character in name or "unknown":
+        if character.isprintable():
+            characters.append(character)
+        else:
+            characters.append(character.encode("unicode_escape").decode())
+    return "".join(characters)
+
+
+def counted(count: int, noun: str) -> str:
+    """Returns "1 day" or "2 days"."""
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+
+
+def rounded(value: float, digits: int = 3) -> str:
+    """Writes a number to so many significant digits: "900", where the format alone has "9e+02"."""
+    nearest = float(f"{value:.{digits}g}")
+    return f"{nearest:g}"
+
+
+def span(values: Iterable[float | None], digits: int = 3) -> str:
+    """Writes the range of the values that are known: "24 to 48", "24", or nothing."""
+    known = [value for value in values if value]
+    if not known:
+        return ""
+    least = rounded(min(known), digits)
+    most = rounded(max(known), digits)
+    return least if least == most else f"{least} to {most}"
+
+
+def rates_title(title: str, *, is_simulated: bool) -> str:
+    """Returns the title of some rates, with a warning if they come from the simulator."""
+    return f"{title} ({ECHO})" if is_simulated else title

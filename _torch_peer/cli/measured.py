@@ -1,50 +1,73 @@
-"""Measured rates beside nominal ones, for people."""
+"""The sections of a report that show measured rates beside nominal ones."""
 
-from _torch_peer.cli.labels import link_label
-from _torch_peer.cli.layout import GREEN, RED, YELLOW, explained, grouped, matrix, table
-from _torch_peer.cli.text import rates_title, span
+from collections import defaultdict
+from typing import NamedTuple
+
+from _torch_peer.cli.labels import link_label, rates_title, rounded, span
+from _torch_peer.cli.layout import GREEN, RED, YELLOW, Cell, Section, explained, matrix, table
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.model.measurements import Measurement, Measurements
 
-
-def sections(machine: Machine, measured: Measurements | None) -> list[list[str]]:
-    return [_each_pair(machine, measured), _each_kind(machine, measured)] if measured else []
+_HEADINGS = ("Link", "Pairs", "Nominal", "Measured", "Share", "Through the host", "Latency (us)")
 
 
-def doubts(measured: Measurements | None) -> list[str]:
-    found = measured.items() if measured else ()
-    return explained("Not measured in full", ((m.reason, pair) for pair, m in found if m.reason))
+class _Kind(NamedTuple):
+    """What the pairs in one row of the table have in common. The rows are sorted by it."""
+
+    is_staged: bool
+    label: str
+    #: In GB/s, and zero if it is not known.
+    nominal: float
 
 
-def _each_pair(machine: Machine, measured: Measurements) -> list[str]:
-    cells = {pair: _cell(found) for pair, found in measured.items()}
-    lines = [rates_title("Measured GB/s, from the row's device to the column's", machine)]
+def sections(machine: Machine, measurements: Measurements) -> list[Section]:
+    """Returns a matrix of every pair's rate, and a table with a row for each kind of link."""
+    return [_each_pair(machine, measurements), _each_kind(machine, measurements)]
+
+
+def doubts(measurements: Measurements) -> Section:
+    """Says why some pairs have no figures, or only rough ones."""
+    reasons = {pair: each.reason for pair, each in measurements.items() if each.reason}
+    return explained("Not measured in full", reasons)
+
+
+def _each_pair(machine: Machine, measurements: Measurements) -> Section:
+    title = "Measured GB/s, from the row's device to the column's"
+    cells = {pair: _cell(measurement) for pair, measurement in measurements.items()}
+    lines = [rates_title(title, is_simulated=machine.is_simulated)]
     lines += matrix(len(machine.topology.devices), cells)
-    if any(cell.endswith("*") for cell, _ in cells.values()):
+    if any(each.staged and each.bandwidth is not None for each in measurements.values()):
         lines += ["", "  *    through the host"]
     return lines
 
 
-def _cell(found: Measurement) -> tuple[str, int]:
-    if found.bandwidth is None:
-        return "?", RED
-    figure = span([found.bandwidth])
-    return (figure + "*", YELLOW) if found.staged else (figure, GREEN)
+def _cell(measurement: Measurement) -> Cell:
+    if measurement.bandwidth is None:
+        return Cell("?", RED)
+    rate = rounded(measurement.bandwidth)
+    if measurement.staged:
+        return Cell(f"{rate}*", YELLOW)
+    return Cell(rate, GREEN)
 
 
-def _each_kind(machine: Machine, measured: Measurements) -> list[str]:
+def _each_kind(machine: Machine, measurements: Measurements) -> Section:
     links = machine.topology.links()
-    kinds = grouped(
-        ((found.staged, link_label(links[pair]), links[pair].bandwidth or 0), found)
-        for pair, found in measured.items()
-        if found.bandwidth
-    )
-    rows = [["Link", "Pairs", "Nominal", "Measured", "Share", "Through the host", "Latency (us)"]]
-    for (staged, label, nominal), alike in sorted(kinds.items()):
-        rates = [found.bandwidth or 0 for found in alike]
-        shares = span([100 * rate / nominal for rate in rates], 2) + "%" if nominal else ""
-        through_host = span([found.host_bandwidth for found in alike])
-        latencies = span([found.latency for found in alike], 2)
-        figures = [span([nominal], 4), span(rates), shares, through_host, latencies]
-        rows.append([label + ", staged" * staged, str(len(alike)), *figures])
-    return table(rows)
+    by_kind = defaultdict(list)
+    for pair, measurement in measurements.items():
+        if measurement.bandwidth:
+            link = links[pair]
+            kind = _Kind(measurement.staged, link_label(link), link.bandwidth or 0)
+            by_kind[kind].append(measurement)
+    return table(_HEADINGS, [_row(kind, by_kind[kind]) for kind in sorted(by_kind)])
+
+
+def _row(kind: _Kind, alike: list[Measurement]) -> list[str]:
+    label = f"{kind.label}, staged" if kind.is_staged else kind.label
+    rates = [each.bandwidth or 0 for each in alike]
+    nominal = share = ""
+    if kind.nominal:
+        nominal = rounded(kind.nominal, digits=4)
+        share = span([100 * rate / kind.nominal for rate in rates], digits=2) + "%"
+    through_host = span([each.host_bandwidth for each in alike])
+    latency = span([each.latency for each in alike], digits=2)
+    return [label, str(len(alike)), nominal, span(rates), share, through_host, latency]

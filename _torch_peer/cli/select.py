@@ -1,47 +1,65 @@
-"""torch-peer select."""
+"""torch-peer select: prints the mask that leaves the best GPUs visible."""
 
-from collections.abc import Callable
+import argparse
+import functools
 
-from _torch_peer.cli.layout import show_progress
-from _torch_peer.describe.links import describe
-from _torch_peer.drivers.backend import Backend
-from _torch_peer.errors import PeerError
-from _torch_peer.evidence import explain, known
-from _torch_peer.selection.choose import best_set, mask_line, with_losses
+from _torch_peer.cli import choice, console
+from _torch_peer.cli.exit_codes import Exit
+from _torch_peer.cli.layout import SIMULATED
+from _torch_peer.evidence import explain
+from _torch_peer.evidence.request import Request
+from _torch_peer.selection.mask import mask_line
+from _torch_peer.selection.select import Selection, select_after_test, select_by_what_is_known
+from _torch_peer.support import settings
 from _torch_peer.support.deadline import Background, Deadline
 
-
-def by_what_is_known(open_backend: Callable[[], Backend], count: int, timeout: float) -> str:
-    def line() -> str:
-        backend = open_backend()
-        indices = range(backend.device_count())
-        faults = known.faults(backend, indices)
-        machine = with_losses(backend, describe(backend, indices, faults), faults.values())
-        explain.warn_of_vetoes(backend.device_type, faults)
-        return mask_line(backend, machine, best_set(machine, count, faults))
-
-    return Background(line).result(Deadline(timeout))
+_SECONDS = 60.0
 
 
-def by_test(
-    open_backend: Callable[[], Backend], count: int, timeout: float
-) -> tuple[str, str | None]:
-    """The line, and why some pair of the set is untested, if one is."""
-    from _torch_peer.evidence.explain import BY_FLAG, verdict_of
-    from _torch_peer.health.examine import examine
+def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
+    """Prints the mask alone on standard output, so that a shell can export it."""
+    deadline = Deadline(options.timeout or _SECONDS)
+    doubt = None
+    if options.verify:
+        selection = _after_fresh_test(open_backend, options.count, deadline)
+        line = _mask_of(selection)
+        doubt = _why_untested(selection)
+    else:
+        selecting = Background(lambda: _mask_by_what_is_known(open_backend, options.count))
+        line = selecting.result(deadline)
 
-    node = examine(open_backend, timeout, True, False, show_progress)
-    if node.problem:
-        raise PeerError(node.problem)
-    machine = node.machine.topology
-    chosen = best_set(
-        machine, count, {pair for pair, found in node.outcomes.items() if found.rule.vetoes}
-    )
-    doubts = (
-        found
-        for pair, found in node.outcomes.items()
-        if found.is_untested and set(pair) <= set(chosen)
-    )
-    return mask_line(node.backend, machine, chosen), next(
-        (verdict_of(found, BY_FLAG).reason for found in doubts), None
-    )
+    console.show(line)
+    if settings.simulation():
+        console.complain(SIMULATED)
+    if doubt:
+        console.complain(f"the set rests on the driver's word, as it could not be tested: {doubt}")
+        return Exit.INCONCLUSIVE
+    return Exit.OK
+
+
+def _mask_by_what_is_known(open_backend: choice.Opener, count: int) -> str:
+    backend = open_backend()
+    selection = select_by_what_is_known(backend, range(backend.device_count()), count)
+    return _mask_of(selection)
+
+
+def _after_fresh_test(open_backend: choice.Opener, count: int, deadline: Deadline) -> Selection:
+    backend, indices = choice.open_within(deadline, open_backend)
+    with console.progress_line() as show_progress:
+        request = Request.within(deadline)._replace(
+            refresh=True,
+            may_take_exclusive=True,
+            progress=functools.partial(show_progress, "Testing"),
+        )
+        return select_after_test(backend, indices, count, request)
+
+
+def _mask_of(selection: Selection) -> str:
+    return mask_line(selection.backend, selection.topology, selection.devices)
+
+
+def _why_untested(selection: Selection) -> str | None:
+    for outcome in selection.outcomes:
+        if outcome.is_untested:
+            return explain.verdict_of(outcome, explain.BY_FLAG).reason
+    return None

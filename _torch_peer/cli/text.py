@@ -1,16 +1,18 @@
-"""The report for people."""
+"""The report for people. `render` lists its sections, and a function below it makes each."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from _torch_peer.cli.labels import legend, link_label, printable
+from _torch_peer.cli.labels import counted, legend, link_label, printable, rates_title, span
 from _torch_peer.cli.layout import (
     DIM,
     GREEN,
     RED,
     YELLOW,
+    Cell,
+    Section,
     explained,
-    grouped,
     matrix,
     page,
     table,
@@ -21,184 +23,246 @@ from _torch_peer.describe.links import note_on
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.evidence import explain
 from _torch_peer.evidence.rules import Outcome
-from _torch_peer.model.topology import ECHO, Device, Topology, islands
+from _torch_peer.model.topology import Device, Link, Topology, islands
 from _torch_peer.model.verdicts import Verification
 from _torch_peer.support import ranges
 from _torch_peer.support.arguments import Pair
 
+#: By a verdict's status, in the order of the totals.
 _VERDICT_CELLS = {
-    "verified": "ok",
-    "unsupported": "-",
-    "corrupt": "BAD",
-    "failed": "FAIL",
-    "timeout": "HANG",
-    "inconclusive": "?",
+    "verified": Cell("ok", GREEN),
+    "unsupported": Cell("-", DIM),
+    "corrupt": Cell("BAD", RED),
+    "failed": Cell("FAIL", RED),
+    "timeout": Cell("HANG", RED),
+    "inconclusive": Cell("?", YELLOW),
 }
+_SECONDS_IN = {"day": 86400, "hour": 3600, "minute": 60}
 
 
 def render(
     machine: Machine,
-    verification: Verification | None,
     faults: Mapping[Pair, Outcome],
-    more: Sequence[list[str]] = (),
+    *,
+    verification: Verification | None = None,
+    appendix: Sequence[Section] = (),
 ) -> str:
-    """A test has a matrix of its own. Without one, the known `faults` show in that of the links."""
+    """Returns the whole report.
+
+    Args:
+        machine: as the driver claims it.
+        faults: those that are known. Without a test, they show in the matrix of the links.
+        verification: the result of a test, which gets a matrix of its own.
+        appendix: further sections, for the end.
+    """
     claims = machine.topology
     topology = usable.with_vetoes(claims, faults) if verification is None else claims
-    sections = [_devices(topology) + _notes(machine) + driver_and_masks(machine), _places(topology)]
+    sections = [_devices(machine), _places(topology)]
     if len(topology.devices) == 1:
         sections.append(["There is one device, so there are no pairs."])
     else:
-        sections += [_links(topology), _nominal(machine)]
-        sections += [_groups(topology, verification), _refusals(claims)]
+        sections.append(_links(topology))
+        sections.append(_nominal_rates(machine))
+        sections.append(_groups(topology, verification))
+        sections.append(_refusals(claims))
         if verification is None:
             sections.append(_known_faults(faults))
         else:
-            sections += _verdicts(len(topology.devices), verification)
-    return page([*sections, *more], machine.is_simulated)
+            sections.append(_verdicts(len(topology.devices), verification))
+            sections.append(_problems(verification))
+    sections += appendix
+    return page(sections, is_simulated=machine.is_simulated)
 
 
 def driver_and_masks(machine: Machine) -> list[str]:
-    lines = wrap(f"Driver: {machine.driver}", 2) if machine.driver else []
+    """Names the driver, and the variables that hide devices."""
+    lines = []
+    if machine.driver:
+        lines += wrap(f"Driver: {machine.driver}", indent=2)
     for name, value in machine.masks.items():
-        entries = value if len(name + value) < 90 else value.replace(",", ", ")  # to wrap there
-        lines += wrap(f"Mask: {name}={entries}", 2)
+        if len(name + value) >= 90:
+            value = value.replace(",", ", ")  # so that it wraps between entries
+        lines += wrap(f"Mask: {name}={value}", indent=2)
     return lines
 
 
-def rates_title(title: str, machine: Machine) -> str:
-    return title + f" ({ECHO})" * machine.is_simulated
+def _devices(machine: Machine) -> Section:
+    topology = machine.topology
+    width = max(len(printable(device.name)) for device in topology.devices)
+    lines = [f"Devices ({topology.device_type})"]
+    for device in topology.devices:
+        name = printable(device.name).ljust(width)
+        address = device.pci_address or ""
+        lines.append(f"{device.index:>3}  {name}  {address:12}  {printable(device.uuid)}")
+    return lines + _fabrics(machine) + _notes_on_devices(machine) + driver_and_masks(machine)
 
 
-def span(values: Sequence[float | None], digits: int = 3) -> str:
-    """Of those that are known."""
-    known = [value for value in values if value]
-    ends = (f"{float(f'{end(known):.{digits}g}'):g}" for end in (min, max)) if known else ()
-    return " to ".join(dict.fromkeys(ends))
-
-
-def _devices(machine: Topology) -> list[str]:
-    names = [printable(device.name) for device in machine.devices]
-    lines = [f"Devices ({machine.device_type})"]
-    for device, name in zip(machine.devices, names, strict=True):
-        identity = f"{device.pci_address or '':12}  {printable(device.uuid)}"
-        lines.append(f"{device.index:>3}  {name:{max(map(len, names))}}  {identity}")
+def _fabrics(machine: Machine) -> list[str]:
+    terms = machine.vendor.links.fabric if machine.vendor else None
+    name = terms.name if terms else "Fabric"
+    members_of = defaultdict(list)
+    for device in machine.topology.devices:
+        if device.fabric:
+            members_of[device.fabric].append(device.index)
+    lines = []
+    for fabric, members in members_of.items():
+        identity = f"{name} {fabric.cluster_uuid}, clique {fabric.clique_id}"
+        lines.append(f"  {identity}: devices {ranges.as_text(members)}")
     return lines
 
 
-def _notes(machine: Machine) -> list[str]:
-    vendor, topology = machine.vendor, machine.topology
-    name = vendor.links.fabric.name if vendor and vendor.links.fabric else "Fabric"
-    fabrics = grouped(
-        (f"{name} {device.fabric.cluster_uuid}, clique {device.fabric.clique_id}", device.index)
-        for device in topology.devices
-        if device.fabric
-    )
-    lines = [
-        f"  {fabric}: devices {ranges.as_text(members)}" for fabric, members in fabrics.items()
-    ]
-    notes = ((note_on(vendor, topology.traits(d.index)), d.index) for d in topology.devices)
-    for note, members in grouped((note, index) for note, index in notes if note).items():
-        subject = "Each of devices" if len(members) > 1 else "Device"
-        lines += wrap(f"{subject} {ranges.as_text(members)} {note}", 2)
+def _notes_on_devices(machine: Machine) -> list[str]:
+    devices_by_note = defaultdict(list)
+    for device in machine.topology.devices:
+        if note := note_on(machine.vendor, machine.topology.traits(device.index)):
+            devices_by_note[note].append(device.index)
+    lines = []
+    for note, devices in devices_by_note.items():
+        subject = "Each of devices" if len(devices) > 1 else "Device"
+        lines += wrap(f"{subject} {ranges.as_text(devices)} {note}", indent=2)
     return lines
 
 
-def _places(machine: Topology) -> list[str]:
-    rows = grouped((_place(device), device.index) for device in machine.devices)
-    if not any(map(any, rows)):
+def _places(topology: Topology) -> Section:
+    devices_by_place = defaultdict(list)
+    for device in topology.devices:
+        numa_node = "" if device.numa_node is None else str(device.numa_node)
+        place = (numa_node, _cpus(device), _pcie(device), _nearest_nics(device))
+        devices_by_place[place].append(device.index)
+    known_places = [place for place in devices_by_place if any(place)]
+    if not known_places:
         return []
-    heading = "Devices", "NUMA node", "CPUs", "PCIe", "Nearest NICs"
-    return ["Places", *table([heading, *((ranges.as_text(i), *row) for row, i in rows.items())])]
+    headings = ("Devices", "NUMA node", "CPUs", "PCIe", "Nearest NICs")
+    rows = [(ranges.as_text(devices), *place) for place, devices in devices_by_place.items()]
+    return ["Places", *table(headings, rows)]
 
 
-def _place(device: Device) -> tuple[str, ...]:
-    def with_maximum(label: str, now: int | None, most: int | None) -> str:
-        return f"{label}{now or '?'}" + (f" of {most}" if most and most != now else "")
-
-    pcie, nics = "", ""
-    if link := device.pcie:
-        pcie = with_maximum("gen ", link.generation, link.max_generation)
-        pcie += with_maximum(", x", link.width, link.max_width)
-    if device.nics:
-        nearest = [printable(name) for name, path in device.nics if path == device.nics[0][1]]
-        others = f" and {len(nearest) - 2} more" if len(nearest) > 2 else ""
-        nics = f"{' '.join(nearest[:2])}{others} ({device.nics[0][1]})"
+def _cpus(device: Device) -> str:
+    cpus = device.cpus or ()
+    listed = ranges.as_text(cpus)
+    if len(listed) <= 24:
+        return listed
     # Some hosts number their CPUs alternately, which takes hundreds of characters.
-    cpus = ranges.as_text(device.cpus or ())
-    if len(cpus) > 24:
-        cpus = f"{cpus[:12].rpartition(',')[0]},... ({len(device.cpus or ())})"
-    return "" if device.numa_node is None else str(device.numa_node), cpus, pcie, nics
+    first_few, _, _ = listed[:12].rpartition(",")
+    return f"{first_few},... ({len(cpus)})"
 
 
-def _nominal(machine: Machine) -> list[str]:
-    links = machine.topology.links().values()
-    rates = grouped((link_label(link), link.bandwidth) for link in links if link.bandwidth)
-    shown = ", ".join(f"{label} {span(values, 4)}" for label, values in sorted(rates.items()))
-    return [rates_title("Nominal GB/s, one way", machine), *wrap(shown, 2)] if rates else []
+def _pcie(device: Device) -> str:
+    if not device.pcie:
+        return ""
+    generation = _out_of(device.pcie.generation, device.pcie.max_generation)
+    width = _out_of(device.pcie.width, device.pcie.max_width)
+    return f"gen {generation}, x{width}"
 
 
-def _links(machine: Topology) -> list[str]:
-    cells = {}
-    for pair, link in machine.links().items():
-        colour = YELLOW if link.kind in ("pcie", "unknown") else GREEN
-        cells[pair] = (link_label(link), colour) if link.access else ("!" + link_label(link), RED)
-    meanings = legend(list(machine.links().values()))
-    if any(cell.startswith("!") for cell, _ in cells.values()):
-        meanings = {"!": "no peer access", **meanings}
-    return [
-        "Links: can code on the row's device reach memory on the column's?",
-        *matrix(len(machine.devices), cells),
-        "",
-        *(f"  {label:5}{meaning}" for label, meaning in meanings.items()),
-    ]
+def _out_of(current: int | None, maximum: int | None) -> str:
+    shown = str(current or "?")
+    if maximum and maximum != current:
+        shown += f" of {maximum}"
+    return shown
 
 
-def _groups(machine: Topology, verification: Verification | None) -> list[str]:
-    links = machine.links()
-    vetoed = {pair for pair in links if verification is not None and verification.is_vetoed(pair)}
-    working = [device.index for device in machine.devices if not machine.is_lost(device.index)]
-    groups = islands(working, lambda a, b: links[a, b].access and (a, b) not in vetoed)
-    listed = "  ".join(f"[{ranges.as_text(group)}]" for group in groups)
-    return ["Groups whose members all reach each other", *wrap(listed, 2)]
+def _nearest_nics(device: Device) -> str:
+    if not device.nics:
+        return ""
+    _, shortest_path = device.nics[0]
+    nearest = [printable(name) for name, path in device.nics if path == shortest_path]
+    shown = " ".join(nearest[:2])
+    if len(nearest) > 2:
+        shown += f" and {len(nearest) - 2} more"
+    return f"{shown} ({shortest_path})"
 
 
-def _refusals(machine: Topology) -> list[str]:
-    links = machine.links().items()
-    return explained("No access", ((link.reason, pair) for pair, link in links if link.reason))
+def _links(topology: Topology) -> Section:
+    links = topology.links()
+    cells = {pair: _link_cell(link) for pair, link in links.items()}
+    meanings = legend(links.values())
+    if not all(link.access for link in links.values()):
+        meanings = {"!": "no peer access"} | meanings
+    lines = ["Links: can code on the row's device reach memory on the column's?"]
+    lines += matrix(len(topology.devices), cells)
+    lines.append("")
+    for label, meaning in meanings.items():
+        lines.append(f"  {label:5}{meaning}")
+    return lines
 
 
-def _known_faults(faults: Mapping[Pair, Outcome]) -> list[str]:
-    reasons = []
+def _link_cell(link: Link) -> Cell:
+    label = link_label(link)
+    if not link.access:
+        return Cell(f"!{label}", RED)
+    if link.kind in ("pcie", "unknown"):
+        return Cell(label, YELLOW)
+    return Cell(label, GREEN)
+
+
+def _nominal_rates(machine: Machine) -> Section:
+    rates_by_label = defaultdict(list)
+    for link in machine.topology.links().values():
+        if link.bandwidth:
+            rates_by_label[link_label(link)].append(link.bandwidth)
+    if not rates_by_label:
+        return []
+    entries = []
+    for label, rates in sorted(rates_by_label.items()):
+        entries.append(f"{label} {span(rates, digits=4)}")
+    title = rates_title("Nominal GB/s, one way", is_simulated=machine.is_simulated)
+    return [title, *wrap(", ".join(entries), indent=2)]
+
+
+def _groups(topology: Topology, verification: Verification | None) -> Section:
+    links = topology.links()
+
+    def reaches(device: int, peer: int) -> bool:
+        if verification is not None and verification.is_vetoed((device, peer)):
+            return False
+        return links[device, peer].access
+
+    working = [device.index for device in topology.devices if not topology.is_lost(device.index)]
+    listed = "  ".join(f"[{ranges.as_text(group)}]" for group in islands(working, reaches))
+    return ["Groups whose members all reach each other", *wrap(listed, indent=2)]
+
+
+def _refusals(claims: Topology) -> Section:
+    reasons = {pair: link.reason for pair, link in claims.links().items() if link.reason}
+    return explained("No access", reasons)
+
+
+def _known_faults(faults: Mapping[Pair, Outcome]) -> Section:
+    if not faults:
+        return []
+    reasons = {}
     for pair, fault in faults.items():
         verdict = explain.verdict_of(fault, explain.BY_VARIABLE)
-        reasons.append((f"{verdict.status}, found {_age(fault)} ago: {verdict.reason}", pair))
+        reasons[pair] = f"{verdict.status}, found {_age(fault)} ago: {verdict.reason}"
     lines = explained("Known faults: the driver gives access, and a test has failed", reasons)
-    if lines:
-        lines.append("  To keep a job off these pairs: torch-peer run -- COMMAND")
+    lines.append("  To keep a job off these pairs: torch-peer run -- COMMAND")
     return lines
 
 
 def _age(outcome: Outcome) -> str:
     seconds = time.time() - outcome.found_at
-    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
-        if (count := int(seconds // length)) > 0:
-            return f"{count} {unit}{'s' * (count > 1)}"
+    for unit, length in _SECONDS_IN.items():
+        if seconds >= length:
+            return counted(int(seconds // length), unit)
     return "less than a minute"
 
 
-def _verdicts(count: int, verification: Verification) -> list[list[str]]:
-    verdicts = {pair: verification[pair] for pair in verification}
-    colours = {"verified": GREEN, "unsupported": DIM, "inconclusive": YELLOW}
-    cells = {p: (_VERDICT_CELLS[v.status], colours.get(v.status, RED)) for p, v in verdicts.items()}
-    statuses = [verdict.status for verdict in verdicts.values()]
-    totals = [f"  {c:5}{statuses.count(s)} {s}" for s, c in _VERDICT_CELLS.items() if s in statuses]
-    problems = (
-        (f"{verdict.status}: {verdict.reason}", pair)
-        for pair, verdict in verdicts.items()
-        if verdict.status not in ("verified", "unsupported")
-    )
-    return [
-        ["Transfer test", *matrix(count, cells), "", *totals],
-        explained("Problems", problems),
-    ]
+def _verdicts(device_count: int, verification: Verification) -> Section:
+    statuses = {pair: verification[pair].status for pair in verification}
+    cells = {pair: _VERDICT_CELLS[status] for pair, status in statuses.items()}
+    lines = ["Transfer test", *matrix(device_count, cells), ""]
+    totals: Counter[str] = Counter(statuses.values())
+    for status, cell in _VERDICT_CELLS.items():
+        if totals[status]:
+            lines.append(f"  {cell.text:5}{totals[status]} {status}")
+    return lines
+
+
+def _problems(verification: Verification) -> Section:
+    reasons = {}
+    for pair in verification:
+        verdict = verification[pair]
+        if verdict.status not in ("verified", "unsupported"):
+            reasons[pair] = f"{verdict.status}: {verdict.reason}"
+    return explained("Problems", reasons)

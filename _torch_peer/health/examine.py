@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from _torch_peer.describe.machine_file import TIMINGS, Machine, fault_that_replays
+from _torch_peer.describe.machine_file import Machine
 from _torch_peer.describe.snapshot import snapshot
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.errors import PeerError
@@ -24,18 +25,31 @@ from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.trials.measure import measure
 from _torch_peer.trials.verify import judge_pairs
 
+#: It is told the activity, the pairs that are done, and how many there are.
+ShowProgress = Callable[[str, int, int], None]
+
+
+class Plan(NamedTuple):
+    """What an examination does, besides describing the node."""
+
+    verify: bool
+    measure: bool
+    take_readings: bool
+
 
 @dataclasses.dataclass
 class Examination:
+    """All that was learnt about a node. What the plan left out is None."""
+
     backend: Backend
     machine: Machine
-    verification: Verification | None
-    measurements: Measurements | None
+    #: Why the devices and links are not described, if they are not.
+    why_undescribed: str | None
     #: The last word of the transfer test on each pair, and the faults that a measurement found.
     outcomes: dict[Pair, Outcome]
-    #: Why the devices and links are not described, if they are not.
-    problem: str | None
-    #: Before and after the measurement. None unless they were asked for, and given in time.
+    verification: Verification | None
+    measurements: Measurements | None
+    #: Before and after the measurement. They are also None if the driver did not give them in time.
     before: Readings | None
     after: Readings | None
 
@@ -44,84 +58,113 @@ class Examination:
         return {pair for pair, outcome in self.outcomes.items() if outcome.is_fault}
 
     @property
-    def unverified(self) -> set[Pair]:
-        return {p for p, outcome in self.outcomes.items() if outcome.cause is not Cause.PASSED}
+    def verified(self) -> set[Pair]:
+        return {pair for pair, outcome in self.outcomes.items() if outcome.cause is Cause.PASSED}
 
 
 def examine(
-    open_backend: Callable[[], Backend],
-    timeout: float,
-    verifies: bool,
-    measures: bool,
-    show: Callable[[str], None],
-    takes_readings: bool = False,
+    backend: Backend,
+    indices: Sequence[int],
+    plan: Plan,
+    deadline: Deadline,
+    show_progress: ShowProgress,
 ) -> Examination:
-    """`show` gets a line about the progress, and at last an empty one."""
-    deadline = Deadline(timeout)
-    backend, count = Background(lambda: _open_and_count(open_backend)).result(
-        deadline, "the GPU driver did not start"
-    )
-    indices, has_begun = range(count), threading.Event()
+    """Carries out the plan on the devices `indices`, which are all that the back end has."""
+    return _Examiner(backend, indices, plan, deadline, show_progress).run()
 
-    def request(doing: str, limit: Deadline) -> Request:
-        def progress(done: int, total: int) -> None:
-            has_begun.set()
-            show(f"{doing} pairs: {done} of {total}")
 
-        return Request.within(limit)._replace(may_take_exclusive=True, progress=progress)
+@dataclasses.dataclass
+class _Examiner:
+    """The trials run on the caller's thread, and the description and the readings beside them."""
 
-    def describe_meanwhile() -> Machine:
-        # After the test's own queries, which a stuck description would hold up like a hung link.
-        has_begun.wait(timeout / 2)
-        return snapshot(backend, deadline.with_reserve(0.5))
+    backend: Backend
+    indices: Sequence[int]
+    plan: Plan
+    deadline: Deadline
+    show_progress: ShowProgress
+    #: The other threads wait for it. The test must first make its own queries, which a stuck
+    #: description would hold up, so that they looked like a hung link.
+    test_has_begun: threading.Event = dataclasses.field(default_factory=threading.Event)
 
-    def read_meanwhile() -> Readings:
-        has_begun.wait(timeout / 2)
-        return readings.read(backend)
+    def run(self) -> Examination:
+        describing = Background(self._describe)
+        reading = Background(self._read) if self.plan.take_readings else None
+        try:
+            outcomes = self._test() if self.plan.verify else {}
+        finally:
+            self.test_has_begun.set()
 
-    description = Background(describe_meanwhile)
-    reading = Background(read_meanwhile) if takes_readings else None
-    outcomes: dict[Pair, Outcome] = {}
-    verification = measurements = before = after = None
-    try:
-        if verifies:
-            testing = request("Testing", deadline.at_most(timeout / 2) if measures else deadline)
-            # A health check must not be stale.
-            outcomes = judge_pairs(
-                backend, list(itertools.permutations(indices, 2)), testing._replace(refresh=True)
-            )
-        has_begun.set()
+        before = after = measurements = None
         if reading:
-            before = _if_in_time(reading, deadline.at_most(timeout / 10) if measures else deadline)
-        if measures:
-            remedies = explain.Remedies(explain.BY_FLAG.more_time, explain.BY_VARIABLE.after_a_fix)
-            measuring = request("Measuring", deadline.with_reserve(2))
-            measurements, news = measure(backend, indices, measuring, remedies)
-            outcomes |= {p: f for p, f in news.items() if f.is_fault or f.cause is Cause.PASSED}
-        if reading and measures:
-            after = _if_in_time(Background(lambda: readings.read(backend)), deadline)
-    finally:
-        has_begun.set()
-        show("")
-    if verifies:
-        verification = explain.verification_of(
-            backend.device_type, indices, outcomes, explain.BY_FLAG
+            before = _if_in_time(reading, self._deadline_before_measuring(share=0.1))
+        if self.plan.measure:
+            measurements, news = self._measure()
+            outcomes |= news
+            if reading:
+                after = _if_in_time(Background(self._read), self.deadline)
+
+        verification = None
+        if self.plan.verify:
+            verification = explain.verification_of(
+                self.backend.device_type, self.indices, outcomes, explain.BY_FLAG
+            )
+
+        why_undescribed = None
+        try:
+            machine = describing.result(self.deadline, "the driver did not describe the GPUs")
+        except PeerError as error:
+            machine = _undescribed(self.backend, self.indices, outcomes)
+            why_undescribed = str(error)
+        topology = with_losses(self.backend, machine.topology, outcomes.values())
+
+        return Examination(
+            backend=self.backend,
+            machine=dataclasses.replace(machine, topology=topology),
+            why_undescribed=why_undescribed,
+            outcomes=outcomes,
+            verification=verification,
+            measurements=measurements,
+            before=before,
+            after=after,
         )
-    problem = None
-    try:
-        machine = description.result(deadline, "the driver did not describe the GPUs")
-    except PeerError as error:
-        machine, problem = _undescribed(backend, count, outcomes), str(error)
-    topology = with_losses(backend, machine.topology, outcomes.values())
-    machine = _with_results(dataclasses.replace(machine, topology=topology), outcomes, measurements)
-    return Examination(
-        backend, machine, verification, measurements, outcomes, problem, before, after
-    )
 
+    def _describe(self) -> Machine:
+        self.test_has_begun.wait(self.deadline.timeout / 2)
+        return snapshot(self.backend, self.deadline.with_reserve(0.5))
 
-def _open_and_count(open_backend: Callable[[], Backend]) -> tuple[Backend, int]:
-    backend = open_backend()
-    return backend, backend.device_count()
+    def _read(self) -> Readings:
+        self.test_has_begun.wait(self.deadline.timeout / 2)
+        return readings.read(self.backend)
+
+    def _test(self) -> dict[Pair, Outcome]:
+        request = self._request("Testing", self._deadline_before_measuring(share=0.5))
+        pairs = list(itertools.permutations(self.indices, 2))
+        # A health check must not be stale.
+        return judge_pairs(self.backend, pairs, request._replace(refresh=True))
+
+    def _measure(self) -> tuple[Measurements, dict[Pair, Outcome]]:
+        """Returns the figures, and those outcomes that take the place of the transfer test's."""
+        request = self._request("Measuring", self.deadline.with_reserve(2))
+        remedies = explain.BY_FLAG._replace(after_a_fix=explain.BY_VARIABLE.after_a_fix)
+        measurements, outcomes = measure(self.backend, self.indices, request, remedies)
+        decisive = {}
+        for pair, outcome in outcomes.items():
+            if outcome.is_fault or outcome.cause is Cause.PASSED:
+                decisive[pair] = outcome
+        return measurements, decisive
+
+    def _deadline_before_measuring(self, share: float) -> Deadline:
+        """A step gets only a share of the timeout if a measurement follows it."""
+        if self.plan.measure:
+            return self.deadline.at_most(share * self.deadline.timeout)
+        return self.deadline
+
+    def _request(self, activity: str, deadline: Deadline) -> Request:
+        def progress(done: int, total: int) -> None:
+            self.test_has_begun.set()
+            self.show_progress(activity, done, total)
+
+        return Request.within(deadline)._replace(may_take_exclusive=True, progress=progress)
 
 
 def _if_in_time(reading: Background[Readings], deadline: Deadline) -> Readings | None:
@@ -132,32 +175,22 @@ def _if_in_time(reading: Background[Readings], deadline: Deadline) -> Readings |
         return None
 
 
-def _undescribed(backend: Backend, count: int, outcomes: dict[Pair, Outcome]) -> Machine:
-    """The little that the test itself shows of the machine."""
-    claimed = {pair for pair, outcome in outcomes.items() if outcome.checks}
-    unknown = "the driver gave no description, and no transfer shows access"
-    links = [
-        Link(pair in claimed, None, "unknown", None, None, None if pair in claimed else unknown)
-        for pair in itertools.product(range(count), repeat=2)
-    ]
-    rows = tuple(tuple(links[a * count : (a + 1) * count]) for a in range(count))
-    devices = tuple(Device(index, None, None, None) for index in range(count))
-    topology = Topology(backend.device_type, devices, rows, ((),) * count)
-    return Machine(topology, backend.vendor, settings.simulation() is not None)
-
-
-def _with_results(
-    machine: Machine, outcomes: dict[Pair, Outcome], measurements: Measurements | None
+def _undescribed(
+    backend: Backend, indices: Sequence[int], outcomes: Mapping[Pair, Outcome]
 ) -> Machine:
-    """So that a dump replays them."""
-    verdicts = {
-        pair: explain.verdict_of(found, explain.BY_FLAG) for pair, found in outcomes.items()
-    }
-    replays = {pair: fault_that_replays(machine.vendor, v) for pair, v in verdicts.items()}
-    timings = {}
-    for pair, found in measurements.items() if measurements else ():
-        staged_rate = found.bandwidth if found.staged else found.host_bandwidth
-        figures = None if found.staged else found.bandwidth, found.latency, staged_rate
-        timings[pair] = {name: n for name, n in zip(TIMINGS, figures, strict=True) if n}
-    faults = {pair: fault for pair, fault in replays.items() if fault}
-    return dataclasses.replace(machine, verdicts=verdicts, faults=faults, timings=timings)
+    """Returns the little that the test itself shows of the machine: a tested pair has access."""
+    with_access = Link(
+        access=True, atomics=None, kind="unknown", count=None, pcie_path=None, reason=None
+    )
+    reason = "the driver gave no description, and no transfer shows access"
+    without_access = dataclasses.replace(with_access, access=False, reason=reason)
+    tested = {pair for pair, outcome in outcomes.items() if outcome.checks}
+
+    rows = []
+    for device in indices:
+        row = [with_access if (device, peer) in tested else without_access for peer in indices]
+        rows.append(tuple(row))
+    devices = tuple(Device(index, name=None, uuid=None, pci_address=None) for index in indices)
+    no_traits = tuple(() for _ in indices)
+    topology = Topology(backend.device_type, devices, tuple(rows), no_traits)
+    return Machine(topology, backend.vendor, is_simulated=settings.simulation() is not None)

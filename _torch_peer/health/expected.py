@@ -1,12 +1,16 @@
-"""How a machine differs from a known-good one. What that one leaves unknown is not compared."""
+"""Finds how a node differs from a known-good one. What that one leaves unknown is not compared."""
 
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
-from _torch_peer.health.findings import Finding, of_pair
-from _torch_peer.health.wiring import is_narrower
+from _torch_peer.health.description import is_narrower
+from _torch_peer.health.examine import Examination
+from _torch_peer.health.findings import Finding, of_device, of_pair
 from _torch_peer.model.topology import Device, Link, Topology
+
+#: For each of this node's devices that has one, the index of its counterpart in the good node.
+_Partners = dict[int, int]
 
 _REMEDY = (
     "read the kernel log, and look at the card and its settings; if the change is intended, save a "
@@ -14,112 +18,171 @@ _REMEDY = (
 )
 
 
-def findings(actual: Topology, expected: Topology, unsure: Collection[int]) -> Iterator[Finding]:
-    """`unsure` has the devices whose fabric is not known."""
+def findings(node: Examination, expected: Topology) -> Iterator[Finding]:
+    """Yields a finding for each difference from `expected`."""
+    actual = node.machine.topology
     partners = _partners(actual, expected)
-    yield from _gpus(actual, expected, partners)
+    yield from _device_count(actual, expected, partners)
     for index, partner in partners.items():
-        yield from _pcie(actual.devices[index], expected.devices[partner])
-    sure = {index: partner for index, partner in partners.items() if index not in unsure}
-    for index, partner in sure.items():
-        ours, theirs = _fabric(actual, index, sure), _fabric(expected, partner, sure.values())
-        if ours != theirs:
-            evidence = f"it is {ours}, and expected to be {theirs}"
-            yield Finding("unexpected_fabric", evidence, _REMEDY, (index,))
-    same_slots = {
-        i for i, p in partners.items() if actual.devices[i].pcie == expected.devices[p].pcie
-    }
-    for a, b in itertools.permutations(partners, 2):
-        link, wanted = actual.link(a, b), expected.link(partners[a], partners[b])
-        if link.access != wanted.access:
-            evidence = "it has access, and was expected to have none"
-            evidence = evidence if link.access else f"it was expected to have access: {link.reason}"
-            yield of_pair("unexpected_access", evidence, _REMEDY, (a, b))
-        if "unknown" not in (link.kind, wanted.kind) and _differs(
-            link, wanted, same_slots >= {a, b}
-        ):
-            evidence = f"the link is {_in_words(link)}, and expected to be {_in_words(wanted)}"
-            yield of_pair("unexpected_link", evidence, _REMEDY, (a, b))
+        yield from _name(actual.device(index), expected.device(partner))
+        yield from _pcie(actual.device(index), expected.device(partner))
+    yield from _fabrics(actual, expected, partners, unsure=_with_unknown_fabric(node))
+    yield from _links(actual, expected, partners)
 
 
-def _partners(actual: Topology, expected: Topology) -> dict[int, int]:
-    """By slot where the two have the same slots, since a missing GPU shifts the indices."""
-    ours, theirs = _slots(actual), _slots(expected)
+def _partners(actual: Topology, expected: Topology) -> _Partners:
+    """Matches by slot where the two have the same slots, since a missing GPU shifts the indices."""
+    ours = _indices_by_slot(actual)
+    theirs = _indices_by_slot(expected)
     if ours.keys() <= theirs.keys() or theirs.keys() <= ours.keys():
         return {index: theirs[slot] for slot, index in ours.items() if slot in theirs}
-    return {index: index for index in ours.values()} if len(ours) == len(theirs) else {}
+    if len(ours) == len(theirs):
+        return {index: index for index in ours.values()}
+    return {}
 
 
-def _slots(machine: Topology) -> dict[tuple[str | None, int], int]:
+def _indices_by_slot(topology: Topology) -> dict[tuple[str | None, int], int]:
     """The tiles or instances of a card share its address, and are told apart by their order."""
     seen: Counter[str | None] = Counter()
-    slots = {}
-    for device in machine.devices:
+    indices = {}
+    for device in topology.devices:
         seen[device.pci_address] += 1
-        slots[device.pci_address, seen[device.pci_address]] = device.index
-    return slots
+        indices[device.pci_address, seen[device.pci_address]] = device.index
+    return indices
 
 
-def _gpus(actual: Topology, expected: Topology, partners: dict[int, int]) -> Iterator[Finding]:
-    ours, theirs = (f"{len(m.devices)} {m.device_type}" for m in (actual, expected))
-    if ours != theirs:
-        gone = [d.pci_address for d in expected.devices if d.index not in partners.values()]
-        where = f"; missing: {', '.join(filter(None, gone))}" if partners and any(gone) else ""
-        evidence = f"there are {ours} devices, and {theirs} devices are expected{where}"
-        extra = tuple(d.index for d in actual.devices if partners and d.index not in partners)
-        yield Finding("unexpected_gpus", evidence, f"look for a mask; {_REMEDY}", extra)
-    for index, partner in partners.items():
-        name, wanted = actual.devices[index].name, expected.devices[partner].name
-        if name and wanted and name != wanted:
-            evidence = f"it is named {name!r}, and expected to be {wanted!r}"
-            yield Finding("unexpected_gpus", evidence, _REMEDY, (index,))
+def _device_count(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+    if len(actual.devices) == len(expected.devices) and actual.device_type == expected.device_type:
+        return
+    evidence = (
+        f"there are {len(actual.devices)} {actual.device_type} devices, "
+        f"and {len(expected.devices)} {expected.device_type} devices are expected"
+    )
+    extra: tuple[int, ...] = ()
+    if partners:  # or there is no telling which are missing, and which are extra
+        missing = [device for device in expected.devices if device.index not in partners.values()]
+        addresses = [device.pci_address for device in missing if device.pci_address]
+        if addresses:
+            evidence += f"; missing: {', '.join(addresses)}"
+        extra = tuple(device.index for device in actual.devices if device.index not in partners)
+    yield Finding("unexpected_gpus", evidence, f"look for a mask; {_REMEDY}", devices=extra)
+
+
+def _name(device: Device, wanted: Device) -> Iterator[Finding]:
+    if _both_known_and_unequal(device.name, wanted.name):
+        evidence = f"it is named {device.name!r}, and expected to be {wanted.name!r}"
+        yield of_device("unexpected_gpus", evidence, _REMEDY, device.index)
 
 
 def _pcie(device: Device, wanted: Device) -> Iterator[Finding]:
-    ours, theirs, about = device.pcie, wanted.pcie, (device.index,)
+    ours = device.pcie
+    theirs = wanted.pcie
     if not theirs:
         return
     if not ours or (theirs.width and not ours.width):
         remedy = "make sure that /sys/bus/pci can be read"
-        yield Finding("unread", "its PCIe link could not be read", remedy, about)
+        yield of_device("unread", "its PCIe link could not be read", remedy, device.index)
         return
     if is_narrower(ours, theirs) or is_narrower(theirs, ours):
         evidence = f"its PCIe width is x{ours.width}, and expected to be x{theirs.width}"
-        yield Finding("unexpected_pcie", evidence, _REMEDY, about)
+        yield of_device("unexpected_pcie", evidence, _REMEDY, device.index)
     if _both_known_and_unequal(ours.max_generation, theirs.max_generation):
-        generations = f"{ours.max_generation}, and expected to be {theirs.max_generation}"
-        evidence = f"its highest PCIe generation is {generations}"
-        yield Finding("unexpected_pcie", evidence, _REMEDY, about)
+        evidence = (
+            f"its highest PCIe generation is {ours.max_generation}, "
+            f"and expected to be {theirs.max_generation}"
+        )
+        yield of_device("unexpected_pcie", evidence, _REMEDY, device.index)
+
+
+def _with_unknown_fabric(node: Examination) -> set[int]:
+    topology = node.machine.topology
+    unknown = set(node.before.unread_fabrics) if node.before else set()
+    for device in topology.devices:
+        # A GPU that has a trait in place of a fabric has a finding of its own.
+        if topology.traits(device.index) and not device.fabric:
+            unknown.add(device.index)
+    return unknown
+
+
+def _fabrics(
+    actual: Topology, expected: Topology, partners: _Partners, unsure: Collection[int]
+) -> Iterator[Finding]:
+    compared = {index: partner for index, partner in partners.items() if index not in unsure}
+    for index, partner in compared.items():
+        ours = _fabric_mates(actual, index, among=compared.keys())
+        theirs = _fabric_mates(expected, partner, among=compared.values())
+        if ours != theirs:
+            evidence = (
+                f"it is {_fabric_in_words(ours)}, and expected to be {_fabric_in_words(theirs)}"
+            )
+            yield of_device("unexpected_fabric", evidence, _REMEDY, index)
+
+
+def _fabric_mates(topology: Topology, index: int, among: Iterable[int]) -> int | None:
+    """Counts the other GPUs on a device's fabric. None if it is on none that spans hosts.
+
+    Each rack has its own UUID and clique, so only who shares one can be compared.
+    """
+    fabric = topology.device(index).fabric
+    if fabric is None or not fabric.cluster_uuid.strip("0-"):
+        return None
+    return sum(topology.device(other).fabric == fabric for other in among if other != index)
+
+
+def _fabric_in_words(mates: int | None) -> str:
+    if mates is None:
+        return "on no fabric that spans hosts"
+    return f"on a fabric with {mates} of the other GPUs"
+
+
+def _links(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+    in_like_slots = set()
+    for index, partner in partners.items():
+        if actual.device(index).pcie == expected.device(partner).pcie:
+            in_like_slots.add(index)
+
+    for device, peer in itertools.permutations(partners, 2):
+        pair = (device, peer)
+        link = actual.link(device, peer)
+        wanted = expected.link(partners[device], partners[peer])
+        if link.access and not wanted.access:
+            evidence = "it has access, and was expected to have none"
+            yield of_pair("unexpected_access", evidence, _REMEDY, pair)
+        elif wanted.access and not link.access:
+            evidence = f"it was expected to have access: {link.reason}"
+            yield of_pair("unexpected_access", evidence, _REMEDY, pair)
+        if _differs(link, wanted, has_like_slots=in_like_slots.issuperset(pair)):
+            evidence = (
+                f"the link is {_link_in_words(link)}, and expected to be {_link_in_words(wanted)}"
+            )
+            yield of_pair("unexpected_link", evidence, _REMEDY, pair)
+
+
+def _differs(link: Link, wanted: Link, *, has_like_slots: bool) -> bool:
+    if "unknown" in (link.kind, wanted.kind):
+        return False
+    if link.kind != wanted.kind:
+        return True
+    if wanted.count is not None and link.count != wanted.count:
+        return True
+    if _both_known_and_unequal(link.pcie_path, wanted.pcie_path):
+        return True
+    # A PCIe rate follows the slots, which are compared for themselves, and may be idle.
+    if link.kind == "pcie" and not has_like_slots:
+        return False
+    return _both_known_and_unequal(link.bandwidth, wanted.bandwidth)
+
+
+def _link_in_words(link: Link) -> str:
+    details = []
+    if link.count:
+        details.append(f"{link.count} bonded")
+    if link.bandwidth:
+        details.append(f"{link.bandwidth:g} GB/s")
+    if link.pcie_path:
+        details.append(link.pcie_path)
+    return f"{link.kind} ({', '.join(details)})" if details else link.kind
 
 
 def _both_known_and_unequal(ours: object, theirs: object) -> bool:
     return bool(ours and theirs and ours != theirs)
-
-
-def _fabric(machine: Topology, index: int, compared: Iterable[int]) -> str:
-    """Each rack has its own UUID and clique, so only who shares one counts."""
-    fabric = machine.devices[index].fabric
-    if fabric is None or not fabric.cluster_uuid.strip("0-"):
-        return "on no fabric that spans hosts"
-    sharing = sum(machine.devices[other].fabric == fabric for other in compared)
-    return f"on a fabric with {sharing - 1} of the other GPUs"
-
-
-def _differs(link: Link, wanted: Link, has_like_slots: bool) -> bool:
-    """A PCIe rate follows the slots, which are compared for themselves, and may be idle."""
-    is_rate_firm = has_like_slots or link.kind != "pcie"
-    return (
-        link.kind != wanted.kind
-        or wanted.count not in (None, link.count)
-        or _both_known_and_unequal(link.pcie_path, wanted.pcie_path)
-        or (is_rate_firm and _both_known_and_unequal(link.bandwidth, wanted.bandwidth))
-    )
-
-
-def _in_words(link: Link) -> str:
-    details = [
-        link.count and f"{link.count} bonded",
-        link.bandwidth and f"{link.bandwidth:g} GB/s",
-        link.pcie_path,
-    ]
-    return link.kind + (f" ({', '.join(map(str, filter(None, details)))})" if any(details) else "")

@@ -1,13 +1,13 @@
 """What a health check can find. Programs act on the codes, so none may change its meaning."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from _torch_peer.support.arguments import Pair
 
 Severity = Literal["fault", "inconclusive", "note"]
 
-#: In the order of a report.
+#: Every code, in the order of a report. docs/checking.md says what each means.
 SEVERITIES: dict[str, Severity] = {
     "gpu_lost": "fault",
     "transfer_corrupt": "fault",
@@ -41,10 +41,18 @@ SEVERITIES: dict[str, Severity] = {
     "nccl_setting_ignored": "note",
 }
 
+#: The remedy for whatever could not be read, tested or measured.
+CHECK_AGAIN = "check again with the GPUs idle, --verbose and a longer --timeout"
+
 
 class Finding(NamedTuple):
+    """One item of a health check."""
+
+    #: A key of `SEVERITIES`.
     code: str
+    #: What was seen. It names no device, so that the same finding on several can be merged.
     evidence: str
+    #: What to try.
     remedy: str
     devices: tuple[int, ...] = ()
     #: Where it is about links, and not about the devices themselves.
@@ -55,17 +63,31 @@ class Finding(NamedTuple):
         return SEVERITIES[self.code]
 
 
+def of_device(code: str, evidence: str, remedy: str, device: int) -> Finding:
+    """Returns a finding about one device."""
+    return Finding(code, evidence, remedy, devices=(device,))
+
+
 def of_pair(code: str, evidence: str, remedy: str, pair: Pair) -> Finding:
-    return Finding(code, evidence, remedy, pair, (pair,))
+    """Returns a finding about one direction of a link."""
+    return Finding(code, evidence, remedy, devices=pair, pairs=(pair,))
 
 
-def merged(findings: Iterable[Finding]) -> Iterator[Finding]:
-    """Those that say the same become one."""
-    alike: dict[tuple[str, str, str], list[Finding]] = {}
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Joins the findings that differ only in their devices, and sorts all for a report."""
+    alike: dict[Finding, list[Finding]] = {}
     for finding in findings:
-        alike.setdefault(finding[:3], []).append(finding)
-    order = list(SEVERITIES)
-    for words, group in sorted(alike.items(), key=lambda item: order.index(item[0][0])):
-        devices = {device for finding in group for device in finding.devices}
-        pairs = {pair for finding in group for pair in finding.pairs}
-        yield Finding(*words, tuple(sorted(devices)), tuple(sorted(pairs)))
+        wording = finding._replace(devices=(), pairs=())
+        alike.setdefault(wording, []).append(finding)
+
+    joined = []
+    for wording, group in alike.items():
+        devices: set[int] = set()
+        pairs: set[Pair] = set()
+        for finding in group:
+            devices.update(finding.devices)
+            pairs.update(finding.pairs)
+        joined.append(wording._replace(devices=tuple(sorted(devices)), pairs=tuple(sorted(pairs))))
+
+    codes = list(SEVERITIES)
+    return sorted(joined, key=lambda finding: codes.index(finding.code))

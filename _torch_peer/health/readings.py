@@ -1,53 +1,87 @@
 """What a health check reads from a node beyond its topology."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from _torch_peer.describe.links import places_of
-from _torch_peer.drivers import sysfs
+from _torch_peer.drivers import pci, sysfs
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.links import ErrorCount, wiring_of
+from _torch_peer.drivers.interface.naming import Identity
+from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.errors import DriverError
 
-#: Each one's file, label and tolerance. A replay, of which DCGM allows 80, is a correctable error.
+
+class _PcieCounter(NamedTuple):
+    """Where sysfs keeps a count of errors, and by how much it may rise in a measurement."""
+
+    file: str
+    label: str
+    tolerance: int = 0
+
+
 _PCIE_COUNTERS = {
-    "correctable PCIe errors": ("aer_dev_correctable", "TOTAL_ERR_COR", 80),
-    "non-fatal PCIe errors": ("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL", 0),
-    "fatal PCIe errors": ("aer_dev_fatal", "TOTAL_ERR_FATAL", 0),
+    # A replay, of which DCGM allows 80, is a correctable error.
+    "correctable PCIe errors": _PcieCounter("aer_dev_correctable", "TOTAL_ERR_COR", tolerance=80),
+    "non-fatal PCIe errors": _PcieCounter("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL"),
+    "fatal PCIe errors": _PcieCounter("aer_dev_fatal", "TOTAL_ERR_FATAL"),
 }
 
 
-class Readings(NamedTuple):
-    error_counts: dict[int, dict[str, ErrorCount]]
-    switch_links: dict[int, int]
+@dataclass
+class Readings:
+    """The state of a node's GPUs at one time."""
+
+    #: Each device's counters, by what they count.
+    error_counts: dict[int, dict[str, ErrorCount]] = field(default_factory=dict)
+    #: How many of a device's live links lead to a switch, if any do.
+    switch_links: dict[int, int] = field(default_factory=dict)
     #: Why a device's fabric could not be read.
-    unread_fabrics: dict[int, DriverError]
+    unread_fabrics: dict[int, DriverError] = field(default_factory=dict)
     #: The vendor's cards that no longer answer, by address, and their devices if any are listed.
-    off_the_bus: dict[str, list[int]]
+    off_the_bus: dict[str, list[int]] = field(default_factory=dict)
 
 
 def read(backend: Backend) -> Readings:
+    """Asks the driver and sysfs. The readings are empty if the back end has no vendor."""
+    readings = Readings()
     vendor = backend.vendor
     if vendor is None:
-        return Readings({}, {}, {}, {})
+        return readings
+
     identities = {index: backend.identity(index) for index in range(backend.device_count())}
-    with wiring_of(backend.vendor, identities) as wiring:
-        counts = {index: wiring.error_counts(index) for index in identities}
-        links = {index: wiring.switch_links(index) for index in identities}
-        failures = {index: wiring.failure(index) for index in identities}
+    with wiring_of(vendor, identities) as wiring:
+        for index in identities:
+            readings.error_counts[index] = wiring.error_counts(index)
+            if count := wiring.switch_links(index):
+                readings.switch_links[index] = count
+            if failure := wiring.failure(index):
+                readings.unread_fabrics[index] = failure
     for index, place in places_of(vendor, identities).items():
-        for name, (file, label, tolerance) in _PCIE_COUNTERS.items():
-            found = [n for at in place.at_slot if (n := sysfs.number(at, file, label)) is not None]
-            counts[index] |= {name: ErrorCount(sum(found), tolerance)} if found else {}
+        readings.error_counts[index] |= _pcie_error_counts(place)
+    readings.off_the_bus = _cards_off_the_bus(vendor, identities)
+    return readings
+
+
+def _pcie_error_counts(place: pci.Place) -> dict[str, ErrorCount]:
+    counts = {}
+    for name, counter in _PCIE_COUNTERS.items():
+        values = [sysfs.number(end, counter.file, counter.label) for end in place.at_slot]
+        known = [value for value in values if value is not None]
+        if known:
+            counts[name] = ErrorCount(sum(known), counter.tolerance)
+    return counts
+
+
+def _cards_off_the_bus(vendor: Vendor, identities: Mapping[int, Identity]) -> dict[str, list[int]]:
+    cards: dict[str, list[int]] = {}
     # A driver may leave a lost GPU out of its list. The kernel still has it.
-    cards: dict[str, list[int]] = {
-        a: [] for m in vendor.naming.kernel_modules for a in sysfs.bound_to(m)
-    }
+    for module in vendor.naming.kernel_modules:
+        for address in sysfs.bound_to(module):
+            cards[address] = []
     for index, identity in identities.items():
         if identity.pci_address:
-            cards.setdefault(vendor.naming.card_address(identity.pci_address), []).append(index)
-    return Readings(
-        counts,
-        {index: count for index, count in links.items() if count},
-        {index: why for index, why in failures.items() if why},
-        {address: listed for address, listed in cards.items() if sysfs.has_left_the_bus(address)},
-    )
+            address = vendor.naming.card_address(identity.pci_address)
+            cards.setdefault(address, []).append(index)
+    return {address: listed for address, listed in cards.items() if sysfs.has_left_the_bus(address)}

@@ -1,12 +1,11 @@
-"""Which GPUs to take."""
+"""Chooses the best devices of a topology, as the best clique in the graph of its usable links."""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.link_kinds import FAST_LINKS
-from _torch_peer.drivers.native import NativeBackend
-from _torch_peer.errors import NoSuchSetError, PeerError
+from _torch_peer.errors import NoSuchSetError
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.model.topology import LOST, Link, Topology
 from _torch_peer.selection.cliques import largest_size
@@ -15,78 +14,95 @@ from _torch_peer.support import ranges
 from _torch_peer.support.arguments import Pair
 
 
-def best_set(machine: Topology, count: int, avoided: Collection[Pair] = ()) -> tuple[int, ...]:
-    """In index order. It raises NoSuchSetError if so many do not all reach each other."""
-    working = _working(machine)
-    if found := _best_among(machine, working, avoided, count):
-        return found
-    largest = _best_among(machine, working, avoided)
-    there_is = f"the largest set has {len(largest)}: {ranges.as_text(largest)}"
-    raise NoSuchSetError(
-        f"no {count} of the {len(machine.devices)} {machine.device_type} devices all reach each "
-        f"other{', without the faulty pairs' * bool(avoided)}; "
-        + (there_is if largest else "none of them works")
-    )
+def best_set(topology: Topology, count: int, avoided: Collection[Pair]) -> tuple[int, ...]:
+    """Returns, in index order, the best `count` working devices with no `avoided` pair.
+
+    Raises:
+        NoSuchSetError: if so many do not all reach each other. It names the largest set.
+    """
+    working = _working(topology)
+    if best := _best_among(topology, working, avoided, count):
+        return best
+
+    devices = f"{len(topology.devices)} {topology.device_type} devices"
+    problem = f"no {count} of the {devices} all reach each other"
+    if avoided:
+        problem += ", without the faulty pairs"
+    largest = _best_among(topology, working, avoided)
+    if not largest:
+        raise NoSuchSetError(f"{problem}; none of them works")
+    members = ranges.as_text(largest)
+    raise NoSuchSetError(f"{problem}; the largest set has {len(largest)}: {members}")
 
 
-def groups(machine: Topology, avoided: Collection[Pair] = ()) -> list[tuple[int, ...]]:
-    """All working devices, as the largest set, then the largest of the rest, and so on."""
-    left, found = _working(machine), []
+def groups(topology: Topology, avoided: Collection[Pair]) -> list[tuple[int, ...]]:
+    """Splits the working devices into the largest set, the largest of the rest, and so on."""
+    found = []
+    left = _working(topology)
     while left:
-        found.append(_best_among(machine, left, avoided))
-        left = [index for index in left if index not in found[-1]]
+        group = _best_among(topology, left, avoided)
+        found.append(group)
+        left = [index for index in left if index not in group]
     return found
 
 
-def with_losses(backend: Backend, machine: Topology, outcomes: Iterable[Outcome]) -> Topology:
-    """The machine, with the GPUs marked that a test has found to be lost."""
-    keys = {outcome.gpu for outcome in outcomes if outcome.cause is Cause.LOST_GPU}
-    if not keys:
-        return machine
-    lost = [device.index for device in machine.devices if backend.key(device.index) in keys]
-    return machine.with_trait(LOST, lost)
+def with_losses(backend: Backend, topology: Topology, outcomes: Iterable[Outcome]) -> Topology:
+    """Marks the GPUs that a test has found to be lost, so that they are never chosen."""
+    lost_keys = {outcome.gpu for outcome in outcomes if outcome.cause is Cause.LOST_GPU}
+    if not lost_keys:
+        return topology
+    lost = [device.index for device in topology.devices if backend.key(device.index) in lost_keys]
+    return topology.with_trait(LOST, lost)
 
 
-def mask_line(backend: Backend, machine: Topology, indices: Sequence[int]) -> str:
-    """The VARIABLE=value that leaves exactly these devices visible."""
-    if not isinstance(backend, NativeBackend):
-        raise PeerError(f"no variable is known that hides the devices of {backend.source}")
-    devices = {device.index: device for device in machine.devices}
-    handles = [backend.handles[index] for index in indices]
-    return "=".join(backend.vendor.masking.mask_for(handles, [devices[index] for index in indices]))
-
-
-def _working(machine: Topology) -> list[int]:
-    return sorted(device.index for device in machine.devices if not machine.is_lost(device.index))
+def _working(topology: Topology) -> list[int]:
+    return sorted(device.index for device in topology.devices if not topology.is_lost(device.index))
 
 
 def _best_among(
-    machine: Topology, among: Sequence[int], avoided: Collection[Pair], count: int | None = None
+    topology: Topology, among: Sequence[int], avoided: Collection[Pair], count: int | None = None
 ) -> tuple[int, ...]:
-    """With no count, of as many as there can be."""
-    weights = _weights(machine, among, avoided)
+    """Returns the best set of `count`, which is empty if there is none, or else of the most."""
+    weights = _weights(topology, among, avoided)
     if count is None:
-        count = largest_size(graph_of(weights), (1 << len(among)) - 1)
-    nodes = {device.index: device.numa_node for device in machine.devices}
-    found = best_clique(weights, [nodes[i] for i in among], count)
-    return tuple(among[position] for position in found or ())
+        count = largest_size(graph_of(weights))
+    numa_nodes = [topology.device(index).numa_node for index in among]
+    vertices = best_clique(weights, numa_nodes, count)
+    if vertices is None:
+        return ()
+    return tuple(among[vertex] for vertex in vertices)
 
 
-def _weights(machine: Topology, among: Sequence[int], avoided: Collection[Pair]) -> Weights:
-    usable = {p: k for p, k in machine.links().items() if k.access and p not in avoided}
+def _weights(topology: Topology, among: Sequence[int], avoided: Collection[Pair]) -> Weights:
+    """A vertex is a position in `among`. An edge needs both directions, and weighs the slower."""
+    usable = {}
+    for pair, link in topology.links().items():
+        if link.access and pair not in avoided:
+            usable[pair] = link
     speeds = _speeds(usable)
+
     weights: list[list[int | None]] = [[None] * len(among) for _ in among]
-    for (row, a), (column, b) in itertools.permutations(enumerate(among), 2):
-        if (a, b) in usable and (b, a) in usable:
-            weights[row][column] = min(speeds[a, b], speeds[b, a])
+    for (row, device), (column, peer) in itertools.permutations(enumerate(among), 2):
+        if (device, peer) in speeds and (peer, device) in speeds:
+            weights[row][column] = min(speeds[device, peer], speeds[peer, device])
     return weights
 
 
 def _speeds(links: Mapping[Pair, Link]) -> dict[Pair, int]:
-    """In MB/s, so that sums are exact. A link with no nominal rate is ranked by its kind."""
-    known = {pair: round((link.bandwidth or 0) * 1000) for pair, link in links.items()}
-    on_pcie = max((known[p] for p, link in links.items() if link.kind == "pcie"), default=0)
-    by_kind = dict.fromkeys(FAST_LINKS, on_pcie + 1) | {
-        "same_card": 2 * max([0, *known.values()]) + 3
-    }
-    return {pair: known[pair] or by_kind.get(link.kind, 0) for pair, link in links.items()}
+    """Returns MB/s, so that sums are exact. A link with no nominal rate is ranked by its kind."""
+    nominal = {pair: round((link.bandwidth or 0) * 1000) for pair, link in links.items()}
+    on_pcie = [nominal[pair] for pair, link in links.items() if link.kind == "pcie"]
+    above_pcie = max(on_pcie, default=0) + 1
+    above_any_two = 2 * max(nominal.values(), default=0) + 3
+
+    speeds = {}
+    for pair, link in links.items():
+        if nominal[pair]:
+            speeds[pair] = nominal[pair]
+        elif link.kind == "same_card":
+            speeds[pair] = above_any_two
+        elif link.kind in FAST_LINKS:
+            speeds[pair] = above_pcie
+        else:
+            speeds[pair] = 0
+    return speeds

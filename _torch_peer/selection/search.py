@@ -1,145 +1,246 @@
-"""The best clique of a size: by its lightest edge, its sum, its nodes, and then its vertices."""
+"""Finds the best clique of a given size in a weighted graph.
+
+The best has the heaviest lightest edge; then the greatest sum of edges; then the fewest NUMA nodes;
+and then the lowest vertices. Bisection settles the first, and branch and bound the rest. Sets of
+vertices are ints, as in cliques.py.
+
+It is tuned: after a change to `_Search`, compare `python -m benchmarks select`.
+"""
 
 import bisect
 import itertools
+import math
+import operator
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-from _torch_peer.selection.cliques import clique_of, colouring, members
+from _torch_peer.selection.cliques import all_vertices, clique_of, colouring, members
 from _torch_peer.support import log
 
-#: None where there is no edge.
+#: A symmetric matrix, with None where there is no edge.
 Weights = Sequence[Sequence[int | None]]
 
 #: Up to so many vertices, the search always runs to its end.
 _EXACT_VERTICES = 16
 #: Beyond that, it weighs at most so many candidates, which takes a few tenths of a second.
 _MOST_WORK = 40_000
+#: What a step costs apart from its candidates, counted in candidates.
+_WORK_OF_A_STEP = 8
 
 
 def graph_of(weights: Weights, least: int = 0) -> list[int]:
-    return [
-        sum(1 << b for b, w in enumerate(row) if w is not None and w >= least) for row in weights
-    ]
+    """Returns the graph of the edges that weigh at least `least`."""
+    graph = []
+    for row in weights:
+        neighbours = 0
+        for vertex, weight in enumerate(row):
+            if weight is not None and weight >= least:
+                neighbours |= 1 << vertex
+        graph.append(neighbours)
+    return graph
 
 
-def best_clique(weights: Weights, nodes: Sequence[Hashable], size: int) -> list[int] | None:
-    """Whether there is one, and its lightest edge, are always exact."""
-    everyone = (1 << len(nodes)) - 1
-    levels = sorted({0, *(w for row in weights for w in row if w is not None)})
+def best_clique(weights: Weights, numa_nodes: Sequence[Hashable], size: int) -> list[int] | None:
+    """Returns the vertices of the best clique of `size`, in order, or None if there is no clique.
 
-    def is_too_high(least: int) -> bool:
-        return clique_of(graph_of(weights, least), size, everyone) is None
+    Whether there is one, and its lightest edge, are always exact. On a large and irregular graph,
+    the search for the best sum may be cut short.
+    """
 
-    if is_too_high(0):
+    def leaves_no_clique(least: int) -> bool:
+        graph = graph_of(weights, least)
+        return clique_of(graph, size, all_vertices(graph)) is None
+
+    if leaves_no_clique(0):
         return None
-    least = levels[bisect.bisect_left(levels, True, key=is_too_high) - 1]
-    return _Search(weights, least, nodes, size).run()
+    distinct = {0}
+    for row in weights:
+        distinct.update(weight for weight in row if weight is not None)
+    thresholds = sorted(distinct)
+    first_too_high = bisect.bisect_left(thresholds, True, key=leaves_no_clique)
+    lightest_edge = thresholds[first_too_high - 1]
+    return _Search(weights, lightest_edge, numa_nodes, size).run()
+
+
+class _Rank(NamedTuple):
+    """Orders the cliques that have the same lightest edge. The least is the best."""
+
+    negated_sum: int
+    numa_node_count: int
+    vertices: list[int]
 
 
 class _Search:
-    """Branch and bound, which meets the sets in the order of their vertices."""
+    """Branch and bound over the edges of at least some weight.
 
-    def __init__(self, weights: Weights, least: int, nodes: Sequence[Hashable], size: int) -> None:
+    It meets the sets in the order of their vertices. Its methods pass on a partial clique as:
+
+        chosen      its vertices
+        total       the sum of its edges
+        gains       for each vertex, what taking it would add to the sum
+        candidates  the set of vertices that join all of `chosen`, and are yet to be tried
+    """
+
+    def __init__(
+        self, weights: Weights, least: int, numa_nodes: Sequence[Hashable], size: int
+    ) -> None:
         self._graph = graph_of(weights, least)
-        self._weights = [[w if w is not None and w >= least else 0 for w in row] for row in weights]
-        self._nodes, self._size = nodes, size
-        self._everyone = (1 << len(nodes)) - 1
-        self._work_left = _MOST_WORK if len(nodes) > _EXACT_VERTICES else float("inf")
-        #: For each vertex, its neighbours by the weight of their edge, heaviest first.
-        self._by_weight: list[list[tuple[int, int]]] = []
-        for row in self._weights:
-            grouped: Counter[int] = Counter()
-            for peer, weight in enumerate(row):
-                grouped[weight] |= 1 << peer
-            self._by_weight.append(sorted(grouped.items(), reverse=True))
-        self._twins = [1 << vertex for vertex in range(len(nodes))]
-        for a, b in itertools.combinations(range(len(nodes)), 2):
-            if self._are_twins(a, b):
-                self._twins[a] |= 1 << b
-        self._best = self._rank(list(members(clique_of(self._graph, size, self._everyone) or 0)))
+        self._numa_nodes = numa_nodes
+        self._size = size
+        #: Zero where there is no edge.
+        self._weights = [_without_lighter(row, least) for row in weights]
+        self._neighbours_by_weight = [_grouped_by_weight(row) for row in self._weights]
+        self._twins = self._find_twins()
+        self._work_left = _MOST_WORK if len(self._graph) > _EXACT_VERTICES else math.inf
+        any_clique = clique_of(self._graph, size, all_vertices(self._graph))
+        self._best = self._rank(list(members(any_clique or 0)))
 
     def run(self) -> list[int]:
-        starts = self._everyone
-        while starts:  # good sets first, so that the bounds bite
+        # Good sets first, so that the bounds bite.
+        starts = all_vertices(self._graph)
+        while starts:
             start = next(members(starts))
             self._grow_greedily(start)
             starts &= ~self._twins[start]
-        self._extend([], 0, [0] * len(self._nodes), self._everyone)
+
+        no_gains = [0] * len(self._graph)
+        self._extend(chosen=[], total=0, gains=no_gains, candidates=all_vertices(self._graph))
         if self._work_left < 0:
             log.debug("The search for the best sum was cut short, as the links are too irregular")
-        return self._best[2]
+        return self._best.vertices
 
-    def _are_twins(self, a: int, b: int) -> bool:
-        """Whether the two can change places. Then no best set has the later without the earlier."""
-        swapped = list(self._weights[b])
-        swapped[a], swapped[b] = swapped[b], swapped[a]
-        alike = not (self._graph[a] ^ self._graph[b]) & ~(1 << a | 1 << b)
-        return alike and self._nodes[a] == self._nodes[b] and swapped == self._weights[a]
+    def _find_twins(self) -> list[int]:
+        """Returns, for each vertex, the set of itself and the later ones that can take its place.
 
-    def _rank(self, chosen: list[int]) -> tuple[int, int, list[int]]:
-        """The least is the best."""
+        No best set has a later twin without the earlier, so passing over one passes over all.
+        """
+        vertices = range(len(self._graph))
+        twins = [1 << vertex for vertex in vertices]
+        for earlier, later in itertools.combinations(vertices, 2):
+            if self._are_twins(earlier, later):
+                twins[earlier] |= 1 << later
+        return twins
+
+    def _are_twins(self, first: int, second: int) -> bool:
+        if self._numa_nodes[first] != self._numa_nodes[second]:
+            return False
+        others = ~((1 << first) | (1 << second))
+        if self._graph[first] & others != self._graph[second] & others:
+            return False
+        swapped = list(self._weights[second])
+        swapped[first], swapped[second] = swapped[second], swapped[first]
+        return swapped == self._weights[first]
+
+    def _rank(self, chosen: list[int]) -> _Rank:
         total = sum(self._weights[a][b] for a, b in itertools.combinations(chosen, 2))
-        return -total, len({self._nodes[vertex] for vertex in chosen}), sorted(chosen)
+        return _Rank(-total, len(self._numa_nodes_of(chosen)), sorted(chosen))
+
+    def _numa_nodes_of(self, chosen: list[int]) -> set[Hashable]:
+        return {self._numa_nodes[vertex] for vertex in chosen}
+
+    def _gains_with(self, vertex: int, gains: list[int]) -> list[int]:
+        return list(map(operator.add, gains, self._weights[vertex]))
 
     def _grow_greedily(self, start: int) -> None:
-        chosen, gains, candidates = [start], self._weights[start], self._graph[start]
+        """Takes the vertex that gains most, at best in a NUMA node in use, until it has enough."""
+        chosen = [start]
+        gains = self._weights[start]
+        candidates = self._graph[start]
         while candidates and len(chosen) < self._size:
-            used = {self._nodes[vertex] for vertex in chosen}
+            used = self._numa_nodes_of(chosen)
             _, _, vertex = min(
-                (-gains[v], self._nodes[v] not in used, v) for v in members(candidates)
+                (-gains[each], self._numa_nodes[each] not in used, each)
+                for each in members(candidates)
             )
             chosen.append(vertex)
-            gains = [sum(both) for both in zip(gains, self._weights[vertex], strict=True)]
+            gains = self._gains_with(vertex, gains)
             candidates &= self._graph[vertex]
         if len(chosen) == self._size:
             self._best = min(self._best, self._rank(chosen))
 
     def _extend(self, chosen: list[int], total: int, gains: list[int], candidates: int) -> None:
+        """Tries the lowest candidate, and then goes on without it."""
         if len(chosen) == self._size:
             self._best = min(self._best, self._rank(chosen))
             return
         while self._may_improve(chosen, total, gains, candidates):
             vertex = next(members(candidates))
-            more = [sum(both) for both in zip(gains, self._weights[vertex], strict=True)]
             self._extend(
-                [*chosen, vertex], total + gains[vertex], more, candidates & self._graph[vertex]
+                chosen=[*chosen, vertex],
+                total=total + gains[vertex],
+                gains=self._gains_with(vertex, gains),
+                candidates=candidates & self._graph[vertex],
             )
             candidates &= ~self._twins[vertex]
 
     def _may_improve(
         self, chosen: list[int], total: int, gains: list[int], candidates: int
     ) -> bool:
-        missing = self._size - len(chosen)
-        self._work_left -= candidates.bit_count() + 8
+        """Whether these candidates might complete a clique that beats the best so far."""
+        self._work_left -= candidates.bit_count() + _WORK_OF_A_STEP
         if self._work_left < 0 or not candidates:
             return False
-        coloured = colouring(self._graph, candidates)
-        if coloured[-1][1] < missing:
+        missing = self._size - len(chosen)
+        most_gain = self._most_gain(gains, candidates, missing)
+        if most_gain is None:
             return False
-        # Twice the most that each colour can add. An edge between candidates counts at both ends.
-        most: dict[int, int] = {}
-        for vertex, colour in coloured:
-            hope = 2 * gains[vertex] + self._heaviest(vertex, candidates, missing - 1)
-            most[colour] = max(hope, most.get(colour, 0))
-        bound = total + sum(sorted(most.values())[-missing:]) // 2
-        if -bound != self._best[0]:
-            return -bound < self._best[0]
-        earliest = [*chosen, *itertools.islice(members(candidates), missing)]
-        return (self._fewest_nodes(chosen, candidates), earliest) < self._best[1:]
 
-    def _heaviest(self, vertex: int, candidates: int, edges: int) -> int:
+        negated_bound = -(total + most_gain)
+        if negated_bound != self._best.negated_sum:
+            return negated_bound < self._best.negated_sum
+        lowest_vertices = [*chosen, *itertools.islice(members(candidates), missing)]
+        fewest_numa_nodes = self._fewest_numa_nodes(chosen, candidates)
+        return _Rank(negated_bound, fewest_numa_nodes, lowest_vertices) < self._best
+
+    def _most_gain(self, gains: list[int], candidates: int, missing: int) -> int | None:
+        """Bounds what `missing` candidates can add to the sum. None if so many form no clique."""
+        coloured = colouring(self._graph, candidates)
+        _, colour_count = coloured[-1]
+        if colour_count < missing:
+            return None
+        # All is doubled here, since an edge between two candidates counts at both of its ends.
+        most_by_colour: dict[int, int] = {}
+        for vertex, colour in coloured:
+            hope = 2 * gains[vertex] + self._heaviest_edges(vertex, candidates, missing - 1)
+            most_by_colour[colour] = max(hope, most_by_colour.get(colour, 0))
+        best_colours = sorted(most_by_colour.values())[-missing:]
+        return sum(best_colours) // 2
+
+    def _heaviest_edges(self, vertex: int, candidates: int, count: int) -> int:
+        """Sums the `count` heaviest edges from a vertex to the candidates."""
         total = 0
-        for weight, peers in self._by_weight[vertex]:
-            taken = (peers & candidates).bit_count()
-            if taken >= edges:
-                return total + weight * edges
-            total, edges = total + weight * taken, edges - taken
+        for weight, neighbours in self._neighbours_by_weight[vertex]:
+            available = (neighbours & candidates).bit_count()
+            if available >= count:
+                return total + weight * count
+            total += weight * available
+            count -= available
         return total
 
-    def _fewest_nodes(self, chosen: list[int], candidates: int) -> int:
-        used = {self._nodes[vertex] for vertex in chosen}
-        room = Counter(self._nodes[vertex] for vertex in members(candidates))
-        at_hand = len(chosen) + sum(room.pop(node, 0) for node in used)
-        sizes = itertools.accumulate(sorted(room.values(), reverse=True), initial=at_hand)
-        return len(used) + sum(size < self._size for size in sizes)
+    def _fewest_numa_nodes(self, chosen: list[int], candidates: int) -> int:
+        """Bounds the NUMA nodes of a whole set: it fills those in use, and then the roomiest."""
+        used = self._numa_nodes_of(chosen)
+        room = Counter(self._numa_nodes[vertex] for vertex in members(candidates))
+        size = len(chosen)
+        for numa_node in used:
+            size += room.pop(numa_node, 0)
+        count = len(used)
+        for vertex_count in sorted(room.values(), reverse=True):
+            if size >= self._size:
+                break
+            size += vertex_count
+            count += 1
+        return count
+
+
+def _without_lighter(row: Sequence[int | None], least: int) -> list[int]:
+    return [weight if weight is not None and weight >= least else 0 for weight in row]
+
+
+def _grouped_by_weight(row: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns (weight, the set of vertices at that weight), heaviest first."""
+    groups: dict[int, int] = {}
+    for vertex, weight in enumerate(row):
+        groups[weight] = groups.get(weight, 0) | (1 << vertex)
+    return sorted(groups.items(), reverse=True)

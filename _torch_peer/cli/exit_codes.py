@@ -1,0 +1,53 @@
+"""What a command exits with. Scripts act on these codes, so none may change its meaning."""
+
+import enum
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from _torch_peer.errors import PeerError
+
+
+class Exit(enum.IntEnum):
+    """What a command, or one part of it, came to."""
+
+    OK = 0
+    FAULT = 1
+    USAGE = 2
+    INCONCLUSIVE = 3
+    NO_ANSWER = 4
+
+
+# As a shell reports SIGINT and SIGPIPE.
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+HELP = """exit codes:
+  0  done; with --verify, every pair that the driver claims is verified
+  1  a pair is corrupt, failed or hung; check found a fault; select found no such set; or
+     selfcheck found a difference
+  2  a bad argument or machine file
+  3  something could not be read, tested or measured, or selfcheck had nothing to compare with
+  4  no GPU, or the driver failed
+run and simulate exit as their command does."""
+
+
+def worst_of(statuses: Collection[Exit]) -> Exit:
+    """Returns the status of a whole from those of its parts. A fault outweighs a doubt."""
+    if Exit.FAULT in statuses:
+        return Exit.FAULT
+    if Exit.INCONCLUSIVE in statuses:
+        return Exit.INCONCLUSIVE
+    return Exit.OK
+
+
+class UsageError(PeerError):
+    """The user has given something wrong, which argparse could not see."""
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Makes a `PeerError` from inside end the command with `Exit.USAGE`."""
+    try:
+        yield
+    except PeerError as error:
+        raise UsageError(str(error)) from None

@@ -1,0 +1,94 @@
+"""torch-peer without a command's name: shows the machine, and may test and measure it."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from _torch_peer.cli import choice, console, dot, text
+from _torch_peer.cli.exit_codes import Exit
+from _torch_peer.describe import machine_file
+from _torch_peer.describe.snapshot import snapshot
+from _torch_peer.evidence import known
+from _torch_peer.support import settings
+from _torch_peer.support.deadline import Deadline
+
+# What moves bytes is imported only for --verify and --measure, to keep the plain report quick.
+if TYPE_CHECKING:
+    from _torch_peer.health.examine import Examination
+
+_VERIFY_SECONDS = 30.0
+_MEASURE_SECONDS = 60.0
+
+
+def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
+    """Prints the report."""
+    if options.verify or options.measure:
+        return _examine_and_show(options, open_backend)
+
+    backend = open_backend()
+    faults = known.faults(backend, range(backend.device_count()))
+    machine = snapshot(backend, Deadline(settings.DRIVER_START_SECONDS), faults)
+    if options.format == "json":
+        console.show(machine_file.dump(machine))
+    elif options.format == "dot":
+        console.show(dot.render(machine, faults))
+    else:
+        console.show(text.render(machine, faults))
+    return Exit.OK
+
+
+def _examine_and_show(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
+    from _torch_peer.health import replay
+    from _torch_peer.health.examine import Plan, examine
+
+    deadline = Deadline(options.timeout or _default_timeout(options))
+    backend, indices = choice.open_within(deadline, open_backend)
+    plan = Plan(verify=options.verify, measure=options.measure, take_readings=False)
+    with console.progress_line() as show_progress:
+        node = examine(backend, indices, plan, deadline, show_progress)
+
+    if options.format == "json":
+        console.show(machine_file.dump(replay.with_results(node)))
+    elif options.format == "dot":
+        console.show(dot.render(node.machine, node.faulty))
+    else:
+        console.show(_as_text(node))
+    if node.why_undescribed:
+        console.complain(node.why_undescribed)
+    return _status(node)
+
+
+def _default_timeout(options: argparse.Namespace) -> float:
+    seconds = 0.0
+    if options.verify:
+        seconds += _VERIFY_SECONDS
+    if options.measure:
+        seconds += _MEASURE_SECONDS
+    return seconds
+
+
+def _as_text(node: "Examination") -> str:
+    from _torch_peer.cli import measured, remedies
+    from _torch_peer.health import nccl
+
+    appendix = []
+    if node.measurements:
+        appendix += measured.sections(node.machine, node.measurements)
+        appendix.append(measured.doubts(node.measurements))
+    if node.faulty and node.verification is not None:
+        if node.machine.vendor:
+            appendix.append(remedies.findings(nccl.ignored_settings(node.machine.vendor)))
+        appendix.append(remedies.without_root(node))
+    faults = {pair: node.outcomes[pair] for pair in sorted(node.faulty)}
+    return text.render(node.machine, faults, verification=node.verification, appendix=appendix)
+
+
+def _status(node: "Examination") -> Exit:
+    if node.faulty:
+        return Exit.FAULT
+    if node.why_undescribed:
+        return Exit.INCONCLUSIVE
+    if any(outcome.is_untested for outcome in node.outcomes.values()):
+        return Exit.INCONCLUSIVE
+    if node.measurements and any(each.bandwidth is None for each in node.measurements.values()):
+        return Exit.INCONCLUSIVE
+    return Exit.OK

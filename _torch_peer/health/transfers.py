@@ -1,0 +1,27 @@
+"""Finds pairs over which transfers failed, or could not be tested."""
+
+from collections.abc import Iterator
+
+from _torch_peer.evidence import explain
+from _torch_peer.evidence.rules import Cause
+from _torch_peer.health.examine import Examination
+from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_pair
+
+_CODE_OF_FAULT = {
+    Cause.WRONG_BYTES: "transfer_corrupt",
+    Cause.WRONG_LARGE_BYTES: "transfer_corrupt",
+    Cause.LINK_ERROR: "transfer_failed",
+    Cause.HUNG: "transfer_hung",
+    Cause.LOST_GPU: "gpu_lost",
+}
+
+
+def findings(node: Examination) -> Iterator[Finding]:
+    """Yields a finding for each pair that is faulty or untested."""
+    for pair, outcome in node.outcomes.items():
+        if outcome.is_fault:
+            remedy = outcome.advice or "read the kernel log"
+            yield of_pair(_CODE_OF_FAULT[outcome.cause], str(outcome.reason), remedy, pair)
+        elif outcome.is_untested:
+            verdict = explain.verdict_of(outcome, explain.BY_FLAG)
+            yield of_pair("untested", str(verdict.reason), CHECK_AGAIN, pair)
