@@ -4,8 +4,12 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from benchmarks.harness import nvswitch_machine, report, simulation
+
+ROUNDS = 9
 
 # From a small process, since a child's peak memory starts at its parent's.
 MEASURE = """
@@ -18,27 +22,42 @@ print(time.perf_counter() - start, usage.ru_maxrss * 1024)
 """
 
 
-def main() -> bool:
-    commands = [
-        [os.path.join(os.path.dirname(sys.executable), "torch-peer")],
-        [sys.executable, "-c", "import torch"],
-    ]
-    with simulation(nvswitch_machine(8)) as environment:
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: float
 
-        def measure(command: list[str]) -> list[float]:
-            output = subprocess.check_output(
-                [sys.executable, "-c", MEASURE, *command], env=environment
-            )
-            return [float(word) for word in output.split()]
 
-        rounds = [[measure(command) for command in commands] for _ in range(9)]
-    (ours, memory), (theirs, torchs_memory) = (
-        map(statistics.median, zip(*runs, strict=True)) for runs in zip(*rounds, strict=True)
+def cost_of(command: list[str], environment: Mapping[str, str]) -> Cost:
+    output = subprocess.check_output([sys.executable, "-c", MEASURE, *command], env=environment)
+    seconds, peak_bytes = output.split()
+    return Cost(float(seconds), float(peak_bytes))
+
+
+def median(costs: list[Cost]) -> Cost:
+    return Cost(
+        seconds=statistics.median(cost.seconds for cost in costs),
+        peak_bytes=statistics.median(cost.peak_bytes for cost in costs),
     )
-    speed = f"{ours * 1e3:.0f} ms against {theirs * 1e3:.0f} ms: {theirs / ours:.1f}x faster"
-    size = f"{memory / 1e6:.0f} MB against {torchs_memory / 1e6:.0f} MB"
+
+
+def main() -> bool:
+    our_command = [os.path.join(os.path.dirname(sys.executable), "torch-peer")]
+    torchs_command = [sys.executable, "-c", "import torch"]
+    our_costs = []
+    torchs_costs = []
+    with simulation(nvswitch_machine(8)) as environment:
+        for _ in range(ROUNDS):  # in turn, so that both meet the same load
+            our_costs.append(cost_of(our_command, environment))
+            torchs_costs.append(cost_of(torchs_command, environment))
+    ours = median(our_costs)
+    torchs = median(torchs_costs)
+
+    ratio = torchs.seconds / ours.seconds
+    times = f"{ours.seconds * 1e3:.0f} ms against {torchs.seconds * 1e3:.0f} ms"
+    speed = f"{times}: {ratio:.1f}x faster"
+    size = f"{ours.peak_bytes / 1e6:.0f} MB against {torchs.peak_bytes / 1e6:.0f} MB"
     met = [
-        report("torch-peer against 'import torch'", speed, "10x", theirs / ours >= 10),
-        report("  peak memory", size, "50 MB", memory < 50e6),
+        report("torch-peer against 'import torch'", speed, target="10x", met=ratio >= 10),
+        report("  peak memory", size, target="50 MB", met=ours.peak_bytes < 50e6),
     ]
     return all(met)

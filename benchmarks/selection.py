@@ -5,7 +5,6 @@ import json
 import random
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch_peer
@@ -13,28 +12,40 @@ from _torch_peer.describe import machine_file
 from _torch_peer.sim import machines
 from benchmarks.harness import call_on, report
 
+#: An item of a machine file's "links".
+Entry = dict[str, Any]
+
 
 def chosen(count: int) -> tuple[int, ...] | None:
-    with suppress(torch_peer.PeerError):
+    try:
         return torch_peer.select_devices(count)
-    return None
+    except torch_peer.PeerError:
+        return None
 
 
 def differences() -> int:
+    """Counts the sizes for which select_devices and brute force choose different sets."""
     machine = torch_peer.topology()
     indices = range(len(machine.devices))
-    speeds = {p: machine.link(*p).bandwidth or 0 for p in itertools.combinations(indices, 2)}
+    speeds = {pair: link.bandwidth or 0 for pair, link in machine.links().items()}
 
     def rank(group: tuple[int, ...]) -> tuple[float, float, int, tuple[int, ...]]:
         rates = [speeds[pair] for pair in itertools.combinations(group, 2)]
-        nodes = {machine.devices[index].numa_node for index in group}
-        return -min(rates, default=1), -sum(rates), len(nodes), group
+        numa_nodes = {machine.devices[index].numa_node for index in group}
+        return -min(rates, default=1), -sum(rates), len(numa_nodes), group
 
-    best = (min(map(rank, itertools.combinations(indices, n + 1))) for n in indices)
-    return sum(chosen(len(group)) != (group if least else None) for least, _, _, group in best)
+    wrong = 0
+    for count in range(1, len(indices) + 1):
+        best = min(itertools.combinations(indices, count), key=rank)
+        has_access = all(speeds[pair] for pair in itertools.combinations(best, 2))
+        expected = best if has_access else None
+        if chosen(count) != expected:
+            wrong += 1
+    return wrong
 
 
 def slowest() -> float:
+    """Returns the seconds that the hardest count takes."""
     chosen(1)  # starts the driver
     seconds = []
     for count in range(1, 65):
@@ -44,53 +55,62 @@ def slowest() -> float:
     return max(seconds)
 
 
-def layouts(gpus: int) -> Iterator[tuple[str, machine_file.Machine]]:
-    dice, everyone = random.Random(gpus), list(range(gpus))
-    pcie = {"between": everyone, "access": True, "pcie_path": "SYS"}
-    pairs = list(itertools.combinations(everyone, 2))
-    mesh = machines.load("dgx1-v100").topology.links()
+def bridge(device: int, peer: int, count: int) -> Entry:
+    return {"between": (device, peer), "kind": "nvlink", "count": count}
 
-    def bridge(pair: Any, count: int | None) -> dict[str, Any]:
-        return {"between": pair, "kind": "nvlink", "count": count}
 
+def cube_meshes(gpus: int) -> list[Entry]:
+    """Joins each eight GPUs as a DGX-1 does."""
+    bridges = []
+    for (device, peer), link in machines.load("dgx1-v100").topology.links().items():
+        if link.count:
+            for first in range(0, gpus, 8):
+                bridges.append(bridge(first + device, first + peer, link.count))
+    return bridges
+
+
+def links_by_layout(gpus: int) -> dict[str, list[Entry]]:
+    dice = random.Random(gpus)
+    pairs = list(itertools.combinations(range(gpus), 2))
+    pcie: Entry = {"between": list(range(gpus)), "access": True, "pcie_path": "SYS"}
     switch = pcie | {"kind": "nvswitch", "count": 18}
-    broken = [{"between": pair, "access": False} for pair in dice.sample(pairs, gpus // 2)]
-    wirings: dict[str, list[Any]] = {
+    refused = [{"between": pair, "access": False} for pair in dice.sample(pairs, gpus // 2)]
+    bridged_pairs = [bridge(first, first + 1, count=12) for first in range(0, gpus, 2)]
+    random_bridges = []
+    for device, peer in dice.sample(pairs, 2 * gpus):
+        random_bridges.append(bridge(device, peer, count=dice.randint(2, 3)))
+    return {
         "one switch": [switch],
-        "a switch, some pairs refused": [switch, *broken],
-        "bridged pairs": [pcie, *(bridge((n, n + 1), 12) for n in everyone[::2])],
-        "cube meshes": [pcie]
-        + [
-            bridge((a + n, b + n), k.count)
-            for (a, b), k in mesh.items()
-            if k.count
-            for n in everyone[::8]
-        ],
-        "random links": [
-            pcie,
-            *(bridge(p, dice.randint(2, 3)) for p in dice.sample(pairs, 2 * gpus)),
-            *broken,
-        ],
+        "a switch, some pairs refused": [switch, *refused],
+        "bridged pairs": [pcie, *bridged_pairs],
+        "cube meshes": [pcie, *cube_meshes(gpus)],
+        "random links": [pcie, *random_bridges, *refused],
     }
+
+
+def layouts(gpus: int) -> Iterator[tuple[str, machine_file.Machine]]:
+    """Yields machines of four NUMA nodes, each with its name."""
     slot = {"generation": 4, "width": 16}
-    devices = [{"name": "GPU", "numa_node": n * 4 // gpus, "pcie": slot} for n in everyone]
-    for name, links in wirings.items():
-        document = {"format": machine_file.FORMAT, "version": 2, "vendor": "nvidia"}
-        yield (
-            name,
-            machines.parse(json.dumps(document | {"devices": devices, "links": links}).encode()),
-        )
+    devices = [
+        {"name": "GPU", "numa_node": index * 4 // gpus, "pcie": slot} for index in range(gpus)
+    ]
+    for name, links in links_by_layout(gpus).items():
+        document = {
+            "format": machine_file.FORMAT,
+            "version": 2,
+            "vendor": "nvidia",
+            "devices": devices,
+            "links": links,
+        }
+        yield name, machines.parse(json.dumps(document).encode())
 
 
 def main() -> bool:
     wrong = sum(call_on(machine, differences) for _, machine in layouts(16))
     figure = f"{wrong} of 80 answers differ from brute force"
-    met = [report("select_devices, 16 GPUs", figure, "none", wrong == 0)]
+    met = [report("select_devices, 16 GPUs", figure, target="none", met=wrong == 0)]
     for name, machine in layouts(64):
         seconds = call_on(machine, slowest)
-        met.append(
-            report(
-                f"  64 GPUs, {name}", f"{seconds:.2f} s at the slowest count", "1 s", seconds < 1
-            )
-        )
+        figure = f"{seconds:.2f} s at the slowest count"
+        met.append(report(f"  64 GPUs, {name}", figure, target="1 s", met=seconds < 1))
     return all(met)

@@ -279,23 +279,26 @@ def test_exit_codes_of_a_health_check(document, status):
 @simulated
 def test_a_health_check_is_never_answered_from_the_cache():
     simulate(healthy(2))
-    cli("--verify"), cli("--verify")
+    cli("--verify")
+    cli("--verify")
     assert len(events("ipc_opened")) == 4
 
 
 @simulated
 def test_no_gpu_points_to_the_simulator():
     simulate(machine(0))
-    assert "no GPU" in cli(status=4)
-    assert "simulate dgx1-v100" in cli(status=4)
+    report = cli(status=4)
+    assert "no GPU" in report
+    assert "simulate dgx1-v100" in report
 
 
 @simulated
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_a_terminal_gets_colour_and_progress(no_color):
     simulate(healthy(2), NO_COLOR=no_color, TERM="xterm")
-    assert "\x1b" not in forked(cli, "--verify")
-    assert "\r" not in forked(cli, "--verify")
+    piped = forked(cli, "--verify")
+    assert "\x1b" not in piped
+    assert "\r" not in piped
     reader, terminal = pty.openpty()
     with open(terminal, "w") as sys.stdout:
         sys.stderr = sys.stdout
@@ -322,11 +325,12 @@ def test_device_names_stay_text(graphviz):
 
 @simulated
 @pytest.mark.parametrize(
-    ("name", "edges"), [("dgx1-v100", 16), ("hgx-h100", 8), ("iommu-corrupt", 18)]
+    ("name", "status", "edges"),
+    [("dgx1-v100", 0, 16), ("hgx-h100", 0, 8), ("iommu-corrupt", 1, 18)],
 )
-def test_graphviz_draws_the_machine(graphviz, name, edges):
+def test_graphviz_draws_the_machine(graphviz, name, status, edges):
     simulate(name)
-    source = cli("--verify", "--format", "dot", status=int(name == "iommu-corrupt"))
+    source = cli("--verify", "--format", "dot", status=status)
     done = run(graphviz, "-Tplain", input=source)
     assert done.stdout.count("\nedge ") == edges
     assert not done.stderr
@@ -403,6 +407,14 @@ def test_bad_usage(arguments, message):
     assert message in cli(*arguments.split(), status=2)
 
 
+@pytest.mark.parametrize("arguments", ["run echo hi", "run", "simulate gb200 echo hi"])
+def test_a_misplaced_job_shows_the_usage_of_its_command(arguments):
+    command, *rest = arguments.split()
+    report = cli(command, *rest, status=2)
+    assert report.startswith(f"usage: torch-peer {command} ")
+    assert "put the command after '--'" in report
+
+
 @simulated
 @pytest.mark.slow
 def test_output_that_cannot_be_written_is_no_verdict():
@@ -445,7 +457,8 @@ def test_a_dump_replays_what_is_wrong_with_a_gpu(trait):
     assert dump(first) == first
     simulate(first)
     assert torch_peer.supports_fabric(0)
-    assert trait == "lost" or not torch_peer.supports_fabric(1)
+    if trait != "lost":
+        assert not torch_peer.supports_fabric(1)
 
 
 @simulated

@@ -98,11 +98,13 @@ def test_torch_is_loaded_only_where_it_is_needed(need):
 def test_the_build_of_torch_is_read_without_loading_it(build, selector, is_loaded):
     """No ROCm or XPU build can be installed, so one that cannot be imported stands for it."""
     simulate("intel-max", ONEAPI_DEVICE_SELECTOR=selector)
-    (torch := scratch() / "torch").mkdir()
+    torch = scratch() / "torch"
+    torch.mkdir()
     (torch / "version.py").write_text(f"{build} = '1.0'")
     (torch / "__init__.py").write_text("raise ImportError('torch was loaded')")
-    done = without_torch(status=4 * is_loaded, packages=[torch, ROOT / "torch_peer"])
-    assert ("torch was loaded" in done.stderr) == is_loaded != ("XL*" in done.stdout)
+    done = without_torch(status=4 if is_loaded else 0, packages=[torch, ROOT / "torch_peer"])
+    assert ("torch was loaded" in done.stderr) == is_loaded
+    assert ("XL*" in done.stdout) != is_loaded
 
 
 @pytest.mark.slow
@@ -117,10 +119,13 @@ def test_the_dump_of_a_registered_back_end_replays():
         return cli("--format", "json", module="torch_peer._cli")
 
     first = forked(dump)
-    (file := scratch() / "machine.json").write_text(first)
+    file = scratch() / "machine.json"
+    file.write_text(first)
     show = sys.executable, "-c", MAIN, "--format", "json"
     assert run(sys.executable, "-c", MAIN, "simulate", file, "--", *show).stdout == first
-    assert (json.loads(first)["vendor"], json.loads(first)["device_type"]) == (None, "npu")
+    document = json.loads(first)
+    assert document["vendor"] is None
+    assert document["device_type"] == "npu"
 
 
 def test_verbose_names_the_library_and_says_why_a_link_is_unknown():
@@ -148,6 +153,7 @@ def test_the_logger_hears_from_helpers_too():
     logging.getLogger("torch_peer").addHandler(handler)
     logging.getLogger("torch_peer").setLevel(logging.DEBUG)
     torch_peer.topology("xpu", fork_safe=True)
-    assert any(line.startswith("Helper") and "libnl-genl" in line for line in lines)
+    from_helpers = [line for line in lines if line.startswith("Helper")]
+    assert any("libnl-genl" in line for line in from_helpers)
     torch_peer.verify_peer_access(["xpu:0", "xpu:1"])
     assert any("killed by signal 11" in line for line in lines)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 import toolkit
@@ -36,12 +37,16 @@ NARROW_AND_IDLE = {"pcie": {"generation": 1, "max_generation": 4, "width": 1, "m
 def check(*arguments, status):
     report = json.loads(cli("check", "--format", "json", *arguments, status=status))
     assert report["status"] == STATUSES[status]
-    assert all(finding["evidence"] and finding["remedy"] for finding in report["findings"])
+    for finding in report["findings"]:
+        assert finding["evidence"]
+        assert finding["remedy"]
     return report
 
 
 def found(*arguments, status):
-    return {f["code"]: f["devices"] for f in check(*arguments, status=status)["findings"]}
+    """The devices of each finding, by its code."""
+    report = check(*arguments, status=status)
+    return {finding["code"]: finding["devices"] for finding in report["findings"]}
 
 
 def healthy(count, *links, **changes):
@@ -185,7 +190,9 @@ def test_links_that_are_down_show_between_two_gpus():
 
 def test_a_short_intel_file_keeps_its_faults():
     devices = [{"name": "Card", "traits": ["lost"]}, {"name": "Card"}]
-    simulate({**healthy(2), "device_type": "xpu", "devices": devices})
+    simulate(
+        {**healthy(2), "version": 2, "vendor": "intel", "device_type": "xpu", "devices": devices}
+    )
     assert found(status=1) == {"gpu_lost": [0]}
 
 
@@ -202,7 +209,6 @@ def test_a_card_that_has_left_its_hive():
         ({"rate": 12.5, "staged_rate": 5}, {"below_nominal": [0, 1]}),
         ({"fault": "link_errors"}, {"errors_rising": [0]}),
         ({"fault": "pcie_errors"}, {"errors_rising": [0]}),
-        ({"fault": "corrupt_large"}, {"transfer_corrupt": [0, 1]}),
     ],
 )
 @pytest.mark.slow
@@ -210,6 +216,15 @@ def test_what_only_a_measurement_finds(vendor, fields, findings):
     on(vendor, healthy(2, between((0, 1), kind=FAST[vendor], count=1), link(0, 1, **fields)))
     assert found(status=0) == {}
     assert found("--measure", status=1) == findings
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.slow
+def test_wrong_bytes_in_large_copies_are_found_with_or_without_a_measurement(vendor):
+    fast_link = between((0, 1), kind=FAST[vendor], count=1)
+    on(vendor, healthy(2, fast_link, link(0, 1, fault="corrupt_large")))
+    assert found(status=1) == {"transfer_corrupt": [0, 1]}
+    assert found("--measure", status=1) == {"transfer_corrupt": [0, 1]}
 
 
 @pytest.mark.parametrize("bandwidth", [450, 900])
@@ -230,7 +245,7 @@ def test_each_generation_has_its_own_error_counters(bandwidth):
 )
 def test_speeds_over_pcie(links, codes):
     simulate(with_fields(healthy(2, *links), {0: GEN_4, 1: GEN_4}))
-    report = check("--measure", status=int(bool(codes)))
+    report = check("--measure", status=1 if codes else 0)
     assert {finding["code"] for finding in report["findings"]} == codes
     assert "only echo" in report["description"]
     assert len(report["measurements"]) == 2
@@ -252,9 +267,14 @@ def test_speeds_from_small_buffers_are_not_judged():
 
 def known_good(document):
     """A dump of it, with other UUIDs."""
+
+    def dump():
+        simulate(document)
+        return cli("--format", "json")
+
+    text = forked(dump).replace("abcdef-", "fedcba-").replace("b6407ea6", "01234567")
     path = scratch() / "good.json"
-    dump = forked(lambda: simulate(document) and cli("--format", "json"))
-    path.write_text(dump.replace("abcdef-", "fedcba-").replace("b6407ea6", "01234567"), "utf-16")
+    path.write_text(text, "utf-16")
     return str(path)
 
 
@@ -287,13 +307,23 @@ GOOD = with_fields(
 def test_against_a_known_good_dump(document, environment, findings):
     path = known_good(GOOD)
     simulate(document, **environment)
-    assert found("--expect", path, status=int(bool(findings))) == findings
+    assert found("--expect", path, status=1 if findings else 0) == findings
 
 
-def test_another_racks_fabric_will_do_but_not_none():
-    path, alone = known_good(shipped("gb200")), with_fields(shipped("gb200"), {3: {"fabric": None}})
-    assert forked(lambda: simulate("gb200") and found("--expect", path, status=0)) == {}
-    simulate(alone)
+def test_a_shipped_machine_can_be_expected():
+    simulate("gb200")
+    assert found("--expect", "gb200", status=0) == {}
+
+
+def test_another_racks_fabric_will_do():
+    path = known_good(shipped("gb200"))
+    simulate("gb200")
+    assert found("--expect", path, status=0) == {}
+
+
+def test_a_gpu_outside_the_fabric_is_unexpected():
+    path = known_good(shipped("gb200"))
+    simulate(with_fields(shipped("gb200"), {3: {"fabric": None}}))
     assert 3 in found("--expect", path, status=1)["unexpected_fabric"]
 
 
@@ -364,7 +394,8 @@ def test_remedies_that_need_no_root(vendor, links, setting, groups):
     nodes = {index: {"numa_node": index // 3} for index in range(4)}
     on(vendor, with_fields(healthy(4, *TREE, *links), nodes))
     report = check(status=1)
-    setting += " NCCL_WIN_ENABLE=0" * (vendor != "intel")
+    if vendor != "intel":
+        setting += " NCCL_WIN_ENABLE=0"
     assert report["nccl_setting"] == setting
     assert [group["devices"] for group in report["verified_groups"]] == groups
     text = cli("--verify", status=1)
@@ -373,16 +404,21 @@ def test_remedies_that_need_no_root(vendor, links, setting, groups):
     assert "torch-peer run -- COMMAND" in text
 
 
-def test_settings_that_nccl_ignores():
+@pytest.mark.parametrize(
+    ("variable", "ignored", "taken"),
+    [
+        ("NCCL_P2P_LEVEL", ["nvl", "NODE", "-1", "XGMI"], ["NVL", "9", "", "1x"]),
+        ("NCCL_P2P_DISABLE", ["true", "2", "10", "0x10"], ["1", "0x1", "1x", "0", "", "01"]),
+    ],
+)
+def test_settings_that_nccl_ignores(variable, ignored, taken):
     simulate(healthy(1))
-    ignored = {"LEVEL": ["nvl", "NODE", "-1", "XGMI"], "DISABLE": ["true", "2", "10", "0x10"]}
-    taken = {"LEVEL": ["NVL", "9", "", "1x"], "DISABLE": ["1", "0x1", "1x", "0", "", "01"]}
-    for table, findings in (ignored, {"nccl_setting_ignored": []}), (taken, {}):
-        for name, values in table.items():
-            for value in values:
-                os.environ[f"NCCL_P2P_{name}"] = value
-                assert found(status=0) == findings, value
-            del os.environ[f"NCCL_P2P_{name}"]
+    for value in ignored:
+        os.environ[variable] = value
+        assert found(status=0) == {"nccl_setting_ignored": []}, value
+    for value in taken:
+        os.environ[variable] = value
+        assert found(status=0) == {}, value
 
 
 def test_the_text_names_the_gpu_the_evidence_and_a_remedy():
@@ -400,8 +436,7 @@ def test_a_stuck_description_is_inconclusive_and_in_time():
 
 
 def test_the_manual_lists_every_code():
-    rows = [
-        line for line in (ROOT / "docs/checking.md").read_text().splitlines() if line[:3] == "| `"
-    ]
-    listed = {code for row in rows for code in row.split("|")[1].split("`")[1::2]}
-    assert listed >= set(SEVERITIES)
+    page = (ROOT / "docs/checking.md").read_text()
+    first_cells = re.findall(r"^\| (`[^|]*)", page, re.MULTILINE)
+    listed = re.findall(r"`([^`]*)`", " ".join(first_cells))
+    assert set(listed) >= set(SEVERITIES)

@@ -31,10 +31,13 @@ def brute_force(weights, nodes, size):
     for chosen in itertools.combinations(range(len(nodes)), size):
         edges = [weights[a][b] for a, b in itertools.combinations(chosen, 2)]
         if None not in edges:
-            ranked.append(
-                (-min(edges, default=0), -sum(edges), len({nodes[v] for v in chosen}), chosen)
-            )
-    return list(min(ranked)[-1]) if ranked else None
+            lightest = min(edges, default=0)
+            node_count = len({nodes[vertex] for vertex in chosen})
+            ranked.append((-lightest, -sum(edges), node_count, chosen))
+    if not ranked:
+        return None
+    *_, best = min(ranked)
+    return list(best)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -55,18 +58,14 @@ def test_the_search_equals_brute_force(seed):
 
 @pytest.mark.peer_machine("dgx1-v100")
 def test_the_known_answers_for_a_dgx_1():
-    left, taken = list(range(8)), []
+    left = list(range(8))
+    taken = []
     while left:
         taken.append(select_devices(2, among=left[::-1]))
         left = [index for index in left if index not in taken[-1]]
     assert taken == [(0, 3), (1, 2), (4, 7), (5, 6)]
     assert select_devices(4) == (0, 1, 2, 3)
-    assert select_devices(4, among=range(1, 8)) == (
-        4,
-        5,
-        6,
-        7,
-    )
+    assert select_devices(4, among=range(1, 8)) == (4, 5, 6, 7)
     with pytest.raises(PeerError, match="no 5 of the 8 cuda devices.*largest set has 4: 0-3"):
         select_devices(5)
     assert not processes()
@@ -106,7 +105,8 @@ def test_other_machines(name, among, count, chosen):
 @simulated
 def test_one_way_access_and_lost_gpus_do_not_count():
     simulate(healthy(4, link(2, 1, access=False), traits={0: "lost"}))
-    assert (select_devices(1), select_devices(2)) == ((1,), (1, 3))
+    assert select_devices(1) == (1,)
+    assert select_devices(2) == (1, 3)
 
 
 @simulated
@@ -117,6 +117,14 @@ def test_verify_avoids_faulty_pairs():
     with pytest.raises(PeerError, match="without the faulty pairs; the largest set has 3"):
         select_devices(4, verify=True)
     assert "=" not in cli("select", "4", "--verify", status=1)
+
+
+@simulated
+def test_the_command_says_why_it_avoids_a_pair():
+    simulate(healthy(3, link(0, 1, fault="zeros")))
+    report = cli("select", "2", "--verify")
+    assert report.startswith("CUDA_VISIBLE_DEVICES=0,2\n")
+    assert "torch-peer: peer access from cuda:0 to cuda:1 is not used" in report
 
 
 @simulated
@@ -150,7 +158,8 @@ def test_a_registered_back_end():
 
 
 def visible():
-    return [(d["uuid"], d["pci_address"]) for d in json.loads(cli("--format", "json"))["devices"]]
+    devices = json.loads(cli("--format", "json"))["devices"]
+    return [(device["uuid"], device["pci_address"]) for device in devices]
 
 
 DGX = [device["uuid"] for device in shipped("dgx1-v100")["devices"]]
@@ -200,5 +209,6 @@ def test_the_line_leaves_exactly_those_gpus_visible(name, masks, count, line, in
     printed, notice = forked(cli, "select", str(count)).splitlines()
     assert printed == line
     assert "SIMULATED" in notice
-    os.environ.update([line.split("=")])
+    variable, value = line.split("=")
+    os.environ[variable] = value
     assert visible() == [before[index] for index in indices]
