@@ -13,7 +13,7 @@ from _torch_peer import __version__ as __version__
 from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
 from _torch_peer.support.fork import unforkable as _unforkable
 from torch_peer._access import can_device_access_peer, peer_access_matrix, supports_peer_atomics
-from torch_peer._backends.registry import register_backend
+from torch_peer._backends import register_backend
 
 __all__ = [
     "Device",

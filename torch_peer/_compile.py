@@ -15,7 +15,7 @@ import torch
 from _torch_peer import _C
 from _torch_peer.errors import PeerError
 from _torch_peer.support.fork import unforkable
-from torch_peer import _device
+from torch_peer import _backends, _device
 from torch_peer._backends import registry
 from torch_peer._torch_private import (
     constant_result,
@@ -126,7 +126,7 @@ def _needs_guard_on_current_device(devices: Devices, device_type: Any) -> bool:
     name = _device.current_device_type(devices, device_type) if devices else None
     if name is None:
         return False
-    if torch.compiler.is_exporting() or not registry.backend_for(name).has_guarded_current_device:
+    if torch.compiler.is_exporting() or not _backends.backend_for(name).has_guarded_current_device:
         raise PeerError(
             f"the current {name} device cannot be compiled in, because the program would not "
             "notice when it changes: pass an explicit index, such as tensor.device"

@@ -354,7 +354,7 @@ TREE = [
 @pytest.mark.parametrize(
     ("vendor", "links", "setting", "groups"),
     [
-        ("nvidia", [link(0, 3, fault="zeros")], "NCCL_P2P_LEVEL=PHB", [[0, 1, 2], [3]]),
+        ("nvidia", [link(0, 3, fault="zeros")], "NCCL_P2P_LEVEL=PXB", [[0, 1, 2], [3]]),
         ("nvidia", [link(2, 1, fault="zeros")], "NCCL_P2P_LEVEL=PIX", [[0, 1, 3], [2]]),
         ("nvidia", [link(0, 1, fault="zeros")], "NCCL_P2P_DISABLE=1", [[0, 2, 3], [1]]),
         (

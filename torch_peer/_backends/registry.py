@@ -1,13 +1,11 @@
-"""The back end of each device type. What chooses them is loaded at the first query."""
+"""The back end of each device type, and the forgetting of answers when they may have changed."""
 
 import os
 import threading
 
 from _torch_peer import _C
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.errors import InvalidDeviceError
 from _torch_peer.evidence import notices
-from _torch_peer.support.fork import unforkable
 
 #: Those that users have given to `register_backend`.
 registered: dict[str, Backend] = {}
@@ -23,41 +21,13 @@ generation = ""
 calling_torch = threading.local()
 
 
-def register_backend(device_type: str, backend: object) -> None:
-    """Makes ``backend`` answer for a device type, and drops that type's cached answers.
-
-    Args:
-        device_type: a name such as ``"npu"``. It may be ``"cuda"`` or ``"xpu"``.
-        backend: an object or module with ``device_count()`` and
-            ``can_device_access_peer(device, peer_device)``, which are given valid indices.
-            docs/backends.md lists the optional methods. None removes the one that is registered.
-
-    Raises:
-        TypeError: if ``backend`` lacks a required method.
-        InvalidDeviceError: if ``device_type`` is no name, or is ``"cpu"`` or ``"meta"``.
-
-    Example::
-
-        >>> class Ring:
-        ...     def device_count(self):
-        ...         return 4
-        ...     def can_device_access_peer(self, device, peer_device):
-        ...         return peer_device == (device + 1) % 4
-        >>> torch_peer.register_backend("npu", Ring())
-        >>> torch_peer.can_device_access_peer("npu:3", "npu:0")
-        True
-    """
+def register(device_type: str, backend: Backend | None) -> None:
+    """Puts a user's back end in place, or with None removes it."""
     global _registrations
-    if not isinstance(device_type, str):
-        raise TypeError(f"device_type must be a string such as 'npu', not {device_type!r:.120}")
-    if not device_type.isidentifier():
-        raise InvalidDeviceError(f"{device_type!r} is not a device type: write a name, like 'npu'")
     if backend is None:
         registered.pop(device_type, None)
     else:
-        with unforkable("an import"):
-            from torch_peer._backends.choice import adapt
-        registered[device_type] = adapt(device_type, backend)
+        registered[device_type] = backend
     _registrations += 1
     _forget([device_type])
 
@@ -79,17 +49,3 @@ def _forget_in_child() -> None:
 
 notices.listeners.append(lambda: _forget(list(opened)))
 os.register_at_fork(after_in_child=_forget_in_child)
-
-
-def backend_for(device_type: str) -> Backend:
-    """Returns the back end of a device type, which the first call chooses and starts."""
-    with unforkable("an import"):
-        from torch_peer._backends import choice
-    return choice.backend_for(device_type)
-
-
-def default_type() -> str:
-    """Returns the type of a bare index."""
-    with unforkable("an import"):
-        from torch_peer._backends import choice
-    return choice.default_type()
