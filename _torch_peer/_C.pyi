@@ -5,8 +5,16 @@ Query = TypeVar("Query")
 
 # The answer tables.
 
-def connect(torch_device: type, resolver: Callable[[str, int, int], bool], /) -> None:
-    """Names torch.device, and the function that answers for the operator on a miss."""
+def connect(torch_device: type, /) -> None:
+    """Names torch.device, whose instances the tables may then know."""
+
+def answer_c_callers_by(resolver: Callable[..., tuple[int, int, bytes]], /) -> None:
+    """Names the function that answers for torch_peer.h and the operator where the tables cannot.
+
+    It gets a device type as bytes, and a pair's indices unless the count is wanted. It returns a
+    status of torch_peer.h, the value and a message. After a fork, torch_peer.h refuses to answer
+    until this is called again.
+    """
 
 def warm_call(base: type, function: Query, device_type: str | None, /) -> Query:
     """An instance of `base` that tries `lookup` on two positional arguments, then `function`.
@@ -38,6 +46,9 @@ def remember(
     /,
 ) -> None:
     """Stores an answer, unless `forget` was called since `epoch` was read."""
+
+def remember_count(epoch: int, device_type: str, count: int, /) -> None:
+    """Likewise, the number of visible devices."""
 
 def forget(device_type: str, /) -> None: ...
 

@@ -7,11 +7,12 @@ import sys
 
 import torch
 
-from benchmarks import command, copies, group, measure, query, selection, topology, verify
+from benchmarks import c_query, command, copies, group, measure, query, selection, topology, verify
 from benchmarks.harness import ROOT
 
 BENCHMARKS = {
     "query": query,
+    "c": c_query,
     "copies": copies,
     "command": command,
     "topology": topology,

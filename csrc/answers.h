@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
 namespace torch_peer {
 
@@ -13,9 +12,13 @@ namespace torch_peer {
 class AnswerTable {
  public:
   // The table of a device type, made on first use and never freed.
-  static AnswerTable& of(std::string_view device_type);
+  static AnswerTable& of(const char* device_type);
   // Null if the type has no table yet.
-  static AnswerTable* find(std::string_view device_type);
+  static AnswerTable* find(const char* device_type) {
+    AnswerTable* table = newest_.load(std::memory_order_acquire);
+    while (table && !table->is_named(device_type)) table = table->next_;
+    return table;
+  }
 
   std::optional<bool> get(std::int64_t device, std::int64_t peer) const {
     if (!holds(device, peer)) return std::nullopt;
@@ -23,6 +26,9 @@ class AnswerTable {
     return cell == kUnknown ? std::nullopt : std::optional(cell == kYes);
   }
   void set(std::int64_t device, std::int64_t peer, bool answer);
+  // How many devices are visible, or zero if that is not known.
+  int count() const { return count_.load(std::memory_order_relaxed); }
+  void set_count(int count) { count_ = count; }
   void clear();
 
  private:
@@ -34,18 +40,19 @@ class AnswerTable {
     return 0 <= device && device < kDevices && 0 <= peer && peer < kDevices;
   }
 
+  // Not strcmp, whose call would take as long as all the rest of a warm query from C.
+  bool is_named(const char* name) const {
+    for (const char* own = device_type_.c_str(); *own == *name; ++own, ++name) {
+      if (*own == '\0') return true;
+    }
+    return false;
+  }
+
+  static inline std::atomic<AnswerTable*> newest_{nullptr};
   std::string device_type_;
+  std::atomic<int> count_{0};
   AnswerTable* next_ = nullptr;
   std::atomic<Cell> cells_[kDevices][kDevices] = {};
 };
-
-// Works out an answer that no table holds. Python supplies it, since Python owns the policy.
-using Resolver = bool (*)(const std::string& device_type, std::int64_t device, std::int64_t peer);
-void set_resolver(Resolver resolver);
-
-// The one symbol that the operator library takes from the core.
-__attribute__((visibility("default"))) bool can_device_access_peer(std::string device_type,
-                                                                   std::int64_t device,
-                                                                   std::int64_t peer);
 
 }  // namespace torch_peer

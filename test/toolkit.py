@@ -210,6 +210,14 @@ def case(name):
     return json.loads((ROOT / "test/cases" / f"{name}.json").read_text())
 
 
+def write_files_of_page(page, folder):
+    """Writes the blocks of a page of the manual that are marked as files."""
+    text = (ROOT / "docs" / page).read_text()
+    for name, block in re.findall(r"<!-- file: (\S+) -->\n```\w+\n(.*?)^```", text, re.S | re.M):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(block)
+
+
 class Fork:
     """Runs a function in a forked child."""
 

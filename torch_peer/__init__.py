@@ -14,6 +14,7 @@ from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
 from _torch_peer.support.fork import unforkable as _unforkable
 from torch_peer._access import can_device_access_peer, peer_access_matrix, supports_peer_atomics
 from torch_peer._backends import register_backend
+from torch_peer._native_callers import get_include
 
 __all__ = [
     "Device",
@@ -31,6 +32,7 @@ __all__ = [
     "can_device_access_peer",
     "disable_peer_access",
     "enable_peer_access",
+    "get_include",
     "is_fully_connected",
     "measure_links",
     "patch_torch",

@@ -9,11 +9,10 @@ import torch
 
 from _torch_peer import _C
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.errors import PeerError
 from _torch_peer.evidence import known
 from _torch_peer.support.arguments import Pair, parse_device
 from _torch_peer.support.fork import unforkable
-from torch_peer._compile import fold, operators, question
+from torch_peer._compile import fold, question
 from torch_peer._device import DeviceLike, DeviceType, resolve, resolve_set
 from torch_peer._warm import with_warm_path
 
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
     from _torch_peer.evidence.rules import Outcome
 
 _NOT_GIVEN: Any = ...
+
+_C.connect(torch.device)
 
 
 @with_warm_path
@@ -111,21 +112,6 @@ def _answer_for_indices(
         result = backend.remembered_claim(device, peer)
     _C.remember(epoch, name, device, peer, result, f"{name}:{device}", f"{name}:{peer}", False)
     return result
-
-
-def _operator(device_type: str, device: int, peer: int) -> bool:
-    """torch.ops.torch_peer.can_device_access_peer, where the tables hold no answer."""
-    return answer((device, peer), device_type)
-
-
-def _operator_under_a_mode(device_type: str, device: int, peer: int) -> bool:
-    if torch.compiler.is_exporting():  # too late to record a check of the answer
-        raise PeerError("the operator cannot be exported: call torch_peer.can_device_access_peer")
-    return _operator(device_type, device, peer)
-
-
-_C.connect(torch.device, _operator)
-operators.impl("can_device_access_peer", _operator_under_a_mode, "PythonTLSSnapshot")
 
 
 def peer_access_matrix(device_type: DeviceType = None) -> tuple[tuple[bool, ...], ...]:

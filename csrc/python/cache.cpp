@@ -2,8 +2,6 @@
 
 #include <vector>
 
-#include "../error.h"
-
 namespace torch_peer::python {
 namespace {
 
@@ -13,7 +11,6 @@ struct Place {
 };
 
 PyTypeObject* torch_device = nullptr;
-PyObject* resolver = nullptr;
 // Strings and torch.device objects that Python has validated, each to its position in `places`.
 // Hashing a torch.device is several times faster than reading its attributes.
 PyObject* spellings = nullptr;
@@ -66,30 +63,6 @@ bool learn_spelling(PyObject* object, Place place) {
   return learned;
 }
 
-std::string take_error_message() {
-  PyObject *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyObject* text = value ? PyObject_Str(value) : nullptr;
-  const char* utf8 = text ? PyUnicode_AsUTF8AndSize(text, nullptr) : nullptr;
-  const std::string message = utf8 ? utf8 : "the query failed";
-  for (PyObject* object : {type, value, traceback, text}) Py_XDECREF(object);
-  PyErr_Clear();
-  return message;
-}
-
-bool resolve_in_python(const std::string& device_type, std::int64_t device, std::int64_t peer) {
-  const PyGILState_STATE gil = PyGILState_Ensure();
-  PyObject* result =
-      PyObject_CallFunction(resolver, "sLL", device_type.c_str(), static_cast<long long>(device),
-                            static_cast<long long>(peer));
-  const bool answer = result == Py_True;
-  const auto failure = result ? std::nullopt : std::optional(take_error_message());
-  Py_XDECREF(result);
-  PyGILState_Release(gil);
-  if (failure) throw Error(Kind::kOther, *failure);
-  return answer;
-}
-
 }  // namespace
 
 PyObject* remembered(PyObject* device_argument, PyObject* peer_argument, const AnswerTable* only) {
@@ -111,12 +84,10 @@ PyObject* lookup(PyObject*, PyObject* arguments) {
 }
 
 PyObject* connect(PyObject*, PyObject* arguments) {
-  PyObject *device_class, *function;
-  if (!PyArg_ParseTuple(arguments, "O!O", &PyType_Type, &device_class, &function)) return nullptr;
+  PyObject* device_class;
+  if (!PyArg_ParseTuple(arguments, "O!", &PyType_Type, &device_class)) return nullptr;
   if (!spellings && !(spellings = PyDict_New())) return nullptr;
   torch_device = reinterpret_cast<PyTypeObject*>(Py_NewRef(device_class));
-  resolver = Py_NewRef(function);
-  set_resolver(resolve_in_python);
   find_small_ints();
   Py_RETURN_NONE;
 }
@@ -138,6 +109,15 @@ PyObject* remember(PyObject*, PyObject* arguments) {
   if (for_bare_ints) table_of_bare_ints = table;
   if (!learn_spelling(device_spelling, {table, device})) return nullptr;
   if (!learn_spelling(peer_spelling, {table, peer})) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* remember_count(PyObject*, PyObject* arguments) {
+  long asked_in;
+  const char* device_type;
+  int count;
+  if (!PyArg_ParseTuple(arguments, "lsi", &asked_in, &device_type, &count)) return nullptr;
+  if (asked_in == current_epoch) AnswerTable::of(device_type).set_count(count);
   Py_RETURN_NONE;
 }
 

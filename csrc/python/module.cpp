@@ -1,6 +1,7 @@
 // _torch_peer._C. Only this folder includes Python.h.
 #include "bind.h"
 #include "cache.h"
+#include "resolver.h"
 
 namespace torch_peer::python {
 namespace {
@@ -21,6 +22,8 @@ PyMethodDef methods[] = {
     {"connect", connect, METH_VARARGS, nullptr},
     {"epoch", epoch, METH_NOARGS, nullptr},
     {"remember", remember, METH_VARARGS, nullptr},
+    {"remember_count", remember_count, METH_VARARGS, nullptr},
+    {"answer_c_callers_by", answer_c_callers_by, METH_O, nullptr},
     {"forget", forget, METH_VARARGS, nullptr},
     TORCH_PEER_METHOD(Backend, device_count),
     TORCH_PEER_METHOD(Backend, can_access),

@@ -14,6 +14,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from ranks import free_port
 from toolkit import ROOT, cli, scratch, simulate, simulated
 
@@ -63,12 +64,10 @@ def test_sessions(machine, text):
     run_doctest(text, {})
 
 
-@pytest.mark.parametrize(
-    "name", ["can_device_access_peer", "topology", "verify_peer_access", "select_devices"]
-)
+@pytest.mark.parametrize("name", [name for name in torch_peer.__all__ if name.islower()])
 @pytest.mark.peer_machine("dgx1-v100")
 def test_docstrings(name):
-    run_doctest(getattr(torch_peer, name).__doc__, {"torch_peer": torch_peer})
+    run_doctest(getattr(torch_peer, name).__doc__, {"torch": torch, "torch_peer": torch_peer})
 
 
 @simulated

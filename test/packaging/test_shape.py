@@ -31,7 +31,7 @@ TORCH_LAYERS = [
     "_saved",
     "_compile",
     "_access",
-    "_describe _enable",
+    "_describe _enable _native_callers",
     "_verify _measure",
     "distributed _protect",
     "_patch",

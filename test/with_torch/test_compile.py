@@ -224,3 +224,28 @@ def test_patching_again_and_again_does_not_recompile(verify):
             assert routed()
         assert plain()
     assert plain_counter.frame_count == routed_counter.frame_count == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("overload", ["packet", "default"])
+def test_the_operator_folds_as_the_function_does(overload, dynamic):
+    simulate(one_way())
+    graphs = []
+
+    def step(x, device, peer):
+        operator = torch.ops.torch_peer.can_device_access_peer
+        ask = operator if overload == "packet" else operator.default
+        return x + 1 if ask("cuda", device, peer_device=peer) else x - 1
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic, backend=backend)
+    answers = [compiled(torch.zeros(()), *pair).item() for pair in [(0, 1), (1, 0), (1, 2), (0, 1)]]
+    assert answers == [1, -1, 1, 1]
+    assert len(graphs) == 3
+    assert not any("torch_peer" in code for code in graphs)
+
+    torch_peer.register_backend("cuda", Ring(step=2))
+    assert compiled(torch.zeros(()), 0, 1).item() == -1

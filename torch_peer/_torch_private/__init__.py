@@ -44,6 +44,11 @@ def constant_result(function: Function) -> Function:
     return function
 
 
+def traced_as(operator: Any, function: Callable[..., Any]) -> None:
+    """Has Dynamo trace a function in place of an operator, as it does for TorchScript."""
+    operator._torchdynamo_inline = function
+
+
 def never_traced(function: Function) -> Function:
     """What torch.compiler.disable does, likewise. Dynamo skips it, and all that it calls."""
     frames = torch._C._dynamo.eval_frame

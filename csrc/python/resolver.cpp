@@ -1,0 +1,112 @@
+#include "resolver.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+
+#include <atomic>
+#include <cerrno>
+#include <ctime>
+#include <memory>
+
+#include "../c_api.h"
+
+namespace torch_peer::python {
+namespace {
+
+constexpr int kSecondsForTheGil = 10;
+
+PyObject* resolver = nullptr;
+
+// The calling thread holds the GIL.
+Reply call_resolver(const Question& question) {
+  // The caller may be in the middle of raising an error of its own.
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  const char* name = question.device_type.c_str();
+  PyObject* result =
+      question.is_about_count
+          ? PyObject_CallFunction(resolver, "y", name)
+          : PyObject_CallFunction(resolver, "yLL", name, static_cast<long long>(question.device),
+                                  static_cast<long long>(question.peer));
+  Reply reply;
+  const char* message = nullptr;
+  if (result && PyArg_ParseTuple(result, "iiy", &reply.status, &reply.value, &message)) {
+    reply.message = message;
+  } else {
+    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();  // for the caller
+    reply = {TORCH_PEER_FAILED, 0, "the query was interrupted"};
+  }
+  Py_XDECREF(result);
+  PyErr_Restore(type, value, traceback);
+  return reply;
+}
+
+// A question that a thread of our own puts to Python, for a caller that may give up waiting.
+struct Errand {
+  explicit Errand(Question asked) : question(std::move(asked)) { sem_init(&is_done, 0, 0); }
+  ~Errand() { sem_destroy(&is_done); }
+
+  const Question question;
+  Reply reply;
+  std::atomic<bool> has_gil{false};
+  sem_t is_done;
+};
+
+void* run_errand(void* argument) {
+  const std::unique_ptr<std::shared_ptr<Errand>> held(
+      static_cast<std::shared_ptr<Errand>*>(argument));
+  Errand& errand = **held;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  errand.has_gil = true;
+  errand.reply = call_resolver(errand.question);
+  PyGILState_Release(gil);
+  sem_post(&errand.is_done);
+  return nullptr;
+}
+
+// A thread that Python does not know is often awaited by one that holds the GIL, as in
+// at::parallel_for. Waiting for the GIL there would never end.
+Reply resolve_for_foreign_thread(const Question& question) {
+  const auto errand = std::make_shared<Errand>(question);
+  auto handed_over = std::make_unique<std::shared_ptr<Errand>>(errand);
+  pthread_t thread;
+  if (pthread_create(&thread, nullptr, run_errand, handed_over.get()) != 0) {
+    return {TORCH_PEER_FAILED, 0, "no thread could be started to ask Python"};
+  }
+  handed_over.release();
+  pthread_detach(thread);
+
+  timespec until;
+  clock_gettime(CLOCK_REALTIME, &until);
+  until.tv_sec += kSecondsForTheGil;
+  while (sem_timedwait(&errand->is_done, &until) != 0) {
+    if (errno == EINTR) continue;
+    if (!errand->has_gil || !Py_IsInitialized()) {
+      return {TORCH_PEER_FAILED, 0,
+              "the first question about a pair needs the GIL, and another thread has kept it for " +
+                  std::to_string(kSecondsForTheGil) +
+                  " s: release it while waiting for this thread, or ask on that one"};
+    }
+    until.tv_sec += 1;  // the driver is starting, which takes as long as it takes
+  }
+  return errand->reply;
+}
+
+Reply resolve_in_python(const Question& question) {
+  if (!Py_IsInitialized()) return {TORCH_PEER_FAILED, 0, "Python has shut down"};
+  if (!PyGILState_GetThisThreadState()) return resolve_for_foreign_thread(question);
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  const Reply reply = call_resolver(question);
+  PyGILState_Release(gil);
+  return reply;
+}
+
+}  // namespace
+
+PyObject* answer_c_callers_by(PyObject*, PyObject* function) {
+  resolver = Py_NewRef(function);
+  serve_c_callers(resolve_in_python);
+  Py_RETURN_NONE;
+}
+
+}  // namespace torch_peer::python
