@@ -5,15 +5,22 @@ import functools
 import os
 import shutil
 import sys
+import sysconfig
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import setuptools
 from setuptools import Extension, setup
+from setuptools.errors import CCompilerError, ExecError
 
 if sys.platform != "linux":
     sys.exit(f"torch_peer supports only Linux, and this is {sys.platform}.")
+
+# Without build isolation, nothing installs the build's requirements.
+if int(setuptools.__version__.split(".")[0]) < 77:
+    sys.exit("torch_peer needs a newer setuptools to build: run 'pip install -U setuptools' first.")
 
 warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # the build does not use it
 # An installed torch_peer's entry point may be listed in a build's environment, yet not importable.
@@ -31,6 +38,10 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension  # noqa: E402
 COMPILE = ["-g0", "-fvisibility=hidden", "-fno-plt"]
 
 
+#: Set by tools/build-wheel, to a folder that holds an empty libtorch_cpu.so for the target machine.
+PORTABLE = os.environ.get("TORCH_PEER_PORTABLE_BUILD")
+
+
 def unit(name: str, *patterns: str) -> str:
     """A source that includes several, since reading the headers is most of the compiler's work."""
     sources = sorted(path for pattern in patterns for path in Path("csrc").glob(pattern))
@@ -43,18 +54,41 @@ def unit(name: str, *patterns: str) -> str:
 
 
 def without_torch(name: str, units: list[str], soname: str, *flags: str) -> Extension:
+    """A library of the core or the simulator."""
+    # -Bsymbolic: a stand-in must call its own functions, not a real library's of that name.
+    link = [f"-Wl,-soname,{soname},-Bsymbolic,--as-needed", "-ldl", "-pthread"]
+    if PORTABLE:  # an old system's C++ library lacks what a new compiler's code calls
+        link += ["-static-libstdc++", "-Wl,--exclude-libs,ALL,--gc-sections", "-s"]
     return Extension(
         f"_torch_peer.{name}",
         units,
         py_limited_api=True,
         # Torch would choose C++20, whose headers take half as long again.
         extra_compile_args=[*COMPILE, "-std=c++17", *flags],
-        # -Bsymbolic: a stand-in must call its own functions, not a real library's of that name.
-        extra_link_args=[f"-Wl,-soname,{soname},-Bsymbolic,--as-needed", "-ldl", "-pthread"],
+        extra_link_args=link,
     )
 
 
+def operator() -> Extension:
+    """The one library that links to torch, through its stable ABI."""
+    extension: Extension = CppExtension(
+        "torch_peer._ops",
+        ["csrc/ops.cpp"],
+        py_limited_api=True,
+        extra_compile_args=[*COMPILE, "-O2", "-DTORCH_TARGET_VERSION=0x020a000000000000"],
+    )
+    if PORTABLE:  # the torch at hand may be for another kind of machine
+        extension.library_dirs = [PORTABLE]
+        extension.libraries = ["torch_cpu"]
+        extension.extra_compile_args += ["-include", os.path.abspath("csrc/old_libstdcxx.h")]
+        # What it has compiled of the C++ library stays its own.
+        Path(PORTABLE, "exports").write_text("{ local: *; };")
+        extension.extra_link_args += [f"-Wl,--version-script={PORTABLE}/exports", "-s"]
+    return extension
+
+
 def stand_in(name: str, pattern: str, soname: str) -> Extension:
+    """A simulated vendor library."""
     parts = ("machine", "host_state", "link_faults", "streams")
     shared = unit("machine", *(f"sim/{part}.cpp" for part in parts))
     return without_torch(f"sim._{name}", [unit(name, f"sim/{pattern}"), shared], soname, "-O1")
@@ -70,7 +104,18 @@ class Build(BuildExtension):
                 f"torch_peer needs a C++ compiler to build, and '{compiler}' was not found: "
                 "install g++ or set CXX."
             )
-        super().run()
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            sys.exit(
+                "torch_peer needs Python's headers to build: install python3-dev or python3-devel."
+            )
+        try:
+            super().run()
+        except (CCompilerError, ExecError, RuntimeError) as error:
+            sys.exit(
+                f"torch_peer could not be built with '{compiler}' ({error!s:.100}). The "
+                "compiler's own messages are above. It needs g++ 9 or newer, or a clang as new: "
+                "set CXX to one, or install a wheel as docs/installing.md shows."
+            )
         # `python -m torch_peer` in a checkout imports the checkout, even after `pip install .`.
         with contextlib.suppress(OSError):
             self.copy_extensions_to_source()
@@ -110,19 +155,14 @@ class Build(BuildExtension):
 
 vendors = sorted(path.parent.name for path in Path("csrc").glob("*/backend.cpp"))
 core = [
-    unit("core", "python/*.cpp", "answers.cpp", "registry.cpp", "shared_library.cpp"),
+    unit("core", "python/*.cpp", "answers.cpp", "c_api.cpp", "registry.cpp", "shared_library.cpp"),
     unit("vendors", *(f"{vendor}/*.cpp" for vendor in vendors)),
 ]
 
 setup(
     ext_modules=[
         without_torch("_C", core, "libtorch_peer_core.so", "-O2"),
-        CppExtension(
-            "torch_peer._ops",
-            ["csrc/ops.cpp"],
-            py_limited_api=True,
-            extra_compile_args=[*COMPILE, "-O2", "-DTORCH_TARGET_VERSION=0x020a000000000000"],
-        ),
+        operator(),
         stand_in("cuda", "cuda_*.cpp", "libcuda.so.1"),
         stand_in("hip", "hip_*.cpp", "libamdhip64.so.7"),
         stand_in("nvml", "nvml*.cpp", "libnvidia-ml.so.1"),

@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import re
 import shutil
@@ -10,12 +9,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from toolkit import ROOT, run
+from toolkit import ROOT, run, write_files_of_page
 
 pytestmark = pytest.mark.packaging
-
-# Under this, any attempt to fetch a torch of its own makes the build fail.
-NO_TORCH = "torch<0"
 
 
 @pytest.fixture
@@ -42,14 +38,16 @@ def environment(tmp_path):
     """A new virtual environment that has this one's torch, but not its torch_peer."""
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     (packages,) = tmp_path.glob("venv/lib/python*/site-packages")
+    # Python 3.11 and older put an old one there, which would hide the one that we borrow.
+    run(tmp_path / "venv/bin/pip", "uninstall", "--yes", "setuptools")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     return tmp_path / "venv/bin"
 
 
-def without_a_second_torch(tmp_path):
-    (tmp_path / "constraints").write_text(NO_TORCH)
-    names = "PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"
-    return {**os.environ, **dict.fromkeys(names, str(tmp_path / "constraints"))}
+def with_our_programs(**variables):
+    """An environment in which `python`, `ninja` and `auditwheel` are those beside the tests'."""
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    return {**os.environ, "PATH": path, **variables}
 
 
 def check_installed(environment, tmp_path):
@@ -61,16 +59,13 @@ def check_installed(environment, tmp_path):
 @pytest.mark.slow
 def test_a_third_vendor_added_as_the_manual_says(checkout, environment, tmp_path):
     """It installs from git, so that way of installing is tested by the same build."""
-    manual = (checkout / "docs/backends.md").read_text()
-    for name, text in re.findall(r"<!-- file: (\S+) -->\n```\w+\n(.*?)```", manual, re.S):
-        (checkout / name).parent.mkdir(parents=True, exist_ok=True)
-        (checkout / name).write_text(text)
+    write_files_of_page("backends.md", checkout)
     listing = checkout / "_torch_peer/drivers/vendors/__init__.py"
     text = listing.read_text().replace("import os\n", "import os\nfrom .acme import Acme\n")
     listing.write_text(text.replace("Intel())", "Intel(), Acme())"))
     commit(checkout)
-    command = "install", "--no-deps", "--ignore-installed", f"git+file://{checkout}"
-    run(environment / "pip", *command, env=without_a_second_torch(tmp_path))
+    options = "--no-build-isolation", "--no-deps", "--ignore-installed"
+    run(environment / "pip", "install", *options, f"git+file://{checkout}", env=with_our_programs())
     shutil.rmtree(checkout)
     check_installed(environment, tmp_path)
 
@@ -91,64 +86,72 @@ def test_a_third_vendor_added_as_the_manual_says(checkout, environment, tmp_path
 
 @pytest.fixture
 def dist(checkout, tmp_path):
-    """An sdist and the wheel that was built from it: CI's, if it has made them already."""
+    """An sdist and the portable wheel built from it: CI's, if it has made them already."""
     if "TORCH_PEER_DIST" in os.environ:
         return Path(os.environ["TORCH_PEER_DIST"])
-    variables = without_a_second_torch(tmp_path)
-    variables["PATH"] = f"{os.path.dirname(sys.executable)}:{variables['PATH']}"
-    variables.pop("VIRTUAL_ENV", None)
-    run("python", "-m", "build", "--outdir", "dist", checkout, env=variables, cwd=tmp_path)
+    variables = with_our_programs(TORCH_PEER_DIST=str(tmp_path / "dist"))
+    run(checkout / "tools/build-wheel", "x86_64", env=variables)
     shutil.rmtree(checkout)
     return tmp_path / "dist"
 
 
-@pytest.mark.slow
-def test_a_wheel_built_from_the_sdist(dist, environment, tmp_path):
-    (wheel,) = dist.glob("*-cp310-abi3-*.whl")
+def check_contents(dist, wheel, unpacked):
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         assert not [name for name in sdist.getnames() if name.endswith(".so")]
     with zipfile.ZipFile(wheel) as archive:
-        assert "torch_peer/py.typed" in archive.namelist()
-        archive.extractall(tmp_path / "unpacked")
-    linked = run("readelf", "-d", *tmp_path.glob("unpacked/**/*.so")).stdout.splitlines()
-    needed = " ".join(line for line in linked if "NEEDED" in line)
+        assert {"torch_peer/py.typed", "torch_peer/include/torch_peer.h"} <= set(archive.namelist())
+        archive.extractall(unpacked)
+
+    libraries = list(unpacked.glob("**/*.so"))
+    dynamic = run("readelf", "--dynamic", *libraries).stdout
+    needed = " ".join(line for line in dynamic.splitlines() if "NEEDED" in line)
     assert "libtorch_cpu" in needed
-    assert not [
-        name for name in ("cuda", "nvidia", "hip", "libze", "sycl", "python") if name in needed
-    ]
+    foreign = "cuda", "nvidia", "hip", "libze", "sycl", "python"
+    assert [name for name in foreign if name in needed] == []
+    assert not re.search("RPATH|RUNPATH", dynamic)
+    glibc = re.findall(r"GLIBC_2\.(\d+)", run("readelf", "--version-info", *libraries).stdout)
+    assert max(map(int, glibc)) <= 28
+
+
+@pytest.mark.slow
+def test_the_portable_wheel_runs_the_main_job(dist, environment, tmp_path, cuda_torch):
+    (wheel,) = dist.glob("*-cp310-abi3-manylinux_2_28_x86_64.whl")
+    check_contents(dist, wheel, tmp_path / "unpacked")
+
     run(environment / "pip", "install", "--no-deps", "--ignore-installed", wheel)
     check_installed(environment, tmp_path)
+    program = environment / "torch-peer"
+    job = environment / "python", ROOT / "docs/move_tensor.py"
+    on_faulty = program, "simulate", "iommu-corrupt", "--"
+    assert "[0.0, 0.0, 0.0]" in run(*on_faulty, *job, cwd=tmp_path).stdout
+    protected = run(*on_faulty, program, "run", "--", *job, cwd=tmp_path)
+    assert "[1.0, 2.0, 3.0]" in protected.stdout
 
-    # The install that docs/diagnosing.md gives for a host without torch.
+    # The install that docs/installing.md gives for a node without torch.
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
     pip = sys.executable, "-m", "pip", "--python", tmp_path / "bare/bin/python"
     run(*pip, "install", "--no-deps", wheel, "nvidia-ml-py")
     program = tmp_path / "bare/bin/torch-peer"
-    done = run(program, "simulate", "dgx1-v100", "--", program, "--verify", cwd=tmp_path)
-    assert "32 verified" in done.stdout
-    assert "NV2" in done.stdout
+    done = run(program, "simulate", "dgx1-v100", "--", program, "check", cwd=tmp_path)
+    assert "HEALTHY" in done.stdout
     assert done.stderr == ""
-
-
-def test_with_no_torch_the_build_asks_for_one(tmp_path):
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
-    setuptools = os.path.dirname(os.path.dirname(importlib.util.find_spec("setuptools").origin))
-    code = f"""if True:
-        import sys
-        sys.path += [{str(ROOT / "tools")!r}, {setuptools!r}]
-        import build_backend
-        print(build_backend.get_requires_for_build_wheel())
-    """
-    # Through a shell, so that its parent is not this interpreter, which has torch.
-    done = run("sh", "-c", '"$0" -c "$1"; exit', tmp_path / "bare/bin/python", code, env={})
-    assert done.stdout == "['torch>=2.10']\n"
+    done = run(program, "simulate", "iommu-corrupt", "--", program, "check", cwd=tmp_path, status=1)
+    assert "transfer_corrupt" in done.stdout
 
 
 @pytest.mark.slow
-def test_no_compiler_gets_one_sentence(checkout):
-    variables = {**os.environ, "CXX": "no-such-compiler"}
+@pytest.mark.parametrize(
+    ("compiler", "sentence"),
+    [("no-such-compiler", "needs a C++ compiler"), ("./broken", "could not be built with")],
+)
+def test_a_missing_or_failing_compiler_says_what_to_do(checkout, compiler, sentence):
+    broken = '#!/bin/sh\ncase "$*" in *" -c "*) exit 1 ;; *) exec c++ "$@" ;; esac\n'
+    (checkout / "broken").write_text(broken)
+    (checkout / "broken").chmod(0o755)
+    variables = with_our_programs(CXX=str(checkout / compiler))
     done = run(sys.executable, "setup.py", "-q", "build_ext", cwd=checkout, env=variables, status=1)
-    assert done.stderr.splitlines()[-1].startswith("torch_peer needs a C++ compiler")
+    assert done.stderr.splitlines()[-1].startswith(f"torch_peer {sentence}")
+    assert "CXX" in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
 
 
