@@ -52,6 +52,9 @@ def remember_count(epoch: int, device_type: str, count: int, /) -> None:
 
 def forget(device_type: str, /) -> None: ...
 
+def call_in_progress(thread: int, /) -> str | None:
+    """The name of the vendor function that the thread with this ident is inside, if any."""
+
 # The methods of csrc/backend.h. Each releases the GIL, and raises DriverError.
 
 def device_count(vendor: str, /) -> int: ...

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "call_in_progress.h"
 #include "error.h"
 
 namespace torch_peer {
@@ -56,6 +57,7 @@ class Function {
 
   int status(Args... args) const {
     if (!address_) library_.missing(name_);
+    const CallInProgress call(name_);
     return address_(args...);
   }
 

@@ -11,6 +11,10 @@ from _torch_peer.errors import DeadlineError
 
 Result = TypeVar("Result")
 
+#: The vendor function that each thread is inside, by its ident, where Python makes the call.
+#: The extension keeps track of its own calls.
+calls_in_progress: dict[int, str] = {}
+
 
 class Deadline:
     """A moment on the monotonic clock: `timeout` seconds from now, unless `at` gives it."""
@@ -57,10 +61,18 @@ class Background(Generic[Result]):
         self._thread.join(deadline.left())
         return bool(self._results or self._errors)
 
+    def stuck_in(self) -> str:
+        """Returns the end of a message, which names the vendor's call that it is inside, if any."""
+        from _torch_peer import _C  # not at the top: the command line must start without it
+
+        ident = self._thread.ident or 0
+        call = calls_in_progress.get(ident) or _C.call_in_progress(ident)
+        return f": {call} has not returned" if call else ""
+
     def result(self, deadline: Deadline, late: str = "the GPU driver did not answer") -> Result:
         """Returns its result, or raises its error. At the deadline, it raises DeadlineError."""
         if not self.ends_by(deadline):
-            raise DeadlineError(f"{late} within {deadline.timeout:g} s")
+            raise DeadlineError(f"{late} within {deadline.timeout:g} s{self.stuck_in()}")
         if self._errors:
             raise self._errors[0]
         return self._results[0]

@@ -1,4 +1,5 @@
 // _torch_peer._C. Only this folder includes Python.h.
+#include "../call_in_progress.h"
 #include "bind.h"
 #include "cache.h"
 #include "resolver.h"
@@ -10,6 +11,11 @@ template <class Function>
 PyMethodDef fastcall(const char* name, Function function) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
           METH_FASTCALL, nullptr};
+}
+
+PyObject* call_in_progress(PyObject*, PyObject* thread) {
+  const unsigned long id = PyLong_AsUnsignedLong(thread);
+  return PyErr_Occurred() ? nullptr : Py_BuildValue("z", CallInProgress::of(id));
 }
 
 #define TORCH_PEER_METHOD(interface, name) fastcall(#name, &call<&interface::name>)
@@ -24,6 +30,7 @@ PyMethodDef methods[] = {
     {"remember", remember, METH_VARARGS, nullptr},
     {"remember_count", remember_count, METH_VARARGS, nullptr},
     {"answer_c_callers_by", answer_c_callers_by, METH_O, nullptr},
+    {"call_in_progress", call_in_progress, METH_O, nullptr},
     {"forget", forget, METH_VARARGS, nullptr},
     TORCH_PEER_METHOD(Backend, device_count),
     TORCH_PEER_METHOD(Backend, can_access),
