@@ -51,7 +51,6 @@ def remember_count(epoch: int, device_type: str, count: int, /) -> None:
     """Likewise, the number of visible devices."""
 
 def forget(device_type: str, /) -> None: ...
-
 def call_in_progress(thread: int, /) -> str | None:
     """The name of the vendor function that the thread with this ident is inside, if any."""
 

@@ -8,7 +8,8 @@ from _torch_peer.cli.labels import counted
 from _torch_peer.cli.layout import Section, page
 from _torch_peer.cli.parser import shipped_machines
 from _torch_peer.describe import machine_file
-from _torch_peer.describe.fields import one_per_line, suggestion
+from _torch_peer.describe.fields import suggestion
+from _torch_peer.describe.json_layout import one_per_line
 from _torch_peer.errors import MachineFileError
 from _torch_peer.health.examine import Examination, Plan, examine
 from _torch_peer.health.findings import Finding

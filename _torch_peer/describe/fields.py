@@ -26,7 +26,6 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from _torch_peer.describe.json_layout import one_per_line as one_per_line
 from _torch_peer.errors import MachineFileError
 
 #: Takes a value and the path of its field, such as "devices[0].name". It returns the value to keep,

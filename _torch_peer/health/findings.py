@@ -10,6 +10,7 @@ Severity = Literal["fault", "inconclusive", "note"]
 #: Every code, in the order of a report. docs/checking.md says what each means.
 SEVERITIES: dict[str, Severity] = {
     "gpu_lost": "fault",
+    "gpu_broken": "fault",
     "transfer_corrupt": "fault",
     "transfer_failed": "fault",
     "transfer_hung": "fault",
@@ -19,6 +20,7 @@ SEVERITIES: dict[str, Severity] = {
     "fell_back_to_pcie": "fault",
     "fast_link_no_access": "fault",
     "pcie_narrow": "fault",
+    "pcie_slow": "fault",
     "below_nominal": "fault",
     "below_like_pairs": "fault",
     "slower_than_host": "fault",
@@ -34,6 +36,8 @@ SEVERITIES: dict[str, Severity] = {
     "fabric_pending": "inconclusive",
     "masked_gpu_lost": "note",
     "pcie_below_maximum": "note",
+    "speed_unjudged": "note",
+    "not_compared": "note",
     "host_path_faster": "note",
     "fabric_handles": "note",
     "isolated": "note",

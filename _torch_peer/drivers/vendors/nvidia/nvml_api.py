@@ -1,6 +1,7 @@
 """NVML's constants, and its calls through nvidia-ml-py, with its errors turned into ours."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,6 +11,7 @@ import pynvml
 from _torch_peer.drivers.interface.naming import normal_pci_address
 from _torch_peer.errors import DriverError, ErrorKind
 from _torch_peer.support import log
+from _torch_peer.support.deadline import calls_in_progress
 from _torch_peer.support.fork import unforkable
 
 # These are spelled out, because nvidia-ml-py lacks some of them or, for READ, misdefines them.
@@ -97,12 +99,16 @@ def required(function: Callable[..., Any], *arguments: object) -> Any:
     Raises:
         DriverError: with NVML's name for the failure.
     """
+    thread = threading.get_ident()
+    calls_in_progress[thread] = function.__name__
     try:
         result = function(*arguments)
     except pynvml.NVMLError as error:
         name = _ERROR_NAMES.get(error.value, "NVML error")
         message = f"{function.__name__} failed with {name} ({error.value})"
         raise DriverError(message, name, _KINDS.get(name, ErrorKind.OTHER)) from None
+    finally:
+        del calls_in_progress[thread]
     return True if result is None else result
 
 

@@ -1,0 +1,96 @@
+import pytest
+from node_checks import GEN_4, found, healthy
+from toolkit import (
+    ROOT,
+    between,
+    changed,
+    cli,
+    forked,
+    link,
+    scratch,
+    shipped,
+    simulate,
+    simulated,
+    with_fields,
+)
+
+pytestmark = simulated
+
+
+def known_good(document):
+    """A dump of it, with other UUIDs."""
+
+    def dump():
+        simulate(document)
+        return cli("--format", "json")
+
+    text = forked(dump).replace("abcdef-", "fedcba-").replace("b6407ea6", "01234567")
+    path = scratch() / "good.json"
+    path.write_text(text, "utf-16")
+    return str(path)
+
+
+GOOD = with_fields(
+    healthy(3, between((0, 1), kind="nvlink", count=4)), dict.fromkeys(range(3), GEN_4)
+)
+
+
+@pytest.mark.parametrize(
+    ("document", "environment", "findings"),
+    [
+        (GOOD, {}, {}),
+        (GOOD, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, {}),
+        (changed(GOOD, traits={0: "hidden"}), {}, {"unexpected_gpus": []}),
+        (with_fields(GOOD, {2: {"name": "Other"}}), {}, {"unexpected_gpus": [2]}),
+        (changed(GOOD, between((0, 1), count=2)), {}, {"unexpected_link": [0, 1]}),
+        (changed(GOOD, link(2, 0, access=False)), {}, {"unexpected_access": [0, 2]}),
+        (
+            with_fields(GOOD, {2: {"pcie": {"generation": 4, "width": 8}}}),
+            {},
+            {"unexpected_pcie": [2]},
+        ),
+        (
+            with_fields(GOOD, {1: {"pcie": {"generation": 1, "max_generation": 4, "width": 16}}}),
+            {},
+            {},
+        ),
+    ],
+)
+def test_against_a_known_good_dump(document, environment, findings):
+    path = known_good(GOOD)
+    simulate(document, **environment)
+    assert found("--expect", path, status=1 if findings else 0) == findings
+
+
+def test_a_shipped_machine_can_be_expected():
+    simulate("gb200")
+    assert found("--expect", "gb200", status=0) == {}
+
+
+def test_another_racks_fabric_will_do():
+    path = known_good(shipped("gb200"))
+    simulate("gb200")
+    assert found("--expect", path, status=0) == {}
+
+
+def test_a_gpu_outside_the_fabric_is_unexpected():
+    path = known_good(shipped("gb200"))
+    simulate(with_fields(shipped("gb200"), {3: {"fabric": None}}))
+    assert 3 in found("--expect", path, status=1)["unexpected_fabric"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"traits": {2: "fabric_pending"}}, {"calls": [{"function": "nvmlInit*", "error": 9}]}],
+)
+def test_a_fabric_that_is_not_known_is_not_unexpected(changes):
+    path = known_good(shipped("gb200"))
+    simulate(shipped("gb200", **changes))
+    assert len(found("--expect", path, status=3)) == 1
+
+
+def test_a_bad_expected_file_stops_it_before_any_test():
+    simulate(healthy(2))
+    assert "neither a file" in cli("check", "--expect", "missing.json", status=2)
+    assert "not valid JSON" in cli("check", "--expect", str(ROOT / "README.md"), status=2)
+    assert "takes no options but" in cli("--verify", "check", status=2)

@@ -1,0 +1,75 @@
+import pytest
+from node_checks import check, healthy
+from toolkit import (
+    between,
+    cli,
+    link,
+    on,
+    simulated,
+    with_fields,
+)
+
+pytestmark = simulated
+
+
+TREE = [
+    between(range(4), pcie_path="SYS"),
+    between(range(3), pcie_path="NODE"),
+    between((0, 1), pcie_path="PIX"),
+]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "links", "setting", "groups"),
+    [
+        ("nvidia", [link(0, 3, fault="zeros")], "NCCL_P2P_LEVEL=PXB", [[0, 1, 2], [3]]),
+        ("nvidia", [link(2, 1, fault="zeros")], "NCCL_P2P_LEVEL=PIX", [[0, 1, 3], [2]]),
+        ("nvidia", [link(0, 1, fault="zeros")], "NCCL_P2P_DISABLE=1", [[0, 2, 3], [1]]),
+        (
+            "nvidia",
+            [link(0, 1, fault="zeros"), between((2, 3), kind="nvlink", count=4)],
+            "NCCL_P2P_LEVEL=NVL",
+            [[0, 2, 3], [1]],
+        ),
+        (
+            "amd",
+            [link(0, 1, fault="zeros"), between((2, 3), kind="xgmi", count=1)],
+            "NCCL_P2P_LEVEL=XGMI",
+            [[0, 2, 3], [1]],
+        ),
+        (
+            "nvidia",
+            [between((2, 3), kind="nvlink", count=4, fault="zeros")],
+            "NCCL_P2P_DISABLE=1",
+            [[0, 1, 2], [3]],
+        ),
+        (
+            "nvidia",
+            [between((2, 3), kind="nvswitch", count=4, fault="zeros")],
+            "NCCL_P2P_DISABLE=1 NCCL_NVLS_ENABLE=0",
+            [[0, 1, 2], [3]],
+        ),
+        (
+            "nvidia",
+            [between((0, 2), pcie_path="SYS", fault="zeros")],
+            "NCCL_P2P_LEVEL=PIX",
+            [[0, 1, 3], [2]],
+        ),
+        ("intel", [link(0, 3, fault="zeros")], "CCL_TOPO_P2P_ACCESS=0", [[0, 1, 2], [3]]),
+    ],
+)
+def test_remedies_that_need_no_root(vendor, links, setting, groups):
+    nodes = {index: {"numa_node": index // 3} for index in range(4)}
+    on(vendor, with_fields(healthy(4, *TREE, *links), nodes))
+    report = check(status=1)
+    setting += {
+        "nvidia": " NCCL_WIN_ENABLE=0",
+        "amd": " NCCL_WIN_ENABLE=0 RCCL_DDA_ENABLE=0 RCCL_MSCCLPP_ENABLE=0",
+        "intel": " CCL_ENABLE_SYCL_KERNELS=0",
+    }[vendor]
+    assert report["nccl_setting"] == setting
+    assert [group["devices"] for group in report["verified_groups"]] == groups
+    text = cli("--verify", status=1)
+    assert report["verified_groups"][0]["mask"] in text
+    assert setting in text
+    assert "torch-peer run -- COMMAND" in text

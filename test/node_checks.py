@@ -1,0 +1,43 @@
+"""Runs `torch-peer check`, and builds the machines that its tests share."""
+
+import json
+
+import toolkit
+from toolkit import (
+    between,
+    cli,
+    with_fields,
+)
+
+FAST = {"nvidia": "nvlink", "amd": "xgmi", "intel": "xelink"}
+
+STATUSES = {0: "healthy", 1: "faulty", 3: "inconclusive"}
+
+GEN_4 = {"pcie": {"generation": 4, "width": 16}}
+
+NARROW_AND_IDLE = {"pcie": {"generation": 1, "max_generation": 4, "width": 1, "max_width": 16}}
+
+
+def check(*arguments, status):
+    report = json.loads(cli("check", "--format", "json", *arguments, status=status))
+    assert report["status"] == STATUSES[status]
+    for finding in report["findings"]:
+        assert finding["evidence"]
+        assert finding["remedy"]
+    return report
+
+
+def found(*arguments, status):
+    """The devices of each finding, by its code."""
+    report = check(*arguments, status=status)
+    return {finding["code"]: finding["devices"] for finding in report["findings"]}
+
+
+def healthy(count, *links, **changes):
+    """Of like GPUs, since only those are compared."""
+    document = toolkit.healthy(count, *links, **changes)
+    return with_fields(document, {index: {"name": "Card"} for index in range(count)})
+
+
+def on_switch(count, *links, **changes):
+    return healthy(count, between(range(count), kind="nvswitch", count=18), *links, **changes)
