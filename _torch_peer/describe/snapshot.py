@@ -16,18 +16,23 @@ from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Deadline
 
 
-def snapshot(backend: Backend, deadline: Deadline, faulty: Collection[Pair] = ()) -> Machine:
+def snapshot(
+    backend: Backend, deadline: Deadline, faulty: Collection[Pair] = (), try_handles: bool = True
+) -> Machine:
     """Returns all visible devices as the driver claims them, with its version and the masks.
 
     Args:
         backend: who answers.
         deadline: for the helper that tries fabric handles.
         faulty: as for `describe`.
+        try_handles: False starts no helper and makes no context. A fabric is then only read.
     """
     claims = describe(backend, range(backend.device_count()), faulty)
     driver = _driver_versions(backend) if isinstance(backend, NativeBackend) else None
+    if try_handles:
+        claims = with_handles_tried(backend, claims, deadline)
     return Machine(
-        topology=with_handles_tried(backend, claims, deadline),
+        topology=claims,
         vendor=backend.vendor,
         is_simulated=settings.simulation() is not None,
         driver=driver,
