@@ -1,0 +1,134 @@
+"""Which GPUs are unfit to use, and why: the one judgement that `check`, `select` and groups share.
+
+It is about single GPUs. A faulty pair is a veto on a link, and leaves both of its GPUs fit.
+"Like" GPUs are those of the same name. What sets one apart from its likes is suspect.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from _torch_peer.describe.links import note_on
+from _torch_peer.drivers.interface.links import FastLink
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.model.topology import Topology, islands
+from _torch_peer.support import ranges
+
+#: The findings of `check` that make a GPU unfit, gravest first.
+CODES = (
+    "gpu_lost",
+    "gpu_broken",
+    "fabric_failed",
+    "fabric_degraded",
+    "links_down",
+    "fell_back_to_pcie",
+)
+# Bridges join at most four cards, so a spare card beside so few is nothing unusual.
+_MOST_BRIDGED = 4
+
+
+class Defect(NamedTuple):
+    """Why a GPU is unfit. Its fields are those of a finding, in the same order."""
+
+    #: One of `CODES`.
+    code: str
+    #: What was seen. It does not name the GPU.
+    evidence: str
+    #: What to try.
+    remedy: str
+
+
+def fabric_faults(vendor: Vendor | None, topology: Topology) -> dict[int, Defect]:
+    """Returns the GPUs whose own account of their fabric, a trait, makes them unfit."""
+    if vendor is None:
+        return {}
+    found: dict[int, Defect] = {}
+    for device in topology.devices:
+        for name in topology.traits(device.index):
+            trait = vendor.links.traits.get(name)
+            if trait and trait.finding and trait.finding in CODES:
+                evidence = f"the GPU {note_on(vendor, [name])}"
+                found.setdefault(device.index, Defect(trait.finding, evidence, trait.remedy))
+    return found
+
+
+def links_down(topology: Topology, switch_links: Mapping[int, int]) -> dict[int, Defect]:
+    """Returns the GPUs that have fewer live links to their switch than a like GPU has.
+
+    `switch_links` holds those counts. A GPU that it lacks is not judged.
+    """
+    found = {}
+    best = max(switch_links.values(), default=0)
+    for device in topology.devices:
+        own = switch_links.get(device.index)
+        if not own or own == best:
+            continue
+        peers = peers_on_switch(topology, device.index)
+        likes = _likes(topology, device.index)
+        most = max((switch_links.get(other, 0) for other in likes if other in peers), default=0)
+        if own < most:
+            fast = next(iter(peers.values()))
+            evidence = f"it has {own} links to the {fast.hub}, and like GPUs have {most}"
+            found[device.index] = Defect("links_down", evidence, fast.advice)
+    return found
+
+
+def fallen_back_to_pcie(topology: Topology) -> dict[int, Defect]:
+    """Returns the GPUs that have only PCIe, beside likes that are joined by more than bridges."""
+    with_fast_link = set()
+    for device in topology.devices:
+        links = topology.links_from(device.index).values()
+        if any(link.kind in FAST_LINKS for link in links):
+            with_fast_link.add(device.index)
+    if not with_fast_link:
+        return {}
+
+    found = {}
+    for device in topology.devices:
+        if device.index in with_fast_link:
+            continue
+        defect = _fallback_of(topology, device.index)
+        if defect:
+            found[device.index] = defect
+    return found
+
+
+def peers_on_switch(topology: Topology, index: int) -> dict[int, FastLink]:
+    """Returns the peers that a device reaches through a switch of the vendor's own."""
+    peers = {}
+    for peer, link in topology.links_from(index).items():
+        fast = FAST_LINKS.get(link.kind)
+        if fast and fast.hub:
+            peers[peer] = fast
+    return peers
+
+
+def _likes(topology: Topology, index: int) -> list[int]:
+    name = topology.device(index).name
+    return [other.index for other in topology.devices if other.name == name]
+
+
+def _fallback_of(topology: Topology, index: int) -> Defect | None:
+    links = topology.links_from(index)
+    over_pcie = [other for other in _likes(topology, index) if links[other].kind == "pcie"]
+    joined = _most_cards_on_fast_links(topology, over_pcie)
+    if len(joined) < 2:
+        return None
+    kind = topology.link(joined[0], joined[1]).kind
+    if not FAST_LINKS[kind].hub and len(joined) <= _MOST_BRIDGED:
+        return None
+    evidence = f"it has only PCIe, while the like GPUs {ranges.as_text(joined)} have {kind}"
+    return Defect("fell_back_to_pcie", evidence, FAST_LINKS[kind].advice)
+
+
+def _most_cards_on_fast_links(topology: Topology, among: list[int]) -> list[int]:
+    """Returns the largest island of cards that fast links join, as the first device of each."""
+
+    def share_a_card(device: int, peer: int) -> bool:
+        return topology.link(device, peer).kind == "same_card"
+
+    def have_fast_link(device: int, peer: int) -> bool:
+        return topology.link(device, peer).kind in FAST_LINKS
+
+    cards = [devices[0] for devices in islands(among, share_a_card)]
+    return max(islands(cards, have_fast_link), key=len, default=[])
