@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 
+from _torch_peer.cli import console
 from _torch_peer.cli.exit_codes import as_usage_error
 from _torch_peer.cli.parser import PACKAGE
 from _torch_peer.sim import launch, machines
@@ -25,8 +26,9 @@ def main(options: argparse.Namespace) -> int:
             command.append("--verbose")
 
     with as_usage_error():
-        if options.machine == "-":
-            machine = machines.load_standard_input()
-        else:
-            machine = machines.load(options.machine)
+        with console.showing_logs(verbose=False):
+            if options.machine == "-":
+                machine = machines.load_standard_input()
+            else:
+                machine = machines.load(options.machine)
         return launch.run(machine, command)

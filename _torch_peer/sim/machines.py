@@ -3,30 +3,30 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from _torch_peer.describe import machine_file
+from _torch_peer.describe import machine_file, shipped
 from _torch_peer.describe.fields import suggestion
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.errors import MachineFileError
 from _torch_peer.sim import stand_ins
+from _torch_peer.support.deadline import Deadline
 
-SHIPPED = Path(__file__).with_name("shipped")
+SHIPPED = Path(shipped.FOLDER)
+#: For reading a file. A pipe may wait for a report from another host, which has a minute itself.
+READING_SECONDS = 90.0
 
 # What a dict may leave out. Such a dict keeps its meaning when the format gets a new version.
 _DEFAULT_FIELDS = {"format": machine_file.FORMAT, "version": 2}
-# One byte over the limit is enough for the parser to refuse a file.
-_MOST_BYTES_READ = machine_file.MAX_BYTES + 1
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def shipped_names() -> list[str]:
     """Returns the names of the machines that come with the package, in order."""
-    return sorted(path.stem for path in SHIPPED.glob("*.json"))
+    return shipped.names()
 
 
 def load(machine: MachineLike) -> Machine:
@@ -36,6 +36,7 @@ def load(machine: MachineLike) -> Machine:
 
     Raises:
         MachineFileError: if the machine cannot be found, read or simulated.
+        DeadlineError: if its file has not been read in `READING_SECONDS`.
         TypeError: if the argument is none of those three.
     """
     if isinstance(machine, Mapping):
@@ -45,20 +46,12 @@ def load(machine: MachineLike) -> Machine:
             raise MachineFileError(f"the machine is not made of JSON values: {error}") from None
     if not isinstance(machine, (str, os.PathLike)):
         raise TypeError(f"a machine must be a shipped name, a path or a dict, not {machine!r:.120}")
-    return load_file(os.fspath(machine), _parse_file_or_table)
+    return machine_file.read(os.fspath(machine), Deadline(READING_SECONDS), _parse_file_or_table)
 
 
 def load_standard_input() -> Machine:
     """Returns the machine of the file or pasted table on standard input."""
-    with _errors_named("standard input"), open(0, "rb", closefd=False) as file:
-        return _parse_file_or_table(file.read(_MOST_BYTES_READ))
-
-
-def load_file(name_or_path: str, parser: Callable[[bytes], Machine]) -> Machine:
-    """Returns what the parser makes of a shipped machine or a file. Errors name the file."""
-    path = SHIPPED / f"{name_or_path}.json" if name_or_path in shipped_names() else name_or_path
-    with _errors_named(name_or_path), open(path, "rb") as file:
-        return parser(file.read(_MOST_BYTES_READ))
+    return machine_file.read_standard_input(Deadline(READING_SECONDS), _parse_file_or_table)
 
 
 def parse(data: bytes) -> Machine:
@@ -79,19 +72,6 @@ def _is_simulated(function: str) -> bool:
         prefix = function.removesuffix("*")
         return any(name.startswith(prefix) for name in stand_ins.functions())
     return function in stand_ins.functions()
-
-
-@contextmanager
-def _errors_named(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        problem = f"is neither a file nor a shipped machine: {suggestion(name, shipped_names())}"
-        raise MachineFileError(f"{name!r} {problem}") from None
-    except OSError as error:
-        raise MachineFileError(f"cannot read {name!r:.200}: {error.strerror}") from None
-    except MachineFileError as error:
-        raise MachineFileError(f"{name}: {error}") from None
 
 
 def _parse_fields(fields: Mapping[str, Any]) -> Machine:

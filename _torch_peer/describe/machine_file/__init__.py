@@ -1,12 +1,13 @@
 """Machine files, which docs/machine-files.md describes.
 
-`parse` turns a file into a `Machine`, and `dump` does the reverse. A new field goes into `schema`,
-`reader` and `writer`.
+`parse` turns a file into a `Machine`, and `dump` does the reverse. `read` finds a file by its path
+or its shipped name, and parses it. A new field goes into `schema`, `reader` and `writer`.
 """
 
 from _torch_peer.describe.machine_file.machine import TIMINGS, Machine, fault_that_replays
 from _torch_peer.describe.machine_file.reader import parse
 from _torch_peer.describe.machine_file.schema import FORMAT, MAX_BYTES, MAX_DEVICES, VERSION
+from _torch_peer.describe.machine_file.source import is_file, read, read_standard_input
 from _torch_peer.describe.machine_file.writer import dump
 
 __all__ = [
@@ -18,5 +19,8 @@ __all__ = [
     "Machine",
     "dump",
     "fault_that_replays",
+    "is_file",
     "parse",
+    "read",
+    "read_standard_input",
 ]
