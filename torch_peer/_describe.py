@@ -6,7 +6,7 @@ import torch_peer
 from _torch_peer.errors import PeerError
 from _torch_peer.evidence import known
 from _torch_peer.support import settings
-from _torch_peer.support.deadline import Deadline
+from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.support.fork import unforkable
 from torch_peer._compile import fold, question, untraced
 from torch_peer._device import (
@@ -14,9 +14,9 @@ from torch_peer._device import (
     DeviceType,
     as_tuple,
     parse_type,
-    resolve,
     resolve_set,
     resolve_set_within,
+    resolve_within,
 )
 from torch_peer._model import publish
 
@@ -137,13 +137,15 @@ def supports_fabric(device: DeviceLike = None) -> bool:
     """Whether ``device`` can share memory with other hosts over multi-node NVLink.
 
     That needs a completed fabric with a non-zero cluster UUID, and a fabric handle that can be
-    allocated, exported and imported on this device. A helper process tries the handle.
+    allocated, exported and imported on this device. A helper process tries the handle. The call
+    returns within ``TORCH_PEER_TIMEOUT``.
 
     Args:
         device: as for :func:`can_device_access_peer`; by default, the current device.
 
     Raises:
-        PeerError: if the fabric cannot be read, or the GPU is too busy or full for the trial.
+        PeerError: if the fabric cannot be read, the GPU is too busy or full for the trial, or the
+            driver does not answer in time.
 
     Example::
 
@@ -158,6 +160,9 @@ def supports_fabric(device: DeviceLike = None) -> bool:
 def _fabric(devices: Sequence[object], device_type: object) -> bool:
     with unforkable("an import"):
         from _torch_peer.describe.fabric import working_fabric
-    backend, (index,) = resolve(devices, device_type)
-    fabric, _ = working_fabric(backend, index, Deadline(settings.DRIVER_START_SECONDS))
+    deadline = Deadline(settings.timeout())
+    backend, (index,) = resolve_within(deadline, devices, device_type)
+    # The helper's time ends first, so that it is stopped, and its own error says where it stuck.
+    trying = Background(lambda: working_fabric(backend, index, deadline.with_reserve(0.1)))
+    fabric, _ = trying.result(deadline, "the driver did not describe the GPU's fabric")
     return fabric is not None

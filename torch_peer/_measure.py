@@ -10,7 +10,7 @@ from _torch_peer.support.arguments import check_timeout
 from _torch_peer.support.deadline import Deadline
 from _torch_peer.support.fork import unforkable
 from torch_peer._compile import untraced
-from torch_peer._device import DeviceLike, as_tuple, resolve_set, resolve_set_within
+from torch_peer._device import DeviceLike, as_tuple, resolve_set_within
 from torch_peer._model import publish
 
 
@@ -65,20 +65,24 @@ def select_devices(
     """Returns the best ``count`` devices that all reach each other.
 
     Sets are ranked by their slowest pair's nominal bandwidth, then by the sum over their pairs,
-    then by fewest NUMA nodes, and then by lowest indices. Pairs known to be faulty are avoided.
+    then by fewest NUMA nodes, and then by lowest indices. Pairs known to be faulty are avoided,
+    and so are unfit GPUs: those that are lost or broken, have a failed or degraded fabric, or have
+    lost links. A :class:`PeerWarning` says what was avoided, and why. The call returns within
+    ``TORCH_PEER_TIMEOUT``.
 
     Args:
         count: how many devices to select.
         among: distinct devices to select from; by default, all that are visible.
-        verify: first test the pairs that are untested, within ``TORCH_PEER_TIMEOUT``. If a pair
-            of the result could not be tested, a :class:`PeerWarning` says why.
+        verify: first test the GPUs and pairs that are untested, and prefer a set that passed
+            throughout. If there is none, a :class:`PeerWarning` says what could not be tested.
 
     Returns:
         The devices' indices, in ascending order.
 
     Raises:
         InvalidDeviceError: if a device in ``among`` does not exist, or is listed twice.
-        PeerError: if there is no such set. The message names the largest that there is.
+        PeerError: if there is no such set. The message names the largest that there is. It is
+            also raised if the driver or the search does not answer in time, and then says so.
 
     Example::
 
@@ -98,12 +102,10 @@ def select_devices(
         from _torch_peer.evidence.request import Request
         from _torch_peer.selection.select import select_after_test, select_by_what_is_known
 
-    if not verify:
-        backend, indices = resolve_set(listed)
-        return select_by_what_is_known(backend, indices, size).devices
-
     request = Request.by_variable()
     backend, indices = resolve_set_within(request.deadline, listed)
+    if not verify:
+        return select_by_what_is_known(backend, indices, size, request.deadline).devices
     selection = select_after_test(backend, indices, size, request)
     explain.answer(selection.outcomes, explain.BY_VARIABLE)  # for its warning of untested pairs
     return selection.devices

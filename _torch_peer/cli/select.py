@@ -2,16 +2,18 @@
 
 import argparse
 import functools
+from collections.abc import Sequence
 
 from _torch_peer.cli import choice, console
 from _torch_peer.cli.exit_codes import Exit
 from _torch_peer.cli.layout import SIMULATED
+from _torch_peer.drivers.backend import Backend
 from _torch_peer.evidence import explain
 from _torch_peer.evidence.request import Request
 from _torch_peer.selection.mask import mask_line
 from _torch_peer.selection.select import Selection, select_after_test, select_by_what_is_known
 from _torch_peer.support import settings
-from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.deadline import Deadline
 
 _SECONDS = 60.0
 
@@ -19,16 +21,14 @@ _SECONDS = 60.0
 def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
     """Prints the mask alone on standard output, so that a shell can export it."""
     deadline = Deadline(options.timeout or _SECONDS)
-    doubt = None
+    backend, indices = choice.open_within(deadline, open_backend)
     if options.verify:
-        selection = _after_fresh_test(open_backend, options.count, deadline)
-        line = _mask_of(selection)
-        doubt = _why_untested(selection)
+        selection = _after_fresh_test(backend, indices, options.count, deadline)
     else:
-        selecting = Background(lambda: _mask_by_what_is_known(open_backend, options.count))
-        line = selecting.result(deadline)
+        selection = select_by_what_is_known(backend, indices, options.count, deadline)
+    doubt = _why_untested(selection)
 
-    console.show(line)
+    console.show(mask_line(backend, selection.topology, selection.devices))
     if settings.simulation():
         console.complain(SIMULATED)
     if doubt:
@@ -37,14 +37,9 @@ def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
     return Exit.OK
 
 
-def _mask_by_what_is_known(open_backend: choice.Opener, count: int) -> str:
-    backend = open_backend()
-    selection = select_by_what_is_known(backend, range(backend.device_count()), count)
-    return _mask_of(selection)
-
-
-def _after_fresh_test(open_backend: choice.Opener, count: int, deadline: Deadline) -> Selection:
-    backend, indices = choice.open_within(deadline, open_backend)
+def _after_fresh_test(
+    backend: Backend, indices: Sequence[int], count: int, deadline: Deadline
+) -> Selection:
     with console.progress_line() as show_progress:
         request = Request.within(deadline)._replace(
             refresh=True,
@@ -52,10 +47,6 @@ def _after_fresh_test(open_backend: choice.Opener, count: int, deadline: Deadlin
             progress=functools.partial(show_progress, "Testing"),
         )
         return select_after_test(backend, indices, count, request)
-
-
-def _mask_of(selection: Selection) -> str:
-    return mask_line(selection.backend, selection.topology, selection.devices)
 
 
 def _why_untested(selection: Selection) -> str | None:

@@ -4,13 +4,15 @@ It is about single GPUs. A faulty pair is a veto on a link, and leaves both of i
 "Like" GPUs are those of the same name. What sets one apart from its likes is suspect.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from _torch_peer.describe.links import note_on
 from _torch_peer.drivers.interface.links import FastLink
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.evidence.advice import FOR_A_LOST_GPU
+from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.model.topology import Topology, islands
 from _torch_peer.support import ranges
 
@@ -36,6 +38,46 @@ class Defect(NamedTuple):
     evidence: str
     #: What to try.
     remedy: str
+
+
+_LOST = Defect("gpu_lost", "the GPU has stopped responding, or fallen off the bus", FOR_A_LOST_GPU)
+
+
+def unfit(
+    vendor: Vendor | None,
+    topology: Topology,
+    switch_links: Mapping[int, int],
+    lost: Collection[int],
+    tried: Mapping[int, Outcome],
+) -> dict[int, Defect]:
+    """Returns the unfit GPUs in index order, each with its gravest defect.
+
+    Args:
+        vendor: who made them.
+        topology: the GPUs.
+        switch_links: as for `links_down`.
+        lost: those that are lost, although the topology does not say so.
+        tried: what has come of trying single GPUs, or the faults that stand against them.
+    """
+    # Mildest first, so that a graver defect takes its place.
+    found = fallen_back_to_pcie(topology)
+    found |= links_down(topology, switch_links)
+    found |= fabric_faults(vendor, topology)
+    for index, outcome in tried.items():
+        if outcome.is_fault:
+            found[index] = defect_of(outcome)
+    for device in topology.devices:
+        if device.index in lost or topology.is_lost(device.index):
+            found[device.index] = _LOST
+    return dict(sorted(found.items()))
+
+
+def defect_of(fault: Outcome) -> Defect:
+    """Returns what a fault of a single GPU makes of that GPU."""
+    if fault.cause is Cause.LOST_GPU:
+        return _LOST
+    evidence = fault.calling_its_gpu("the GPU").reason or "the GPU failed its trial"
+    return Defect("gpu_broken", evidence, fault.advice or FOR_A_LOST_GPU)
 
 
 def fabric_faults(vendor: Vendor | None, topology: Topology) -> dict[int, Defect]:

@@ -2,29 +2,70 @@
 
 from typing import NamedTuple
 
+from _torch_peer.describe import fitness
 from _torch_peer.errors import PeerError
 from _torch_peer.evidence.rules import Cause
+from _torch_peer.health import lost
 from _torch_peer.health.examine import Examination
 from _torch_peer.protect import limits
-from _torch_peer.selection import choose
+from _torch_peer.selection.choose import Chooser
 from _torch_peer.selection.mask import mask_line
+from _torch_peer.support import ranges, settings
+from _torch_peer.support.deadline import Deadline
+
+#: Devices, each set with the line that selects it, if there is one.
+Groups = dict[tuple[int, ...], str | None]
 
 
 class WayForward(NamedTuple):
-    """Two ways to keep a job off the faulty pairs."""
+    """Two ways to keep a job off the unfit GPUs and the faulty pairs."""
 
-    #: Devices whose pairs are all verified, each with the line that selects them, if there is one.
-    groups: dict[tuple[int, ...], str | None]
+    #: Fit devices that were tried, and whose pairs are all verified. It has groups of one too.
+    groups: Groups
     #: The variables under which the collective library can use all the GPUs, if it needs any.
     nccl_setting: str | None
 
+    @property
+    def groups_of_several(self) -> Groups:
+        """The groups that are worth a line each in a report."""
+        return {group: mask for group, mask in self.groups.items() if len(group) > 1}
 
-def way_forward(node: Examination) -> WayForward:
-    """Returns the ways forward on this node. The largest group comes first."""
+    @property
+    def line_on_singles(self) -> str | None:
+        """One line for all the devices that are in no such group, if there are any."""
+        singles = {group[0]: mask for group, mask in self.groups.items() if len(group) == 1}
+        if not singles:
+            return None
+        subject = "Single GPUs also work" if self.groups_of_several else "Only single GPUs are left"
+        line = f"{subject}: {ranges.as_text(sorted(singles))}"
+        mask = singles[min(singles)]
+        return f"{line} (such as {mask})" if mask else line
+
+
+def way_forward(node: Examination, deadline: Deadline | None = None) -> WayForward:
+    """Returns the ways forward on this node. The largest group comes first.
+
+    After the deadline there are still groups, which may be smaller than they could be.
+    """
+    deadline = deadline or Deadline(settings.TEST_SECONDS)
     unverified = node.outcomes.keys() - node.verified
-    groups = choose.groups(node.machine.topology, avoided=unverified)
+    chooser = Chooser(node.machine.topology, avoided=unverified)
+    groups = chooser.groups(_tried(node) - _unfit(node), deadline)
     masks = {group: _mask_if_any(node, group) for group in groups}
     return WayForward(masks, _nccl_setting(node))
+
+
+def _tried(node: Examination) -> set[int]:
+    return {device.index for device in node.machine.topology.devices}
+
+
+def _unfit(node: Examination) -> set[int]:
+    lost_devices: set[int] = set()
+    for loss in lost.findings(node):
+        lost_devices.update(loss.devices)
+    switch_links = node.before.switch_links if node.before else {}
+    machine = node.machine
+    return set(fitness.unfit(machine.vendor, machine.topology, switch_links, lost_devices, {}))
 
 
 def _mask_if_any(node: Examination, group: tuple[int, ...]) -> str | None:

@@ -2,48 +2,102 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.link_kinds import FAST_LINKS
-from _torch_peer.errors import NoSuchSetError
+from _torch_peer.errors import DeadlineError
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.model.topology import LOST, Link, Topology
-from _torch_peer.selection.cliques import largest_size
-from _torch_peer.selection.search import Weights, best_clique, graph_of
-from _torch_peer.support import ranges
+from _torch_peer.selection.cliques import OutOfTimeError, largest_clique
+from _torch_peer.selection.search import Weights, best_clique, best_like, graph_of
+from _torch_peer.support import log
 from _torch_peer.support.arguments import Pair
+from _torch_peer.support.deadline import Deadline
+
+#: Where any large set will do, proving that none is larger is not worth a longer wait.
+_SECONDS_FOR_LARGEST = 5.0
 
 
-def best_set(topology: Topology, count: int, avoided: Collection[Pair]) -> tuple[int, ...]:
-    """Returns, in index order, the best `count` working devices with no `avoided` pair.
+class LargestSet(NamedTuple):
+    """The largest set that was found, in index order."""
 
-    Raises:
-        NoSuchSetError: if so many do not all reach each other. It names the largest set.
+    devices: tuple[int, ...]
+    #: Whether it is sure that there is no larger one.
+    is_proved: bool
+
+
+class Chooser:
+    """Chooses among the devices of a topology, without the `avoided` pairs.
+
+    Each method takes the candidates as `among`, and returns devices in index order.
     """
-    working = _working(topology)
-    if best := _best_among(topology, working, avoided, count):
-        return best
 
-    devices = f"{len(topology.devices)} {topology.device_type} devices"
-    problem = f"no {count} of the {devices} all reach each other"
-    if avoided:
-        problem += ", without the faulty pairs"
-    largest = _best_among(topology, working, avoided)
-    if not largest:
-        raise NoSuchSetError(f"{problem}; none of them works")
-    members = ranges.as_text(largest)
-    raise NoSuchSetError(f"{problem}; the largest set has {len(largest)}: {members}")
+    def __init__(self, topology: Topology, avoided: Collection[Pair]) -> None:
+        self._topology = topology
+        usable = {}
+        for pair, link in topology.links().items():
+            if link.access and pair not in avoided:
+                usable[pair] = link
+        self._speeds = _speeds(usable)
 
+    def best(self, among: Iterable[int], count: int, deadline: Deadline) -> tuple[int, ...]:
+        """Returns the best `count` devices that all reach each other, or none if there is no set.
 
-def groups(topology: Topology, avoided: Collection[Pair]) -> list[tuple[int, ...]]:
-    """Splits the working devices into the largest set, the largest of the rest, and so on."""
-    found = []
-    left = _working(topology)
-    while left:
-        group = _best_among(topology, left, avoided)
-        found.append(group)
-        left = [index for index in left if index not in group]
-    return found
+        Raises:
+            DeadlineError: if the deadline passes before it is known whether there is a set.
+        """
+        among = sorted(among)
+        try:
+            vertices = best_clique(self._weights(among), self._numa_nodes(among), count, deadline)
+        except OutOfTimeError:
+            devices = f"{len(among)} {self._topology.device_type} devices"
+            raise DeadlineError(
+                f"the search could not tell within {deadline.timeout:g} s whether {count} of the "
+                f"{devices} all reach each other: ask for fewer, or allow more time"
+            ) from None
+        return tuple(among[vertex] for vertex in vertices or ())
+
+    def largest(self, among: Iterable[int], deadline: Deadline) -> LargestSet:
+        """Returns the best of the largest sets. It gives a set even after the deadline."""
+        among = sorted(among)
+        if not among:
+            return LargestSet((), is_proved=True)
+        deadline = deadline.at_most(_SECONDS_FOR_LARGEST)
+        weights = self._weights(among)
+        clique, is_proved = largest_clique(graph_of(weights), deadline)
+        if not is_proved:
+            log.debug("The search for the largest set was cut short by its deadline")
+        vertices = best_like(clique, weights, self._numa_nodes(among), clique.bit_count(), deadline)
+        return LargestSet(tuple(among[vertex] for vertex in vertices), is_proved)
+
+    def groups(self, among: Iterable[int], deadline: Deadline) -> list[tuple[int, ...]]:
+        """Splits the devices into the largest set, the largest of the rest, and so on."""
+        deadline = deadline.at_most(_SECONDS_FOR_LARGEST)
+        found = []
+        left = set(among)
+        while left:
+            group = self.largest(left, deadline).devices
+            if len(group) == 1:  # no two of the rest reach each other
+                found += [(index,) for index in sorted(left)]
+                break
+            found.append(group)
+            left.difference_update(group)
+        # A search that was cut short may have left a larger group for later.
+        return sorted(found, key=len, reverse=True)
+
+    def _numa_nodes(self, among: Sequence[int]) -> list[int | None]:
+        return [self._topology.device(index).numa_node for index in among]
+
+    def _weights(self, among: Sequence[int]) -> Weights:
+        """A vertex is a position in `among`. An edge needs both ways, and weighs the slower."""
+        speeds = self._speeds
+        weights: list[list[int | None]] = [[None] * len(among) for _ in among]
+        for (row, device), (column, peer) in itertools.combinations(enumerate(among), 2):
+            if (device, peer) in speeds and (peer, device) in speeds:
+                slower = min(speeds[device, peer], speeds[peer, device])
+                weights[row][column] = weights[column][row] = slower
+        return weights
 
 
 def with_losses(backend: Backend, topology: Topology, outcomes: Iterable[Outcome]) -> Topology:
@@ -53,39 +107,6 @@ def with_losses(backend: Backend, topology: Topology, outcomes: Iterable[Outcome
         return topology
     lost = [device.index for device in topology.devices if backend.key(device.index) in lost_keys]
     return topology.with_trait(LOST, lost)
-
-
-def _working(topology: Topology) -> list[int]:
-    return sorted(device.index for device in topology.devices if not topology.is_lost(device.index))
-
-
-def _best_among(
-    topology: Topology, among: Sequence[int], avoided: Collection[Pair], count: int | None = None
-) -> tuple[int, ...]:
-    """Returns the best set of `count`, which is empty if there is none, or else of the most."""
-    weights = _weights(topology, among, avoided)
-    if count is None:
-        count = largest_size(graph_of(weights))
-    numa_nodes = [topology.device(index).numa_node for index in among]
-    vertices = best_clique(weights, numa_nodes, count)
-    if vertices is None:
-        return ()
-    return tuple(among[vertex] for vertex in vertices)
-
-
-def _weights(topology: Topology, among: Sequence[int], avoided: Collection[Pair]) -> Weights:
-    """A vertex is a position in `among`. An edge needs both directions, and weighs the slower."""
-    usable = {}
-    for pair, link in topology.links().items():
-        if link.access and pair not in avoided:
-            usable[pair] = link
-    speeds = _speeds(usable)
-
-    weights: list[list[int | None]] = [[None] * len(among) for _ in among]
-    for (row, device), (column, peer) in itertools.permutations(enumerate(among), 2):
-        if (device, peer) in speeds and (peer, device) in speeds:
-            weights[row][column] = min(speeds[device, peer], speeds[peer, device])
-    return weights
 
 
 def _speeds(links: Mapping[Pair, Link]) -> dict[Pair, int]:

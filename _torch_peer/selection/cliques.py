@@ -2,12 +2,34 @@
 
 For speed, a set of vertices is an int with one bit for each. So `a & b` is an intersection,
 `a & ~b` a difference, and `a & -a` the set of the lowest vertex alone.
+
+On most machines nearly all vertices are joined, so the search goes by the edges that are missing.
+Two vertices without an edge are "rivals": a clique has at most one of them.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from _torch_peer.support.deadline import Deadline
 
 #: For each vertex, the set of its neighbours.
 Graph = Sequence[int]
+
+#: Up to so many vertices, a search takes a moment at most, and always runs to its end.
+EXACT_VERTICES = 16
+
+
+class OutOfTimeError(Exception):
+    """The deadline passed before a search could tell whether there is a clique."""
+
+
+class Largest(NamedTuple):
+    """The largest clique that was found."""
+
+    vertices: int
+    #: Whether it is sure that there is no larger one.
+    is_proved: bool
 
 
 def all_vertices(graph: Graph) -> int:
@@ -44,23 +66,145 @@ def colouring(graph: Graph, vertices: int) -> list[tuple[int, int]]:
     return coloured
 
 
-def clique_of(graph: Graph, size: int, among: int) -> int | None:
-    """Returns any clique of `size` vertices within the set `among`, or None if there is none."""
-    if size == 0:
-        return 0
-    for vertex, colour in reversed(colouring(graph, among)):
-        if colour < size:  # the vertices that are left have too few colours
-            break
-        rest = clique_of(graph, size - 1, among & graph[vertex])
-        if rest is not None:
-            return rest | (1 << vertex)
-        among ^= 1 << vertex
+def clique_of(graph: Graph, size: int, deadline: Deadline) -> int | None:
+    """Returns any clique of at least `size` vertices, or None if there is none.
+
+    Raises:
+        OutOfTimeError: if only a search can tell, and the deadline passes first.
+    """
+    quick = _greedy_clique(graph)
+    if quick.bit_count() >= size:
+        return quick
+    if len(graph) <= EXACT_VERTICES:
+        deadline = Deadline(math.inf)
+    return _search(graph, size, all_vertices(graph), deadline)
+
+
+def largest_clique(graph: Graph, deadline: Deadline) -> Largest:
+    """Returns the largest clique, or at the deadline the largest that it has found."""
+    best = _greedy_clique(graph)
+    try:
+        while larger := clique_of(graph, best.bit_count() + 1, deadline):
+            best = _greedy_clique(graph, start=larger)
+    except OutOfTimeError:
+        return Largest(best, is_proved=False)
+    return Largest(best, is_proved=True)
+
+
+def _greedy_clique(graph: Graph, start: int = 0) -> int:
+    """Adds to a clique the vertex with the fewest rivals, for as long as there is any to add."""
+    clique = start
+    candidates = all_vertices(graph)
+    for vertex in members(start):
+        candidates &= graph[vertex]
+    while candidates:
+        degrees = {each: (graph[each] & candidates).bit_count() for each in members(candidates)}
+        if min(degrees.values()) == len(degrees) - 1:  # none has a rival
+            return clique | candidates
+        vertex = max(degrees, key=degrees.__getitem__)
+        clique |= 1 << vertex
+        candidates &= graph[vertex]
+    return clique
+
+
+def _search(graph: Graph, size: int, among: int, deadline: Deadline) -> int | None:
+    """Returns a clique of at least `size` within the set `among`, or None if there is none."""
+    reduced = _Reduced(graph, among)
+    missing = size - reduced.gain
+    if missing <= 0:
+        return reduced.restore(0)
+    graph = reduced.graph
+    among = reduced.among
+    if _bound(graph, reduced.by_rivals) < missing:
+        return None
+    if not deadline.left():
+        raise OutOfTimeError
+
+    # The vertex with the most rivals is the least likely member, and settles most either way.
+    vertex = reduced.by_rivals[-1]
+    without = _search(graph, missing, among ^ (1 << vertex), deadline)
+    if without is not None:
+        return reduced.restore(without)
+    rest = _search(graph, missing - 1, among & graph[vertex], deadline)
+    if rest is not None:
+        return reduced.restore(rest | (1 << vertex))
     return None
 
 
-def largest_size(graph: Graph) -> int:
-    """Returns the size of the largest clique."""
-    size = 0
-    while clique_of(graph, size + 1, all_vertices(graph)) is not None:
-        size += 1
-    return size
+def _bound(graph: Graph, vertices: Sequence[int]) -> int:
+    """Bounds a clique's size as `colouring` does, but takes the vertices in the given order."""
+    # For each colour, the vertices that join one of its members, and so cannot have it.
+    barred: list[int] = []
+    for vertex in vertices:
+        bit = 1 << vertex
+        for colour, others in enumerate(barred):
+            if not others & bit:
+                barred[colour] = others | graph[vertex]
+                break
+        else:
+            barred.append(graph[vertex])
+    return len(barred)
+
+
+class _Reduced:
+    """A set of vertices, less those that need no search because they have at most two rivals.
+
+    Some largest clique has such a vertex, unless its two rivals join each other. Then it has
+    either the vertex or both rivals, so the three are folded into one that stands for the two.
+    """
+
+    def __init__(self, graph: Graph, among: int) -> None:
+        self.graph = graph
+        #: The vertices that are left to search.
+        self.among = among
+        #: The same, with those that have the fewest rivals first.
+        self.by_rivals: list[int] = []
+        self._taken = 0
+        #: Each folded vertex, with the set of its two rivals.
+        self._folds: list[tuple[int, int]] = []
+        while self._reduce():
+            pass
+        #: How many vertices `restore` adds to a clique.
+        self.gain = self._taken.bit_count() + len(self._folds)
+
+    def restore(self, clique: int) -> int:
+        """Turns a clique of the reduced graph into one of the graph that was given."""
+        clique |= self._taken
+        for vertex, rivals in reversed(self._folds):
+            clique ^= 1 << vertex
+            if not clique >> vertex & 1:  # it was in the clique, for its rivals
+                clique |= rivals
+        return clique
+
+    def _reduce(self) -> bool:
+        """Looks at each vertex once, and returns whether it removed any."""
+        before = self.among
+        rival_counts = {}
+        for vertex in members(before):
+            bit = 1 << vertex
+            if not self.among & bit:
+                continue
+            rivals = (self.among & ~self.graph[vertex]) ^ bit
+            count = rivals.bit_count()
+            if count > 2:
+                rival_counts[vertex] = count
+            elif count == 2 and self.graph[rivals.bit_length() - 1] & rivals:
+                self._fold(vertex, rivals)
+            else:
+                self._taken |= bit
+                self.among ^= rivals | bit
+        if self.among != before:
+            return True
+        self.by_rivals = sorted(rival_counts, key=rival_counts.__getitem__)
+        return False
+
+    def _fold(self, vertex: int, rivals: int) -> None:
+        first, second = members(rivals)
+        self.among ^= rivals
+        graph = list(self.graph)
+        shared = graph[first] & graph[second] & self.among
+        for other in members(graph[vertex] & self.among & ~shared):
+            graph[other] ^= 1 << vertex
+        graph[vertex] = shared
+        self.graph = graph
+        self._folds.append((vertex, rivals))

@@ -7,7 +7,6 @@ vertices are ints, as in cliques.py.
 It is tuned: after a change to `_Search`, compare `python -m benchmarks select`.
 """
 
-import bisect
 import itertools
 import math
 import operator
@@ -15,15 +14,21 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from _torch_peer.selection.cliques import all_vertices, clique_of, colouring, members
+from _torch_peer.selection.cliques import (
+    EXACT_VERTICES,
+    OutOfTimeError,
+    all_vertices,
+    clique_of,
+    colouring,
+    members,
+)
 from _torch_peer.support import log
+from _torch_peer.support.deadline import Deadline
 
 #: A symmetric matrix, with None where there is no edge.
 Weights = Sequence[Sequence[int | None]]
 
-#: Up to so many vertices, the search always runs to its end.
-_EXACT_VERTICES = 16
-#: Beyond that, it weighs at most so many candidates, which takes a few tenths of a second.
+#: Beyond `EXACT_VERTICES`, it weighs at most so many candidates, in a few tenths of a second.
 _MOST_WORK = 40_000
 #: What a step costs apart from its candidates, counted in candidates.
 _WORK_OF_A_STEP = 8
@@ -41,26 +46,50 @@ def graph_of(weights: Weights, least: int = 0) -> list[int]:
     return graph
 
 
-def best_clique(weights: Weights, numa_nodes: Sequence[Hashable], size: int) -> list[int] | None:
+def best_clique(
+    weights: Weights, numa_nodes: Sequence[Hashable], size: int, deadline: Deadline
+) -> list[int] | None:
     """Returns the vertices of the best clique of `size`, in order, or None if there is no clique.
 
-    Whether there is one, and its lightest edge, are always exact. On a large and irregular graph,
-    the search for the best sum may be cut short.
+    On a large and irregular graph, the search for the best sum may be cut short. So may that for
+    the lightest edge, but only by the deadline.
+
+    Raises:
+        OutOfTimeError: if the deadline passes before it is known whether there is a clique.
     """
-
-    def leaves_no_clique(least: int) -> bool:
-        graph = graph_of(weights, least)
-        return clique_of(graph, size, all_vertices(graph)) is None
-
-    if leaves_no_clique(0):
+    clique = clique_of(graph_of(weights), size, deadline)
+    if clique is None:
         return None
+    return best_like(clique, weights, numa_nodes, size, deadline)
+
+
+def best_like(
+    clique: int, weights: Weights, numa_nodes: Sequence[Hashable], size: int, deadline: Deadline
+) -> list[int]:
+    """As `best_clique`, for a caller that has some `clique` of at least that size already."""
     distinct = {0}
     for row in weights:
         distinct.update(weight for weight in row if weight is not None)
     thresholds = sorted(distinct)
-    first_too_high = bisect.bisect_left(thresholds, True, key=leaves_no_clique)
-    lightest_edge = thresholds[first_too_high - 1]
-    return _Search(weights, lightest_edge, numa_nodes, size).run()
+
+    # There is a clique at `reached`, and none at `too_high`.
+    reached = 0
+    too_high = len(thresholds)
+    while too_high - reached > 1:
+        middle = (reached + too_high) // 2
+        try:
+            heavier = clique_of(graph_of(weights, thresholds[middle]), size, deadline)
+        except OutOfTimeError:
+            log.debug("The search for the best slowest pair was cut short by the deadline")
+            heavier = None
+        if heavier is None:
+            too_high = middle
+        else:
+            reached = middle
+            clique = heavier
+
+    first = list(itertools.islice(members(clique), size))
+    return _Search(weights, thresholds[reached], numa_nodes, first, deadline).run()
 
 
 class _Rank(NamedTuple):
@@ -83,18 +112,25 @@ class _Search:
     """
 
     def __init__(
-        self, weights: Weights, least: int, numa_nodes: Sequence[Hashable], size: int
+        self,
+        weights: Weights,
+        least: int,
+        numa_nodes: Sequence[Hashable],
+        first: list[int],
+        deadline: Deadline,
     ) -> None:
+        """Starts from `first`, which is any clique of the size that is wanted."""
         self._graph = graph_of(weights, least)
         self._numa_nodes = numa_nodes
-        self._size = size
+        self._size = len(first)
         #: Zero where there is no edge.
         self._weights = [_without_lighter(row, least) for row in weights]
         self._neighbours_by_weight = [_grouped_by_weight(row) for row in self._weights]
         self._twins = self._find_twins()
-        self._work_left = _MOST_WORK if len(self._graph) > _EXACT_VERTICES else math.inf
-        any_clique = clique_of(self._graph, size, all_vertices(self._graph))
-        self._best = self._rank(list(members(any_clique or 0)))
+        is_exact = len(self._graph) <= EXACT_VERTICES
+        self._work_left = math.inf if is_exact else _MOST_WORK
+        self._deadline = Deadline(math.inf) if is_exact else deadline
+        self._best = self._rank(first)
 
     def run(self) -> list[int]:
         # Good sets first, so that the bounds bite.
@@ -103,12 +139,17 @@ class _Search:
             start = next(members(starts))
             self._grow_greedily(start)
             starts &= ~self._twins[start]
+            if not self._deadline.left():
+                break
 
         no_gains = [0] * len(self._graph)
         self._extend(chosen=[], total=0, gains=no_gains, candidates=all_vertices(self._graph))
-        if self._work_left < 0:
+        if self._must_stop():
             log.debug("The search for the best sum was cut short, as the links are too irregular")
         return self._best.vertices
+
+    def _must_stop(self) -> bool:
+        return self._work_left < 0 or not self._deadline.left()
 
     def _find_twins(self) -> list[int]:
         """Returns, for each vertex, the set of itself and the later ones that can take its place.
@@ -179,7 +220,7 @@ class _Search:
     ) -> bool:
         """Whether these candidates might complete a clique that beats the best so far."""
         self._work_left -= candidates.bit_count() + _WORK_OF_A_STEP
-        if self._work_left < 0 or not candidates:
+        if not candidates or self._must_stop():
             return False
         missing = self._size - len(chosen)
         most_gain = self._most_gain(gains, candidates, missing)

@@ -1,19 +1,26 @@
-"""Selects devices of this machine: it describes them, learns which pairs to avoid, and chooses."""
+"""Selects devices of this machine: it surveys them, learns what to avoid, and chooses."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from _torch_peer.describe.links import describe
+from _torch_peer.describe.fitness import Defect
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.evidence import explain, known
+from _torch_peer.errors import DeadlineError, NoSuchSetError
+from _torch_peer.evidence import explain
 from _torch_peer.evidence.request import Request
-from _torch_peer.evidence.rules import Outcome
+from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.model.topology import Topology
-from _torch_peer.selection.choose import best_set, with_losses
+from _torch_peer.selection.choose import Chooser, with_losses
+from _torch_peer.selection.survey import Survey, survey
+from _torch_peer.support import log, ranges
 from _torch_peer.support.arguments import Pair
-from _torch_peer.support.deadline import Background
+from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.support.fork import unforkable
+
+#: What a test leaves of the caller's time, at most, for the search that follows it.
+_SECONDS_TO_SEARCH = 1.0
 
 
 class Selection(NamedTuple):
@@ -24,46 +31,163 @@ class Selection(NamedTuple):
     topology: Topology
     #: In index order.
     devices: tuple[int, ...]
-    #: Those of the pairs within the set, if there was a test. The caller tells of untested ones.
+    #: Those of the set's pairs or of its one GPU, if there was a test. The caller tells of
+    #: untested ones.
     outcomes: list[Outcome]
 
 
-def select_by_what_is_known(backend: Backend, among: Sequence[int], count: int) -> Selection:
-    """Selects the best `count` devices, avoiding known faults. It tests nothing.
+def select_by_what_is_known(
+    backend: Backend, among: Sequence[int], count: int, deadline: Deadline
+) -> Selection:
+    """Selects the best `count` fit devices, avoiding known faults. It tests nothing.
 
     Raises:
         NoSuchSetError: if so many do not all reach each other.
+        DeadlineError: if the driver or the search does not answer in time.
     """
-    faults = known.faults(backend, among)
-    return _select(backend, describe(backend, among, faults), count, faults)
+    seen = _survey_within(deadline, backend, among)
+    choice = _Choice(seen, count, seen.pair_faults, seen.gpu_faults)
+    return choice.selection(choice.best(deadline))
 
 
 def select_after_test(
     backend: Backend, among: Sequence[int], count: int, request: Request
 ) -> Selection:
-    """Tests every pair on the terms of `request`, and selects the best `count` devices.
+    """Tests what may be fit on the terms of `request`, and selects the best `count` fit devices.
+
+    A set that is verified throughout comes before any other.
 
     Raises:
         NoSuchSetError: if so many do not all reach each other.
-        DeadlineError: if the driver does not describe the devices in time.
+        DeadlineError: if the driver or the search does not answer in time.
     """
     with unforkable("an import"):  # a selection without a test needs none of this
         from _torch_peer.trials.verify import judge_pairs
 
     # First, since the test may use up all the time, and there is no choosing without the links.
-    describing = Background(lambda: describe(backend, among))
-    topology = describing.result(request.deadline, "the driver did not describe the GPUs")
-    outcomes = judge_pairs(backend, list(itertools.permutations(among, 2)), request)
-    return _select(backend, topology, count, outcomes)
+    deadline = request.deadline
+    seen = _survey_within(deadline, backend, among)
+    testing = request._replace(deadline=deadline.with_reserve(_SECONDS_TO_SEARCH))
+    # No test would change the mind about these. A standing fault, though, may have been mended.
+    plainly_unfit = seen.unfit(tried={})
+    candidates = [index for index in among if index not in plainly_unfit]
+
+    gpus: dict[int, Outcome] = {}
+    pairs = judge_pairs(backend, list(itertools.permutations(candidates, 2)), testing)
+
+    choice = _Choice(seen, count, pairs, gpus)
+    return choice.selection(choice.best_verified(deadline) or choice.best(deadline))
 
 
-def _select(
-    backend: Backend, claims: Topology, count: int, outcomes: Mapping[Pair, Outcome]
-) -> Selection:
-    topology = with_losses(backend, claims, outcomes.values())
-    explain.warn_of_vetoes(backend.device_type, outcomes)
-    vetoed = {pair for pair, outcome in outcomes.items() if outcome.rule.vetoes}
-    devices = best_set(topology, count, avoided=vetoed)
-    pairs = itertools.permutations(devices, 2)
-    within = [outcomes[pair] for pair in pairs if pair in outcomes]
-    return Selection(backend, topology, devices, outcomes=within)
+def _survey_within(deadline: Deadline, backend: Backend, among: Sequence[int]) -> Survey:
+    surveying = Background(lambda: survey(backend, among))
+    return surveying.result(deadline, "the driver did not describe the GPUs")
+
+
+class _Choice:
+    """One choice of `count` devices, once all is known. It warns of what it passes over."""
+
+    def __init__(
+        self, seen: Survey, count: int, pairs: Mapping[Pair, Outcome], gpus: Mapping[int, Outcome]
+    ) -> None:
+        self._topology = with_losses(seen.backend, seen.topology, pairs.values())
+        self._seen = seen._replace(topology=self._topology)
+        self._count = count
+        self._gpus = gpus
+        self._unfit = self._seen.unfit(gpus)
+        self._fit = {device.index for device in self._topology.devices} - self._unfit.keys()
+        self._pairs = {pair: pairs[pair] for pair in pairs if self._fit.issuperset(pair)}
+        self._vetoed = {pair for pair, outcome in self._pairs.items() if outcome.rule.vetoes}
+
+        self._warn_of_unfit()
+        explain.warn_of_vetoes(self._topology.device_type, self._pairs)
+
+    def best_verified(self, deadline: Deadline) -> tuple[int, ...]:
+        """Returns the best set that passed throughout, or else the best of GPUs that work."""
+        passed = {pair for pair, outcome in self._pairs.items() if outcome.cause is Cause.PASSED}
+        working = {index for index, outcome in self._gpus.items() if outcome.cause is Cause.PASSED}
+        working.update(itertools.chain.from_iterable(passed))
+        working &= self._fit
+
+        unverified = self._pairs.keys() - passed
+        for avoided in (unverified, self._vetoed):
+            # Half the time, as a lesser set is better than none.
+            share = deadline.at_most(deadline.left() / 2)
+            with suppress(DeadlineError):
+                devices = Chooser(self._topology, avoided).best(working, self._count, share)
+                if devices:
+                    return devices
+        return ()
+
+    def best(self, deadline: Deadline) -> tuple[int, ...]:
+        """Returns the best set against which nothing stands, or raises."""
+        chooser = Chooser(self._topology, self._vetoed)
+        devices = chooser.best(self._fit, self._count, deadline)
+        if not devices:
+            raise NoSuchSetError(self._why_no_set(chooser, deadline))
+        return devices
+
+    def selection(self, devices: tuple[int, ...]) -> Selection:
+        """Returns these devices as the result, and warns of what could not be read about them."""
+        self._warn_of_unread(devices)
+        pairs = itertools.permutations(devices, 2)
+        outcomes = [self._pairs[pair] for pair in pairs if pair in self._pairs]
+        if len(devices) == 1 and devices[0] in self._gpus:
+            outcomes.append(self._gpus[devices[0]])
+        return Selection(self._seen.backend, self._topology, devices, outcomes)
+
+    def _why_no_set(self, chooser: Chooser, deadline: Deadline) -> str:
+        devices = f"{len(self._topology.devices)} {self._topology.device_type} devices"
+        problem = f"no {self._count} of the {devices} all reach each other"
+        left_out = []
+        if self._unfit:
+            codes = dict.fromkeys(defect.code for defect in self._unfit.values())
+            left_out.append(f"the unfit {self._named(self._unfit)} ({', '.join(codes)})")
+        if self._vetoed:
+            left_out.append("the faulty pairs")
+        if left_out:
+            problem += f", without {' and '.join(left_out)}"
+
+        largest, is_proved = chooser.largest(self._fit, deadline)
+        if not largest:
+            return f"{problem}; none of them works"
+        subject = "the largest set" if is_proved else "the largest set that was found in time"
+        return f"{problem}; {subject} has {len(largest)}: {ranges.as_text(largest)}"
+
+    def _warn_of_unfit(self) -> None:
+        by_defect: dict[Defect, list[int]] = {}
+        for index, defect in self._unfit.items():
+            by_defect.setdefault(defect, []).append(index)
+        for defect, indices in by_defect.items():
+            message = (
+                f"{self._named(indices)} will not be selected ({defect.code}): {defect.evidence}. "
+                f"To try: {defect.remedy}"
+            )
+            log.warn_once(message, message)
+
+    def _warn_of_unread(self, devices: tuple[int, ...]) -> None:
+        unread = {
+            index: self._seen.unread[index] for index in devices if index in self._seen.unread
+        }
+        if unread:
+            message = (
+                f"the state of {self._named(unread)} could not be read, so the selected set may "
+                f"not be fit to use: {unread[min(unread)]}"
+            )
+            log.warn_once(message, message)
+
+        if not 1 < self._count < len(self._fit):  # then links had no say
+            return
+        ends: set[int] = set()
+        for pair, link in self._topology.links().items():
+            if link.access and link.kind == "unknown" and self._fit.issuperset(pair):
+                ends.update(pair)
+        if ends:
+            message = (
+                f"links among {self._named(ends)} are unknown, so the selected set may not be the "
+                "best: 'torch-peer --verbose' says why"
+            )
+            log.warn_once(message, message)
+
+    def _named(self, indices: Iterable[int]) -> str:
+        return f"{self._topology.device_type}:{ranges.as_text(sorted(indices))}"

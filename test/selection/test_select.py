@@ -23,6 +23,7 @@ from toolkit import (
 
 import torch_peer
 from _torch_peer.selection.search import best_clique
+from _torch_peer.support.deadline import Deadline
 from torch_peer import InvalidDeviceError, PeerError, PeerWarning, select_devices
 
 
@@ -53,7 +54,8 @@ def test_the_search_equals_brute_force(seed):
         weights[a][b] = weights[b][a] = between_kinds.setdefault(key, dice.choice(choices))
     nodes = [dice.choice([None, 0, 1][: 1 + seed % 3]) for _ in range(count)]
     for size in range(1, count + 2):
-        assert best_clique(weights, nodes, size) == brute_force(weights, nodes, size)
+        # So few vertices are searched to the end, even with no time left.
+        assert best_clique(weights, nodes, size, Deadline(0)) == brute_force(weights, nodes, size)
 
 
 @pytest.mark.peer_machine("dgx1-v100")

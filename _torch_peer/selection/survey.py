@@ -1,0 +1,72 @@
+"""What can be seen of some devices without a test: their links, their state and known faults."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from _torch_peer.describe import fitness
+from _torch_peer.describe.links import describe
+from _torch_peer.drivers import sysfs
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface.links import wiring_of
+from _torch_peer.errors import DriverError
+from _torch_peer.evidence import known
+from _torch_peer.evidence.rules import Outcome
+from _torch_peer.model.topology import Topology
+from _torch_peer.support.arguments import Pair
+
+
+class Survey(NamedTuple):
+    """The candidates of a selection."""
+
+    backend: Backend
+    #: As the driver claims them.
+    topology: Topology
+    #: The faults that stand against pairs, and against single GPUs.
+    pair_faults: dict[Pair, Outcome]
+    gpu_faults: dict[int, Outcome]
+    #: How many of a device's live links lead to a switch, if any do.
+    switch_links: dict[int, int]
+    off_the_bus: set[int]
+    #: Why a device's state could not be read, which leaves open whether it is fit.
+    unread: dict[int, DriverError]
+
+    def unfit(self, tried: Mapping[int, Outcome]) -> dict[int, fitness.Defect]:
+        """Returns the unfit devices, given what is known of single GPUs."""
+        vendor = self.backend.vendor
+        return fitness.unfit(vendor, self.topology, self.switch_links, self.off_the_bus, tried)
+
+
+def survey(backend: Backend, among: Sequence[int]) -> Survey:
+    """Asks the driver, sysfs and the evidence about these devices alone. It makes no context."""
+    pair_faults = known.faults(backend, among)
+    topology = describe(backend, among, pair_faults)
+    switch_links = {}
+    unread = {}
+    identities = {index: backend.identity(index) for index in among}
+    with wiring_of(backend.vendor, identities) as wiring:
+        for index in among:
+            failure = wiring.failure(index)
+            if failure and not failure.is_not_offered:
+                unread[index] = failure
+            if fitness.peers_on_switch(topology, index) and (count := wiring.switch_links(index)):
+                switch_links[index] = count
+    return Survey(
+        backend=backend,
+        topology=topology,
+        pair_faults=pair_faults,
+        gpu_faults={},
+        switch_links=switch_links,
+        off_the_bus=_off_the_bus(backend, topology),
+        unread=unread,
+    )
+
+
+def _off_the_bus(backend: Backend, topology: Topology) -> set[int]:
+    vendor = backend.vendor
+    gone = set()
+    for device in topology.devices:
+        if vendor and device.pci_address:
+            card = vendor.naming.card_address(device.pci_address)
+            if sysfs.has_left_the_bus(card):
+                gone.add(device.index)
+    return gone
