@@ -47,7 +47,7 @@ TREE = [
             "nvidia",
             [between((2, 3), kind="nvswitch", count=4, fault="zeros")],
             "NCCL_P2P_DISABLE=1 NCCL_NVLS_ENABLE=0",
-            [[0, 1, 2], [3]],
+            [[2], [3]],  # 0 and 1 have fallen back to PCIe, and so are unfit
         ),
         (
             "nvidia",
