@@ -53,6 +53,7 @@ class ErrorKind(enum.IntEnum):
     BUSY = 3
     FULL = 4
     LOST = 5
+    BROKEN = 6
 
 
 class DriverError(PeerError):

@@ -14,6 +14,7 @@ enum class Kind {
   kBusy,         // other work holds what the call needs
   kFull,         // the device is out of memory
   kLost,         // the device has stopped responding
+  kBroken,       // the device answers, and reports a failure of its own hardware
 };
 
 // A failed driver call. `name` is the vendor's name for the error, where there is one.

@@ -29,6 +29,14 @@ def nominal_rate(link: Pcie | None) -> float | None:
     return _FULL_WIDTH_RATES[link.max_generation - 1] * link.width / 16
 
 
+def is_below_maximum(link: Pcie) -> bool:
+    """Whether a link is known to have fewer lanes, or an older generation, than it can have."""
+    is_narrow = bool(link.width and link.max_width and link.width < link.max_width)
+    generation = link.generation
+    is_slow = bool(generation and link.max_generation and generation < link.max_generation)
+    return is_narrow or is_slow
+
+
 class Place:
     """The position of a GPU or a NIC in the PCI tree.
 

@@ -19,7 +19,7 @@ from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Deadline
 
 #: Raise it whenever the checks or the file change, so that older results are ignored.
-TEST_VERSION = 3
+TEST_VERSION = 4
 
 Entry = tuple[KeyPair, Outcome]
 

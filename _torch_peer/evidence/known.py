@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
-from _torch_peer.errors import PeerError
+from _torch_peer.errors import DriverError, PeerError
 from _torch_peer.evidence import notices
 from _torch_peer.support import log, settings
 from _torch_peer.support.arguments import Pair
@@ -29,13 +29,16 @@ _stuck_look: Background[bool] | None = None
 
 
 def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
-    """Returns those among these devices, whichever of the user's processes found them."""
-    by_key = faults_by_key(backend)
-    if not by_key:
+    """Returns those among these devices, whichever of the user's processes found them.
+
+    The fault of a GPU stands against each of its pairs that the driver claims.
+    """
+    evidence = _loaded(backend)
+    if not evidence or not (evidence.faults or evidence.gpu_faults):
         return {}
-    index_of = {backend.key(index): index for index in indices}
+    index_of = _index_of(backend, indices)
     among = {}
-    for (accessor, owner), fault in by_key.items():
+    for (accessor, owner), fault in _pair_faults(backend, evidence, index_of).items():
         if accessor in index_of and owner in index_of:
             among[index_of[accessor], index_of[owner]] = fault
     return dict(sorted(among.items()))
@@ -43,12 +46,60 @@ def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
 
 def faults_by_key(backend: Backend) -> dict[KeyPair, Outcome]:
     """Returns all of the host's, hidden GPUs' too."""
-    if not isinstance(backend, NativeBackend) or not may_have_faults():
+    evidence = _loaded(backend)
+    if not evidence:
         return {}
+    if not evidence.gpu_faults:
+        return evidence.faults.copy()
+    return _pair_faults(backend, evidence, _index_of(backend, range(backend.device_count())))
+
+
+def gpu_faults(backend: Backend, indices: Iterable[int]) -> dict[int, Outcome]:
+    """Returns the faults that stand against these devices themselves, with or without peers."""
+    evidence = _loaded(backend)
+    by_key = evidence.gpu_faults.copy() if evidence else {}
+    if not by_key:
+        return {}
+    index_of = _index_of(backend, indices)
+    return {index: by_key[key] for key, index in index_of.items() if key in by_key}
+
+
+def _loaded(backend: Backend) -> Evidence | None:
+    """Returns the evidence with what other processes have found, unless it can hold no fault."""
+    if not isinstance(backend, NativeBackend) or not may_have_faults():
+        return None
     evidence = _evidence_for(backend)
     if not evidence.load(Deadline(notices.DISK_SECONDS)):
         _warn_of_stuck_disk()
-    return evidence.faults.copy()
+    return evidence
+
+
+def _index_of(backend: Backend, indices: Iterable[int]) -> dict[str, int]:
+    return {backend.key(index) or "": index for index in indices}
+
+
+def _pair_faults(
+    backend: Backend, evidence: Evidence, index_of: dict[str, int]
+) -> dict[KeyPair, Outcome]:
+    """Returns the pairs' own faults, and those that the GPUs of `index_of` give their pairs."""
+    found = evidence.faults.copy()
+    for faulty in index_of.keys() & evidence.gpu_faults.copy():
+        for other in index_of.keys() - {faulty}:
+            for accessor, owner in ((faulty, other), (other, faulty)):
+                if (accessor, owner) in found:
+                    continue
+                fault = evidence.fault_of((accessor, owner))
+                if fault and _may_claim(backend, index_of[accessor], index_of[owner]):
+                    found[accessor, owner] = fault
+    return found
+
+
+def _may_claim(backend: Backend, device: int, peer: int) -> bool:
+    """Callers take a faulty pair for a claimed one, so a pair without access must not be one."""
+    try:
+        return backend.remembered_claim(device, peer)
+    except DriverError:  # as it may well be about a faulty GPU
+        return True
 
 
 def may_have_faults() -> bool:

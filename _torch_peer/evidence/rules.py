@@ -43,6 +43,8 @@ class Cause(str, enum.Enum):
     LARGE_PASSED = "large passed"
     LINK_ERROR = "link error"
     LOST_GPU = "lost GPU"
+    #: It reports a failure of its hardware, or cannot copy within itself.
+    BROKEN_GPU = "broken GPU"
     HUNG = "hung"
     #: The time ran out while other pairs of the same test hung.
     CROWDED_OUT = "crowded out"
@@ -77,6 +79,7 @@ RULES = {
     Cause.LARGE_PASSED: Rule("inconclusive"),
     Cause.LINK_ERROR: Rule("failed", vetoes=True, trusted_for=TEN_MINUTES),
     Cause.LOST_GPU: Rule("failed", vetoes=True, trusted_for=TEN_MINUTES),
+    Cause.BROKEN_GPU: Rule("failed", vetoes=True, trusted_for=TEN_MINUTES),
     Cause.HUNG: Rule("timeout", vetoes=True, trusted_for=TEN_MINUTES),
     Cause.CROWDED_OUT: Rule("inconclusive", vetoes=True, needs_more_time=True),
     Cause.OUT_OF_TIME: Rule("inconclusive", is_shared=False, needs_more_time=True),
@@ -89,7 +92,7 @@ _FAULTS = {cause for cause in _VETOES if RULES[cause].trusted_for}
 
 
 class Outcome(NamedTuple):
-    """What one attempt to test one pair came to."""
+    """What one attempt to test one pair, or one GPU by itself, came to."""
 
     cause: Cause
     #: What happened. It may hold `THE_GPU`, so show `reason`.
@@ -173,6 +176,9 @@ def cause_of(error: PeerError, crosses_link: bool) -> Cause:
         return Cause.WRONG_BYTES
     if kind == ErrorKind.LOST:
         return Cause.LOST_GPU
+    if kind == ErrorKind.BROKEN:
+        # On a link, the hardware at either end may be the broken one.
+        return Cause.LINK_ERROR if crosses_link else Cause.BROKEN_GPU
     # Not FULL: all memory was allocated beforehand, so the driver means a refusal.
     if kind in (ErrorKind.BUSY, ErrorKind.ABSENT):
         return Cause.OBSTRUCTED
@@ -197,6 +203,20 @@ def after_test(outcomes: Mapping[AnyPair, Outcome], began: float) -> dict[AnyPai
         return {}
     crowded = Outcome(Cause.CROWDED_OUT, "other pairs hung, which left no time to test this one")
     return {pair: crowded for pair, each in outcomes.items() if each.rule.needs_more_time}
+
+
+def about_one_gpu(pair: tuple[str, str], outcome: Outcome) -> tuple[str, Outcome] | None:
+    """Returns what a pair's outcome shows of a single GPU, if anything, with that GPU's key.
+
+    A GPU that is paired with itself stands for the test of that GPU alone.
+    """
+    accessor, owner = pair
+    # A pair passes only after its accessor has made a context, and copied within itself.
+    if accessor == owner or outcome.cause is Cause.PASSED:
+        return accessor, outcome
+    if outcome.cause is Cause.BROKEN_GPU and outcome.gpu:
+        return outcome.gpu, outcome._replace(checks=())  # any pass of the GPU mends it
+    return None
 
 
 def history_keys(outcome: Outcome) -> tuple[HistoryKey, ...]:

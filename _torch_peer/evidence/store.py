@@ -28,16 +28,22 @@ def evidence_for(backend: NativeBackend) -> "Evidence":
 
 
 class Evidence:
-    """Each pair's history. Outcomes are only added, in any order, and reading needs no lock."""
+    """Each pair's history. Outcomes are only added, in any order, and reading needs no lock.
+
+    Each GPU has a history too, which goes by the pair of that GPU with itself.
+    """
 
     def __init__(self, scope: str, vendor: Vendor) -> None:
         self._variables = vendor.transfers.variables
         self.scope = scope
         #: The fault that stands against each pair that has one.
         self.faults: dict[KeyPair, Outcome] = {}
-        #: Those pairs, and the ones that other pairs' hangs left no time for.
+        #: The fault that stands against each GPU that has one, by its key.
+        self.gpu_faults: dict[str, Outcome] = {}
+        #: The pairs of `faults`, and the ones that other pairs' hangs left no time for.
         self.vetoed: set[KeyPair] = set()
         self._histories: dict[KeyPair, dict[rules.HistoryKey, Outcome]] = {}
+        self._gpu_histories: dict[str, dict[rules.HistoryKey, Outcome]] = {}
         #: The tests that could not run, for `spare_repeats`.
         self._untested: dict[KeyPair, Outcome] = {}
         # One for each process, as a fork would leave it held.
@@ -67,9 +73,15 @@ class Evidence:
         """Returns the faults whose GPUs are both among these."""
         return {pair: fault for pair, fault in self.faults.copy().items() if keys >= set(pair)}
 
+    def fault_of(self, pair: KeyPair) -> Outcome | None:
+        """Returns the fault that stands against a pair, be it the pair's own or either GPU's."""
+        if not self.gpu_faults:
+            return self.faults.get(pair)
+        return rules.live_fault(self._history(pair))
+
     def settle(self, found: Mapping[KeyPair, Outcome]) -> dict[KeyPair, Outcome]:
         """Returns a call's last word: a test that could not run does not hide a known fault."""
-        return {pair: self.faults.get(pair, outcome) for pair, outcome in found.items()}
+        return {pair: self.fault_of(pair) or outcome for pair, outcome in found.items()}
 
     def spare_repeats(self, found: Mapping[KeyPair, Outcome]) -> None:
         """Keeps callers that ask again and again from repeating a test that could not run."""
@@ -94,9 +106,10 @@ class Evidence:
             dated[pair] = outcome._replace(found_at=found_at, settings=self._settings())
 
         faulty_before = {pair for pair in dated if pair in self.faults}
+        gpus_before = set(self.gpu_faults)
         self.merge(dated.items())
         faulty_after = {pair for pair in dated if pair in self.faults}
-        if faulty_before != faulty_after:
+        if faulty_before != faulty_after or gpus_before != set(self.gpu_faults):
             self._has_unsaved_news = True
         return dated
 
@@ -106,7 +119,12 @@ class Evidence:
         has_pass = False
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             for pair, outcome in entries:
-                if outcome.rule.is_shared and self._add(pair, outcome):
+                if not outcome.rule.is_shared:
+                    continue
+                if of_gpu := rules.about_one_gpu(pair, outcome):
+                    self._add_to_gpu(*of_gpu)
+                accessor, owner = pair
+                if accessor != owner and _add(self._histories.setdefault(pair, {}), outcome):
                     changed.add(pair)
                     has_pass = has_pass or outcome.cause is Cause.PASSED
             self._note_vetoes(changed)
@@ -114,15 +132,14 @@ class Evidence:
             for listener in notices.pass_listeners:
                 listener()
 
-    def _add(self, pair: KeyPair, outcome: Outcome) -> bool:
-        """Returns whether it is newer than what the history holds."""
-        history = self._histories.setdefault(pair, {})
-        is_new = False
-        for key in rules.history_keys(outcome):
-            if outcome.found_at > history.get(key, rules.NEVER).found_at:
-                history[key] = outcome
-                is_new = True
-        return is_new
+    def _add_to_gpu(self, key: str, outcome: Outcome) -> None:
+        history = self._gpu_histories.setdefault(key, {})
+        if not _add(history, outcome):
+            return
+        if fault := rules.live_fault(history):
+            self.gpu_faults[key] = fault
+        else:
+            self.gpu_faults.pop(key, None)
 
     def load(self, deadline: Deadline) -> bool:
         """Merges in what other processes have cached, and returns whether the disk answered."""
@@ -138,7 +155,7 @@ class Evidence:
 
     def spread_news(self, deadline: Deadline) -> None:
         """Ends a test: whoever hears its result, and then asks in a running job, gets the same."""
-        if self._has_unsaved_news and self.faults:
+        if self._has_unsaved_news and self._has_faults():
             folder = settings.cache_folder()
             log.warn_once(
                 f"cache in {folder}",
@@ -155,11 +172,38 @@ class Evidence:
         return " ".join(f"{name}={os.environ[name]}" for name in given)
 
     def _history(self, pair: KeyPair) -> rules.History:
-        return self._histories.get(pair, {}).copy()
+        """A pair's history includes the faults that stand against its GPUs."""
+        accessor, owner = pair
+        if accessor == owner:
+            return self._gpu_histories.get(accessor, {}).copy()
+        history = self._histories.get(pair, {}).copy()
+        if self.gpu_faults:
+            for key in pair:
+                if fault := self.gpu_faults.get(key):
+                    _add(history, fault)
+        return history
+
+    def _has_faults(self) -> bool:
+        return bool(self.faults or self.gpu_faults)
+
+    def _fault_entries(self) -> list[Entry]:
+        entries = list(self.faults.copy().items())
+        entries += [((key, key), fault) for key, fault in self.gpu_faults.copy().items()]
+        return entries
+
+    def _entries(self) -> list[Entry]:
+        entries: list[Entry] = []
+        for pair, history in self._histories.copy().items():
+            entries += [(pair, outcome) for outcome in set(history.copy().values())]
+        for key, history in self._gpu_histories.copy().items():
+            for outcome in set(history.copy().values()):
+                if outcome.gpu == key:  # the rest are passes of pairs, which are there already
+                    entries.append(((key, key), outcome))
+        return entries
 
     def _note_vetoes(self, pairs: Iterable[KeyPair]) -> None:
         for pair in pairs:
-            history = self._history(pair)
+            history = self._histories[pair]
             if fault := rules.live_fault(history):
                 self.faults[pair] = fault
             else:
@@ -169,7 +213,7 @@ class Evidence:
             else:
                 self.vetoed.discard(pair)
         vetoes = frozenset((pair, pair in self.faults) for pair in self.vetoed.copy())
-        notices.note_vetoes(self.scope, vetoes)
+        notices.note_vetoes(self.scope, vetoes.union(self.gpu_faults.copy()))
 
     def _on_disk(self, action: Callable[[], None], deadline: Deadline) -> bool:
         """Runs an action, unless the disk is stuck. Returns whether it finished."""
@@ -192,21 +236,29 @@ class Evidence:
     def _save(self, cache: Cache) -> None:
         with cache.writing(Deadline(1.0)):
             self._load(cache)
-            entries: list[Entry] = []
-            for pair in self._histories.copy():
-                distinct = set(self._history(pair).values())
-                entries += [(pair, outcome) for outcome in distinct]
+            entries = self._entries()
 
             # The notice comes first, so that no crash leaves a fault that nobody looks for.
-            is_posted = not self.faults or cache.post_notice()
+            is_posted = not self._has_faults() or cache.post_notice()
             if not cache.write(entries):
-                if self.vetoed:  # others must not find an old pass for a pair that has since failed
-                    cache.shrink_to(self.faults.copy().items())
+                # Others must not find an old pass for a pair that has since failed.
+                if self.vetoed or self.gpu_faults:
+                    cache.shrink_to(self._fault_entries())
                 return
 
             self._loaded = cache.version()
-            if not self.faults:
+            if not self._has_faults():
                 notices.withdraw(self.scope)
             if self._has_unsaved_news and is_posted:
                 self._has_unsaved_news = False
                 self._news_saved_at = time.monotonic()
+
+
+def _add(history: dict[rules.HistoryKey, Outcome], outcome: Outcome) -> bool:
+    """Returns whether the outcome is newer than what the history holds."""
+    is_new = False
+    for key in rules.history_keys(outcome):
+        if outcome.found_at > history.get(key, rules.NEVER).found_at:
+            history[key] = outcome
+            is_new = True
+    return is_new

@@ -95,8 +95,11 @@ class Runner:
         now = time.monotonic()
         self._clock += min(now - self._last_look, 2 * TICK_SECONDS)
         self._last_look = now
-        if any(sent.step.pace is Pace.START for sent in self._sent.values()):
-            self._last_start = self._clock
+        for sent in self._sent.values():
+            # An endpoint that starts again after an engine stuck must not hold the clock of another
+            # whose engine is stuck too, or that one would wait as long again.
+            if sent.step.pace is Pace.START and not sent.batch.endpoint.broken_engines:
+                self._last_start = self._clock
 
     def _receive(self, helper: process.Helper) -> None:
         sent = self._sent[helper]

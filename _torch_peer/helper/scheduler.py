@@ -167,9 +167,10 @@ class Scheduler(Generic[Result]):
         except StepError as failure:
             endpoint.broken_engines[engine] = str(failure)
             # A loss under our own kernel may be that kernel's doing. If not, it will show again.
-            is_lost = engine != "kernel" and kind_of(failure.error) == ErrorKind.LOST
+            kind = kind_of(failure.error)
+            is_faulty = kind == ErrorKind.BROKEN or (kind == ErrorKind.LOST and engine != "kernel")
             none_left = len(endpoint.broken_engines) == len(self._needs.engines)
-            if is_lost or none_left or isinstance(failure.error, DeadlineError):
+            if is_faulty or none_left or isinstance(failure.error, DeadlineError):
                 raise
             return False
         endpoint.own_transfer_seconds = max(endpoint.own_transfer_seconds, seconds)

@@ -14,6 +14,8 @@ The kinds:
       verify       its entry points, which test only what the evidence leaves open
     timing         the measurement of one pair, with timing_worker for the helper's side
       measure      its entry point
+    gpu_test       the test of one GPU by itself, with gpu_worker for the helper's side
+      gpus         its entry points, which test only what the evidence leaves open
     multicast      whether some GPUs can form a multicast team
     fabric         one GPU's part in the fabric test; group/fabric_test.py takes the turns
 

@@ -28,7 +28,7 @@ def run_trial(
 
     Args:
         trial: what to do with each pair.
-        pairs: a GPU that is paired with itself is tried between two buffers.
+        pairs: a GPU that is paired with itself is tried alone, as the trial says.
         addresses: the PCI addresses of GPUs that a mask hides from this process, by key.
         request: it gives the deadline, and whether an exclusive GPU may be taken.
     """
@@ -37,7 +37,8 @@ def run_trial(
     obstacles = survey.obstacles(pairs)
     yield obstacles
 
-    keys, numbered_pairs = _number_endpoints([pair for pair in pairs if pair not in obstacles])
+    open_pairs = [pair for pair in pairs if pair not in obstacles]
+    keys, numbered_pairs = _number_endpoints(open_pairs, trial.doubles_a_lone_gpu)
     if not keys:
         return
     names = [survey.printed_names[key] for key in keys]
@@ -58,7 +59,7 @@ def run_trial(
                 pair = keys[accessor_id], keys[owner_id]
                 result = outcome_of(reported) if isinstance(reported, StepError) else reported
                 if isinstance(result, Outcome):
-                    result = survey.with_advice(pair, result)
+                    result = survey.with_advice(pair, _with_blame(result))
                     if result.cause in _PERHAPS_LOST:
                         obstructed.append(pair)
                 results[pair] = result
@@ -76,13 +77,20 @@ def run_test(
     return run_trial(TransferTest(backend), pairs, addresses, request)
 
 
-def _number_endpoints(pairs: Sequence[KeyPair]) -> tuple[list[str], list[Pair]]:
+def _with_blame(outcome: Outcome) -> Outcome:
+    """Broken hardware in a step that is about neither GPU in particular counts against the pair."""
+    if outcome.cause is Cause.BROKEN_GPU and not outcome.gpu:
+        return outcome._replace(cause=Cause.LINK_ERROR)
+    return outcome
+
+
+def _number_endpoints(pairs: Sequence[KeyPair], doubles: bool) -> tuple[list[str], list[Pair]]:
     """Returns the GPU of each endpoint, and the pairs as positions in that list."""
     # By the GPU's key, and which of its buffers it is.
     ids: dict[tuple[str, int], int] = {}
     numbered_pairs = []
     for accessor, owner in pairs:
-        owners_buffer = 1 if owner == accessor else 0
+        owners_buffer = 1 if doubles and owner == accessor else 0
         accessor_id = ids.setdefault((accessor, 0), len(ids))
         owner_id = ids.setdefault((owner, owners_buffer), len(ids))
         numbered_pairs.append((accessor_id, owner_id))

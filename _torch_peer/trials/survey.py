@@ -14,6 +14,8 @@ from _torch_peer.support import log
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Background, Deadline
 
+FOR_A_BROKEN_GPU = "read the kernel log; reset the GPU, and replace it if the error comes back"
+
 
 class Survey:
     """The names, addresses and links of some pairs' GPUs, and which of them are lost.
@@ -52,8 +54,10 @@ class Survey:
         return obstacles
 
     def with_advice(self, pair: KeyPair, outcome: Outcome) -> Outcome:
-        """Returns the same outcome, with what to try if it is a fault between two GPUs."""
+        """Returns the same outcome, with what to try if it is a broken GPU, or a pair's fault."""
         accessor, owner = pair
+        if outcome.cause is Cause.BROKEN_GPU:
+            return outcome._replace(advice=FOR_A_BROKEN_GPU)
         if not outcome.is_fault or accessor == owner:
             return outcome
         kind = self._link_kinds.get(frozenset(pair), "unknown")
@@ -65,8 +69,9 @@ class Survey:
         for key in pair:
             name = self.printed_names[key]
             if key in self._lost:
-                if key in self._addresses:
-                    name += f" at {self._addresses[key]}"
+                address = self._addresses.get(key, name)
+                if address != name:  # a vendor may name a GPU by its address
+                    name += f" at {address}"
                 text = f"{name} is lost: it has stopped responding"
                 return Outcome(Cause.LOST_GPU, text, gpu=key)
             isolation = self._backend.vendor.transfers.isolation(name)

@@ -34,6 +34,8 @@ class Trial(abc.ABC, Generic[Result]):
     #: Whether to look again, at the end, if what obstructed a pair was the loss of a GPU. Such a
     #: pair then gets a second result, which replaces its first.
     looks_for_lost_gpus = True
+    #: Whether a GPU that is paired with itself has two endpoints, each with a helper and a buffer.
+    doubles_a_lone_gpu = True
 
     def __init__(self, backend: NativeBackend) -> None:
         self.backend = backend

@@ -5,7 +5,7 @@ A cached answer comes through here, so whatever only a test needs is imported wh
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
 from _torch_peer.drivers.backend import Backend
@@ -59,7 +59,7 @@ def judge_pairs(
             all_outcomes = judge_pairs(backend, all_pairs, request)
             return {pair: all_outcomes[pair] for pair in pairs}
 
-    judging = _Judging(backend, evidence, claimed_keys, addresses={}, request=request)
+    judging = Judging(backend, evidence, claimed_keys, addresses={}, request=request)
     judged = judging.run(unanswered_keys)
     for pair in open_pairs:
         outcomes[pair] = judged[keys[pair]]
@@ -76,7 +76,7 @@ def judge_claimed(
     if not isinstance(backend, NativeBackend):
         return dict.fromkeys(pairs, no_test_for(backend))
     evidence = Background(lambda: evidence_for(backend)).result(request.deadline)
-    return _Judging(backend, evidence, pairs, addresses, request).run(unanswered=())
+    return Judging(backend, evidence, pairs, addresses, request).run(unanswered=())
 
 
 def not_passed(backend: Backend, pairs: Sequence[Pair], request: Request) -> list[Pair]:
@@ -96,7 +96,7 @@ def no_test_for(backend: Backend) -> Outcome:
     return Outcome(Cause.NO_TESTER, reason)
 
 
-class _Judging:
+class Judging:
     """One call's work on pairs that the driver claims.
 
     Other processes may want the same pairs at the same time. Each GPU has a lock, so that one of
@@ -144,8 +144,19 @@ class _Judging:
     def _look_up(self) -> list[KeyPair]:
         """Takes in what the evidence now says, and returns the pairs that still have no outcome."""
         self._has_disk = self._evidence.load(self._testing.deadline)
-        self._outcomes |= self._evidence.standing(self._claimed, self._request)
+        self._outcomes |= self._standing()
         return [pair for pair in self._claimed if pair not in self._outcomes]
+
+    def _standing(self) -> dict[KeyPair, Outcome]:
+        """Returns the outcomes that need no further test."""
+        return self._evidence.standing(self._claimed, self._request)
+
+    def _start(self, pairs: Sequence[KeyPair]) -> Generator[Mapping[KeyPair, Outcome], None, None]:
+        """Starts the transfer test."""
+        with unforkable("an import"):  # a cached answer needs none of this
+            from _torch_peer.trials.driver import run_test
+
+        return run_test(self._backend, pairs, self._addresses, self._testing)
 
     def _test_what_is_free(self, untested: Sequence[KeyPair]) -> bool:
         """Tests the pairs whose GPUs it can lock, and returns whether there were any."""
@@ -170,14 +181,11 @@ class _Judging:
         return Cache(self._evidence.scope).holding(list(gpus), settle_for_some)
 
     def _test(self, pairs: Sequence[KeyPair]) -> None:
-        """Runs the transfer test. It saves often, as other processes may be waiting."""
-        with unforkable("an import"):  # a cached answer needs none of this
-            from _torch_peer.trials.driver import run_test
-
+        """Runs the test. It saves often, as other processes may be waiting."""
         request = self._testing
         next_save = 0.0
         is_unsaved = False
-        with closing(run_test(self._backend, pairs, self._addresses, request)) as news:
+        with closing(self._start(pairs)) as news:
             for outcomes in news:
                 self._outcomes |= self._evidence.record(outcomes)
                 if outcomes:

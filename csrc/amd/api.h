@@ -23,6 +23,7 @@ using hiprtcProgram = void*;
   X(hipErrorInvalidImage, 200, kOther, "")                                                    \
   X(hipErrorInvalidContext, 201, kOther, "")                                                  \
   X(hipErrorNoBinaryForGpu, 209, kUnsupported, "")                                            \
+  X(hipErrorECCNotCorrectable, 214, kBroken, "GPU memory has an uncorrectable error")         \
   X(hipErrorInvalidHandle, 400, kOther, "")                                                   \
   X(hipErrorNotFound, 500, kOther, "")                                                        \
   X(hipErrorIllegalAddress, 700, kOther, "a kernel touched memory that its GPU cannot reach") \

@@ -29,8 +29,10 @@ using CUevent = void*;
   X(CUDA_ERROR_INVALID_DEVICE, 101, kOther, "")                                                    \
   X(CUDA_ERROR_INVALID_CONTEXT, 201, kOther, "")                                                   \
   X(CUDA_ERROR_MAP_FAILED, 205, kOther, "the driver could not map the peer's memory")              \
+  X(CUDA_ERROR_ECC_UNCORRECTABLE, 214, kBroken, "GPU memory has an uncorrectable error")           \
   X(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, 217, kOther, "")                                           \
   X(CUDA_ERROR_INVALID_PTX, 218, kOther, "")                                                       \
+  X(CUDA_ERROR_NVLINK_UNCORRECTABLE, 220, kBroken, "an NVLink has an uncorrectable error")         \
   X(CUDA_ERROR_JIT_COMPILER_NOT_FOUND, 221, kUnsupported,                                          \
     "the driver's libnvidia-ptxjitcompiler is missing")                                            \
   X(CUDA_ERROR_JIT_COMPILATION_DISABLED, 223, kUnsupported, "CUDA_DISABLE_JIT or the like is set") \

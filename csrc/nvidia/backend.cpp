@@ -138,7 +138,8 @@ class NvidiaBackend final : public Backend {
       // Without contexts, only the two errors about the system's state are sure to mean it.
       const bool is_of_system =
           error.name == "CUDA_ERROR_ILLEGAL_STATE" || error.name == "CUDA_ERROR_SYSTEM_NOT_READY";
-      if (!current && !is_of_system && error.kind != Kind::kLost) error.kind = Kind::kBusy;
+      const bool is_of_gpu = error.kind == Kind::kLost || error.kind == Kind::kBroken;
+      if (!current && !is_of_system && !is_of_gpu) error.kind = Kind::kBusy;
       throw;
     }
   }

@@ -153,8 +153,8 @@ SIM_API int cuGetErrorName(int error, const char** name) {
     return 0;
     TORCH_PEER_CUDA_ERRORS(SIM_CASE)
 #undef SIM_CASE
-    case 214:  // one that the library leaves to the driver to name
-      *name = "CUDA_ERROR_ECC_UNCORRECTABLE";
+    case 719:  // one that the library leaves to the driver to name
+      *name = "CUDA_ERROR_LAUNCH_FAILED";
       return 0;
   }
   *name = nullptr;

@@ -1,0 +1,98 @@
+"""Judges single GPUs: whether each makes a context, and copies within itself.
+
+A GPU that has passed as the accessor of a pair has done both, and is not tested again. So test the
+pairs first, with the same request.
+"""
+
+from collections.abc import Collection, Generator, Mapping, Sequence
+
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import DeadlineError
+from _torch_peer.evidence.request import Request
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.evidence.store import Evidence
+from _torch_peer.model.topology import Pcie
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.fork import unforkable
+from _torch_peer.trials.ask import identify
+from _torch_peer.trials.verify import Judging, no_test_for
+
+_OUT_OF_TIME = Outcome(Cause.OUT_OF_TIME, "the time ran out before this GPU was tested")
+
+
+def judge_gpus(backend: Backend, indices: Sequence[int], request: Request) -> dict[int, Outcome]:
+    """Returns each device's outcome: it passed, is broken or lost, or is untested.
+
+    It tests only those that the evidence leaves open, on the terms of `request`. A fault stands
+    against the GPU and its pairs until that GPU passes.
+    """
+    outcomes, _ = judge_and_load(backend, indices, request, to_load={})
+    return outcomes
+
+
+def judge_and_load(
+    backend: Backend, indices: Sequence[int], request: Request, to_load: Mapping[int, str]
+) -> tuple[dict[int, Outcome], dict[int, Pcie]]:
+    """As `judge_gpus`, and also reads some devices' PCIe links while they copy to the host.
+
+    `to_load` has the address of each such device's card. Unless it is faulty, it is tested whatever
+    the evidence says. The second result has the links that could be read.
+    """
+    try:
+        keys, evidence = identify(backend, [(index, index) for index in indices], request.deadline)
+    except DeadlineError:
+        return dict.fromkeys(indices, _OUT_OF_TIME), {}
+    if not evidence:
+        return dict.fromkeys(indices, no_test_for(backend)), {}
+
+    assert isinstance(backend, NativeBackend)
+    key_of = {index: key for (index, _), (key, _) in keys.items()}
+    cards = {key_of[index]: address for index, address in to_load.items()}
+    judging = _GpuJudging(backend, evidence, key_of.values(), cards, request)
+    judged = judging.run(unanswered=())
+
+    outcomes = {}
+    links = {}
+    for index, key in key_of.items():
+        outcome = judged[key, key]
+        if outcome.rule.needs_more_time and not outcome.gpu:  # it is worded for a pair
+            outcome = _OUT_OF_TIME
+        outcomes[index] = outcome
+        if key in judging.links:
+            links[index] = judging.links[key]
+    return outcomes, links
+
+
+class _GpuJudging(Judging):
+    """One call's work on GPUs, each of which goes as the pair of itself with itself."""
+
+    def __init__(
+        self,
+        backend: NativeBackend,
+        evidence: Evidence,
+        keys: Collection[str],
+        cards: Mapping[str, str],
+        request: Request,
+    ) -> None:
+        # Progress is counted in pairs, and these are none.
+        request = request._replace(progress=None)
+        super().__init__(backend, evidence, [(key, key) for key in keys], {}, request)
+        self._cards = cards
+        #: The readings under load, by key.
+        self.links: dict[str, Pcie] = {}
+
+    def _standing(self) -> dict[KeyPair, Outcome]:
+        standing = super()._standing()
+        for key in self._cards:
+            if (key, key) in standing and not standing[key, key].is_fault:
+                del standing[key, key]
+        return standing
+
+    def _start(self, pairs: Sequence[KeyPair]) -> Generator[Mapping[KeyPair, Outcome], None, None]:
+        with unforkable("an import"):  # a cached answer needs none of this
+            from _torch_peer.trials.driver import run_trial
+            from _torch_peer.trials.gpu_test import GpuTest
+
+        trial = GpuTest(self._backend, self._cards, self.links)
+        return run_trial(trial, pairs, self._addresses, self._testing)
