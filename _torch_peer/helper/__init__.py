@@ -18,4 +18,8 @@ In the helper:
     main       its program
     worker     what it does to GPUs
     patterns   the bytes that it sends
+
+In both:
+
+    descriptors  passes a file descriptor from one helper to another
 """

@@ -4,6 +4,7 @@ Its arguments are the caller's process id, whether to log, and the folders of th
 
 Standard input is a socket. Each message on it is a list of calls. Each call gets a reply of its
 own, so that the caller knows which one is stuck, and the first that fails ends the list.
+Another socket carries file descriptors, as descriptors.py describes.
 """
 
 import ctypes

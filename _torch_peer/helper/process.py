@@ -21,6 +21,7 @@ from _torch_peer.errors import (
     NoHelperError,
     PeerError,
 )
+from _torch_peer.helper import descriptors
 from _torch_peer.support import log, settings
 from _torch_peer.support.deadline import Deadline
 
@@ -53,10 +54,16 @@ class Helper:
         environment = _environment(changes)
         try:
             with ExitStack() as ours, ExitStack() as theirs:
-                # One carries calls and replies, and the other whatever the helper prints.
+                # They carry calls and replies, whatever the helper prints, and descriptors.
                 self.socket, their_socket = _socket_pair(ours, theirs)
                 self.output, their_output = _socket_pair(ours, theirs)
-                self._pid = _spawn(environment, their_socket.fileno(), their_output.fileno())
+                self._channel, their_channel = _socket_pair(ours, theirs)
+                self._pid = _spawn(
+                    environment,
+                    requests=their_socket.fileno(),
+                    output=their_output.fileno(),
+                    channel=their_channel.fileno(),
+                )
                 ours.pop_all()
         except (OSError, ValueError) as error:
             raise NoHelperError(f"cannot start a helper process: {error}") from error
@@ -88,6 +95,14 @@ class Helper:
                 log.debug("Helper %d: %s", self._pid, line)
         return results
 
+    def pass_descriptor_to(self, other: "Helper") -> None:
+        """Passes on the descriptor that it has sent, without waiting. It may raise PeerError."""
+        descriptor = descriptors.receive(self._channel)
+        try:
+            descriptors.send(other._channel, descriptor)
+        finally:
+            os.close(descriptor)
+
     def read_output(self) -> None:
         """Keeps the end of what it prints, and keeps it from blocking on a full buffer."""
         with suppress(OSError):
@@ -111,6 +126,7 @@ class Helper:
                 os.kill(self._pid, signal.SIGKILL)
         self.socket.close()
         self.output.close()
+        self._channel.close()
 
     def reap(self, deadline: Deadline) -> bool:
         """Waits for the process to end, and returns whether it did by the deadline."""
@@ -176,8 +192,8 @@ def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, soc
     return near, far
 
 
-def _spawn(environment: Mapping[str, str], requests: int, output: int) -> int:
-    """Starts a helper on these two descriptors, and returns its process id."""
+def _spawn(environment: Mapping[str, str], *, requests: int, output: int, channel: int) -> int:
+    """Starts a helper on these three descriptors, and returns its process id."""
     if not sys.executable or getattr(sys, "frozen", False) or settings.IS_HELPER in os.environ:
         raise ValueError(f"sys.executable is {sys.executable!r}, which is not a Python interpreter")
     is_verbose = log.logger().isEnabledFor(logging.DEBUG)
@@ -185,15 +201,19 @@ def _spawn(environment: Mapping[str, str], requests: int, output: int) -> int:
     # -S: no start-up hooks of site-packages, which could import anything.
     command = [sys.executable, "-S", _SCRIPT, str(os.getpid()), str(is_verbose), *folders]
 
-    # Through a spare number first, since a caller without standard streams gets 0 to 2 for ours.
-    spare = max(requests, output, 2) + 1
+    # Through spare numbers first, since a caller without standard streams gets 0 to 2 for ours.
+    spare_output = max(requests, output, channel, descriptors.HELPERS_END) + 1
+    spare_channel = spare_output + 1
     actions: list[tuple[int, ...]] = [
-        (os.POSIX_SPAWN_DUP2, output, spare),
+        (os.POSIX_SPAWN_DUP2, output, spare_output),
+        (os.POSIX_SPAWN_DUP2, channel, spare_channel),
         (os.POSIX_SPAWN_DUP2, requests, 0),
-        (os.POSIX_SPAWN_DUP2, spare, 1),
-        (os.POSIX_SPAWN_DUP2, spare, 2),
+        (os.POSIX_SPAWN_DUP2, spare_output, 1),
+        (os.POSIX_SPAWN_DUP2, spare_output, 2),
+        (os.POSIX_SPAWN_DUP2, spare_channel, descriptors.HELPERS_END),
     ]
-    for descriptor in {spare, *_inheritable_descriptors()}:
+    unwanted = {spare_output, spare_channel, *_inheritable_descriptors()}
+    for descriptor in unwanted - {descriptors.HELPERS_END}:
         actions.append((os.POSIX_SPAWN_CLOSE, descriptor))
     # Not subprocess, which can block for good if another thread forks at that moment.
     # Its own process group, so that Ctrl-C goes to the caller, which then stops it.
@@ -202,13 +222,13 @@ def _spawn(environment: Mapping[str, str], requests: int, output: int) -> int:
 
 def _inheritable_descriptors() -> list[int]:
     """Returns those without close-on-exec, as C libraries in the caller may leave sockets."""
-    descriptors = []
+    inheritable = []
     for name in os.listdir("/proc/self/fd"):
         descriptor = int(name)
         with suppress(OSError):
             if descriptor > 2 and os.get_inheritable(descriptor):
-                descriptors.append(descriptor)
-    return descriptors
+                inheritable.append(descriptor)
+    return inheritable
 
 
 def readable(helpers: Iterable[Helper], seconds: float) -> list[Helper]:

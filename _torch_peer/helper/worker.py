@@ -5,6 +5,7 @@ its GPU, by that id.
 """
 
 import functools
+import sys
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -151,6 +152,22 @@ def unmap_peer(buffer_id: int) -> None:
     """Undoes `map_peer`."""
     own = _buffers[buffer_id]
     _C.unmap(own.vendor, own.handle, _peer_addresses.pop(buffer_id), own.size)
+
+
+def make_resident(accessor_id: int, owner_id: int) -> None:
+    """Lets a GPU reach another's buffer of this same helper, if its vendor is `in_one_process`."""
+    accessor = _buffers[accessor_id]
+    owner = _buffers[owner_id]
+    # Within a process, a buffer's address serves as its handle.
+    address = owner.address.to_bytes(8, sys.byteorder)
+    _C.map(accessor.vendor, accessor.handle, address, owner.size)
+
+
+def evict(accessor_id: int, owner_id: int) -> None:
+    """Undoes `make_resident`."""
+    accessor = _buffers[accessor_id]
+    owner = _buffers[owner_id]
+    _C.unmap(accessor.vendor, accessor.handle, owner.address, owner.size)
 
 
 def export_to_fabric(buffer_id: int, pattern: Pattern) -> bytes:

@@ -66,13 +66,15 @@ class Plan:
         self.steps: list[PlannedStep] = []
         #: The names of its checks so far.
         self.checks: tuple[str, ...] = ()
+        self._mappings = 0
 
     def add(self, step: Step, *, is_owners: bool = False) -> None:
         """Adds a step to the latest check, if there is one yet."""
         self.steps.append(PlannedStep(step, is_owners, self.checks))
 
     def add_mapping(self, name: str, step: Step) -> None:
-        """Adds the first check, in which the accessor maps the owner's memory."""
+        """Adds a check in which the accessor maps the owner's memory. These come first."""
+        self._mappings += 1
         self.checks += (name,)
         self.add(step)
 
@@ -112,7 +114,7 @@ class Plan:
 
     def is_refusal(self, failure: StepError) -> bool:
         """Whether the driver turned a call down before any byte moved, which spoils no context."""
-        is_past_mapping = len(self.begun_by(failure.step)) > 1
+        is_past_mapping = len(self.begun_by(failure.step)) > self._mappings
         return isinstance(failure.error, DriverError) and not is_past_mapping
 
     def _add_move(self, transfer: Transfer) -> None:

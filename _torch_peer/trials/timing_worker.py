@@ -42,7 +42,7 @@ def connect(accessor_id: int, owner_id: int) -> None:
     accessor = worker.buffer(accessor_id)
     owner = worker.buffer(owner_id)
     if vendors.BY_NAME[accessor.vendor].transfers.in_one_process:
-        _C.map(accessor.vendor, accessor.handle, worker.share(owner_id), owner.size)
+        worker.make_resident(accessor_id, owner_id)
     else:
         _C.enable_peer(accessor.vendor, accessor.handle, owner.handle)
 
@@ -52,7 +52,7 @@ def disconnect(accessor_id: int, owner_id: int) -> None:
     accessor = worker.buffer(accessor_id)
     owner = worker.buffer(owner_id)
     if vendors.BY_NAME[accessor.vendor].transfers.in_one_process:
-        _C.unmap(accessor.vendor, accessor.handle, owner.address, owner.size)
+        worker.evict(accessor_id, owner_id)
     else:
         _C.disable_peer(accessor.vendor, accessor.handle, owner.handle)
 

@@ -9,16 +9,19 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from _torch_peer.drivers.native import NativeBackend
-from _torch_peer.errors import StalledError, WrongBytesError
+from _torch_peer.errors import PeerError, StalledError, WrongBytesError
 from _torch_peer.evidence.rules import Cause, Outcome, passed
 from _torch_peer.helper import patterns, worker
 from _torch_peer.helper.pace import Pace
 from _torch_peer.helper.procedure import Batch, Endpoint, Needs, Procedure
+from _torch_peer.helper.process import Call
 from _torch_peer.helper.steps import Step, StepError, filling_step
 from _torch_peer.model.verdicts import LARGE_CHECK
-from _torch_peer.trials import checks
+from _torch_peer.trials import checks, sharing_worker
 from _torch_peer.trials.checks import CHECK_BYTES, CHECKS, Check, Plan, Transfer, outcome_of
 from _torch_peer.trials.trial import Trial
+
+_RESIDENCY_CHECK = "make_resident"
 
 # Some links carry small copies well, and corrupt large ones.
 _LARGE_COPY = Check(LARGE_CHECK, "writing 2 MiB of the owner's memory by copy", "copy", writes=True)
@@ -42,22 +45,24 @@ class TransferTest(Trial[Outcome]):
         return Needs(buffer_sizes=[_BUFFER_BYTES], engines=self._set_up.engines)
 
     def procedure(self, accessor: Endpoint, owner: Endpoint) -> Procedure[Outcome]:
-        # The endpoint whose helper holds the owner's buffer.
-        holder = accessor if self._set_up.in_one_process else owner
         transfers = self._new_transfers(accessor)
         plan = Plan(accessor.key, accessor.buffer_id)
         try:
-            shared = yield from _share(owner, holder, transfers)
+            shared = yield from self._share(owner, transfers)
+            if self._set_up.shares_by_descriptor:
+                _pass_descriptor(plan, accessor, owner, shared)
             plan.add_filling(transfers)
+            if self._set_up.in_one_process:
+                _add_residency(plan, accessor, owner)
             plan.add_mapping(self._set_up.map_check, self._mapping(accessor, shared))
             for transfer in transfers:
                 plan.add_check(transfer, owner.buffer_id)
             if _LARGE_COPY.engine not in accessor.broken_engines:
                 self._add_large_copy(plan, accessor, owner)
-            yield from _follow(plan, accessor, holder)
+            yield from _follow(plan, accessor, owner)
         except StepError as failure:
             outcome = outcome_of(failure, plan.begun_by(failure.step))
-            if outcome.cause is Cause.LINK_ERROR and holder is owner:
+            if outcome.cause is Cause.LINK_ERROR:
                 death = yield from _death_of(owner)
                 outcome = death or outcome
             yield outcome
@@ -67,9 +72,8 @@ class TransferTest(Trial[Outcome]):
             yield passed(plan.checks, accessor.broken_engines, accessor.key)
 
         # The outcome stands, whatever becomes of our own clean-up.
-        unmap = worker.unmap_peer, (accessor.buffer_id,)
         try:
-            yield Batch(accessor, [Step("releasing the owner's memory", unmap, Pace.QUICK)])
+            yield Batch(accessor, self._releasing(accessor, owner))
         except StepError:
             return False
         return True
@@ -83,9 +87,27 @@ class TransferTest(Trial[Outcome]):
             offset += CHECK_BYTES
         return transfers
 
+    def _share(
+        self, owner: Endpoint, transfers: Sequence[Transfer]
+    ) -> Generator[Batch, Any, bytes]:
+        """Fills the owner's buffer, and returns what the accessor needs in order to map it."""
+        filling = checks.filling(owner.key, owner.buffer_id, transfers, is_owner=True)
+        share = sharing_worker.share if self._set_up.shares_by_descriptor else worker.share
+        sharing = Step("sharing the owner's memory", (share, (owner.buffer_id,)))
+        results = yield Batch(owner, [filling, sharing])
+        return bytes(results[-1])
+
     def _mapping(self, accessor: Endpoint, shared: bytes) -> Step:
-        call = worker.map_peer, (accessor.buffer_id, shared)
+        call: Call = worker.map_peer, (accessor.buffer_id, shared)
+        if self._set_up.shares_by_descriptor:
+            call = sharing_worker.map_peer, (accessor.buffer_id,)
         return Step(self._set_up.map_action, call, crosses_link=self._set_up.mapping_tries_link)
+
+    def _releasing(self, accessor: Endpoint, owner: Endpoint) -> list[Step]:
+        calls: list[Call] = [(worker.unmap_peer, (accessor.buffer_id,))]
+        if self._set_up.in_one_process:
+            calls.append((worker.evict, (accessor.buffer_id, owner.buffer_id)))
+        return [Step("releasing the owner's memory", call, Pace.QUICK) for call in calls]
 
     def _add_large_copy(self, plan: Plan, accessor: Endpoint, owner: Endpoint) -> None:
         # Each accessor has one pattern for all its owners, so nothing is filled for each pair.
@@ -99,24 +121,35 @@ class TransferTest(Trial[Outcome]):
         plan.add_check(transfer, owner.buffer_id)
 
 
-def _share(
-    owner: Endpoint, holder: Endpoint, transfers: Sequence[Transfer]
-) -> Generator[Batch, Any, bytes]:
-    """Fills the owner's buffer, and returns what the accessor needs in order to map it."""
-    steps = []
-    if holder is not owner:
-        steps.append(owner.preparation)
-    steps.append(checks.filling(owner.key, owner.buffer_id, transfers, is_owner=True))
-    steps.append(Step("sharing the owner's memory", (worker.share, (owner.buffer_id,))))
-    results = yield Batch(holder, steps)
-    return bytes(results[-1])
+def _pass_descriptor(plan: Plan, accessor: Endpoint, owner: Endpoint, shared: bytes) -> None:
+    """Takes the descriptor that the owner's helper has sent to the accessor's.
+
+    Receiving it must be the plan's first step, or a failure could leave it for the next pair.
+    """
+    call = sharing_worker.receive, (accessor.buffer_id, shared)
+    step = Step("passing the owner's memory between helper processes", call)
+    assert owner.helper
+    assert accessor.helper
+    try:
+        owner.helper.pass_descriptor_to(accessor.helper)
+    except PeerError as error:
+        raise StepError(step, error) from None
+    plan.add(step)
 
 
-def _follow(plan: Plan, accessor: Endpoint, holder: Endpoint) -> Generator[Batch, Any, None]:
+def _add_residency(plan: Plan, accessor: Endpoint, owner: Endpoint) -> None:
+    """Adds the mapping that a job of one process makes, for which this helper needs both GPUs."""
+    plan.add(owner.preparation)
+    call = worker.make_resident, (accessor.buffer_id, owner.buffer_id)
+    action = "making the owner's memory resident on the accessing GPU"
+    plan.add_mapping(_RESIDENCY_CHECK, Step(action, call, crosses_link=True))
+
+
+def _follow(plan: Plan, accessor: Endpoint, owner: Endpoint) -> Generator[Batch, Any, None]:
     """Runs the plan in as few batches as it can, since each costs a round trip to a helper."""
 
     def endpoint_of(planned: checks.PlannedStep) -> Endpoint:
-        return holder if planned.is_owners else accessor
+        return owner if planned.is_owners else accessor
 
     for endpoint, run in itertools.groupby(plan.steps, endpoint_of):
         yield Batch(endpoint, [planned.step for planned in run])

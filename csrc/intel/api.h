@@ -169,6 +169,10 @@ struct ze_device_mem_alloc_desc_t {
   std::uint32_t ordinal;
 };
 
+struct ze_ipc_mem_handle_t {
+  char data[64];
+};
+
 struct ze_command_queue_group_properties_t {
   int stype;
   void* pNext;
@@ -246,6 +250,10 @@ struct ze_group_count_t {
   X(zeMemAllocHost, ze_context_handle_t, const ze_host_mem_alloc_desc_t*, std::size_t,             \
     std::size_t, void**)                                                                           \
   X(zeMemFree, ze_context_handle_t, void*)                                                         \
+  X(zeMemGetIpcHandle, ze_context_handle_t, const void*, ze_ipc_mem_handle_t*)                     \
+  X(zeMemOpenIpcHandle, ze_context_handle_t, ze_device_handle_t, ze_ipc_mem_handle_t,              \
+    std::uint32_t, void**)                                                                         \
+  X(zeMemCloseIpcHandle, ze_context_handle_t, const void*)                                         \
   X(zeMemAllocDevice, ze_context_handle_t, const ze_device_mem_alloc_desc_t*, std::size_t,         \
     std::size_t, ze_device_handle_t, void**)
 

@@ -1,7 +1,7 @@
-#include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "copy_kernel.h"
 #include "driver.h"
@@ -22,6 +22,8 @@ struct Queues {
   std::mutex mutex;
   std::map<int, ze_context_handle_t> context_of_platform;
   std::map<int, Queue> of_device;
+  // Where other processes' memory is mapped.
+  std::set<Address> opened;
 };
 Queues& queues = *new Queues;
 
@@ -75,7 +77,26 @@ void run_between_timestamps(int device, void* target, const void* source,
   ze.zeCommandQueueSynchronize(runner.handle, UINT64_MAX);
 }
 
-// The devices of a platform share one context, so a handle is the address, good in this process.
+Address open_handle(int device, const Bytes& bytes) {
+  ze_ipc_mem_handle_t handle;
+  if (bytes.size() != sizeof handle) throw Error(Kind::kOther, "this is not an IPC handle");
+  std::memcpy(&handle, bytes.data(), sizeof handle);
+  void* memory = nullptr;
+  driver().zeMemOpenIpcHandle(queue(device).context, gpu(device).handle, handle, 0, &memory);
+  const auto address = reinterpret_cast<Address>(memory);
+  const std::lock_guard lock(queues.mutex);
+  queues.opened.insert(address);
+  return address;
+}
+
+// Returns whether the address came from open_handle().
+bool forget_opened(Address address) {
+  const std::lock_guard lock(queues.mutex);
+  return queues.opened.erase(address) > 0;
+}
+
+// map() takes either of the two things by which a job reaches a peer's memory: an IPC handle from
+// share(), or the address of a buffer of this process, whose devices have one context.
 class IntelMemory final : public Memory {
   Address allocate(int device, std::uint64_t size) override {
     const auto description =
@@ -100,21 +121,28 @@ class IntelMemory final : public Memory {
     run_copy(device, pointer(target), pointer(source), size);
   }
 
-  Bytes share(int, Address address) override {
-    Bytes handle(sizeof address);
-    std::memcpy(handle.data(), &address, sizeof address);
-    return handle;
+  // The handle names a descriptor of this process, which the caller has to pass on. It is never
+  // put: the driver keeps one descriptor for each buffer, and buffers last until exit.
+  Bytes share(int device, Address address) override {
+    ze_ipc_mem_handle_t handle{};
+    driver().zeMemGetIpcHandle(queue(device).context, pointer(address), &handle);
+    return Bytes(handle.data, handle.data + sizeof handle.data);
   }
 
   Address map(int device, Bytes handle, std::uint64_t size) override {
+    if (handle.size() != sizeof(Address)) return open_handle(device, handle);
     Address address = 0;
-    std::memcpy(&address, handle.data(), std::min(handle.size(), sizeof address));
+    std::memcpy(&address, handle.data(), sizeof address);
     driver().zeContextMakeMemoryResident(queue(device).context, gpu(device).handle,
                                          pointer(address), size);
     return address;
   }
 
   void unmap(int device, Address address, std::uint64_t size) override {
+    if (forget_opened(address)) {
+      driver().zeMemCloseIpcHandle(queue(device).context, pointer(address));
+      return;
+    }
     // Releases 24.52 to 26.31 look for the buffer only on the accessor's own card. SYCL too
     // ignores their refusal.
     driver().zeContextEvictMemory.unless(ZE_RESULT_ERROR_INVALID_ARGUMENT, queue(device).context,

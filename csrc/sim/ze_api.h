@@ -95,10 +95,14 @@ struct ze_kernel_dditable_t {
 };
 
 struct ze_mem_dditable_t {
-  void* unused;
+  void* unused0;
   void* pfnAllocDevice;
   void* pfnAllocHost;
   void* pfnFree;
+  void* unused1[2];
+  void* pfnGetIpcHandle;
+  void* pfnOpenIpcHandle;
+  void* pfnCloseIpcHandle;
 };
 
 }  // namespace torch_peer::sim

@@ -1,4 +1,7 @@
 // Level Zero: contexts, device memory and synchronous copies.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <cstring>
 
@@ -17,11 +20,13 @@ ZeBlock* block_holding(const void* address, std::size_t size) {
   const auto after = ze_state().blocks.upper_bound(byte);
   if (after == ze_state().blocks.begin()) return nullptr;
   auto& [start, block] = *std::prev(after);
-  const unsigned char* end = start + block.bytes.size();
+  const unsigned char* end = start + block.size;
   if (byte >= end) return nullptr;
   require(size <= static_cast<std::size_t>(end - byte), ZE_RESULT_ERROR_INVALID_ARGUMENT);
   return &block;
 }
+
+}  // namespace
 
 ZeBlock& device_block(ze_context_handle_t context, const void* address, std::size_t size) {
   check_handle(context);
@@ -30,7 +35,22 @@ ZeBlock& device_block(ze_context_handle_t context, const void* address, std::siz
   return *block;
 }
 
-}  // namespace
+void* ze_add_block(const ZeBlock& block, int file) {
+  void* address = mmap(nullptr, block.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  require(address != MAP_FAILED, ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY);
+  ze_state().blocks.emplace(static_cast<unsigned char*>(address), block);
+  return address;
+}
+
+bool ze_remove_block(const void* address) {
+  const auto removed = ze_state().blocks.extract(static_cast<const unsigned char*>(address));
+  if (!removed) return false;
+  const ZeBlock& block = removed.mapped();
+  munmap(const_cast<void*>(address), block.size);
+  if (block.file >= 0) close(block.file);
+  if (block.importer >= 0) log_event("ipc_closed", block.importer, block.owner);
+  return true;
+}
 
 SIM_API int zeContextCreate(ze_driver_handle_t driver, const ze_context_desc_t* description,
                             ze_context_handle_t* context) {
@@ -71,10 +91,8 @@ SIM_API int zeMemAllocDevice(ze_context_handle_t context,
     require(size > 0 && size <= kLargestAllocation, ZE_RESULT_ERROR_UNSUPPORTED_SIZE);
     require((alignment & (alignment - 1)) == 0, ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT);
     require(size <= room_on(device, ze_state().blocks), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
-    ZeBlock block{std::vector<unsigned char>(size), size, device, {device}};
-    unsigned char* address = block.bytes.data();
-    ze_state().blocks.emplace(address, std::move(block));
-    *out = address;
+    const int file = ze_new_file(device, size);
+    *out = ze_add_block({size, device, file, -1, {device}}, file);
     log_event("allocated", device);
   });
 }
@@ -95,7 +113,7 @@ SIM_API int zeMemFree(ze_context_handle_t context, void* address) {
   return in_ze(__func__, [&] {
     check_handle(context);
     check_pointers(address);
-    if (!ze_state().blocks.erase(static_cast<unsigned char*>(address))) std::free(address);
+    if (!ze_remove_block(address)) std::free(address);
   });
 }
 
@@ -109,9 +127,8 @@ SIM_API int zeContextMakeMemoryResident(ze_context_handle_t context, ze_device_h
   return on_root(__func__, handle, [&](int device) {
     ZeBlock& block = device_block(context, address, size);
     const Link& link = machine().link(device, block.owner);
-    require(device == block.owner || (link.access && link.fault != "ipc_refused"),
-            ZE_RESULT_ERROR_INVALID_ARGUMENT);
-    if (block.resident_on.insert(device).second) log_event("ipc_opened", device, block.owner);
+    require(device == block.owner || link.access, ZE_RESULT_ERROR_INVALID_ARGUMENT);
+    if (block.resident_on.insert(device).second) log_event("made_resident", device, block.owner);
   });
 }
 
@@ -123,7 +140,7 @@ SIM_API int zeContextEvictMemory(ze_context_handle_t context, ze_device_handle_t
     const long card = machine().devices[device].pci;
     require(device == block.owner || (card >= 0 && card == machine().devices[block.owner].pci),
             ZE_RESULT_ERROR_INVALID_ARGUMENT);
-    if (block.resident_on.erase(device)) log_event("ipc_closed", device, block.owner);
+    if (block.resident_on.erase(device)) log_event("evicted", device, block.owner);
   });
 }
 

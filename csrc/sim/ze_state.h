@@ -23,11 +23,15 @@ struct RootDevice {
   bool whole_card;
 };
 
+// Device memory. Its file stands for the kernel's buffer, and a descriptor of it for a dma-buf.
 struct ZeBlock {
-  std::vector<unsigned char> bytes;
   std::size_t size;
   int owner;
-  std::set<int> resident_on;
+  // Negative if it was opened by IPC, as the caller keeps that descriptor.
+  int file;
+  // The device that opened it by IPC, if one did.
+  int importer = -1;
+  std::set<int> resident_on = {};
 };
 
 // A copy, or with no source a barrier, or with no source and a target a timestamp.
@@ -57,6 +61,16 @@ struct ZeState {
 
 ZeState& ze_state();
 const RootDevice& root_at(void* handle);
+// A new file for device memory, and the device of such a file. The latter is negative for any
+// other.
+int ze_new_file(int device, std::size_t size);
+int ze_owner_of_file(int file);
+// Maps the file, and returns the block's address.
+void* ze_add_block(const ZeBlock& block, int file);
+// Refuses a range that is not within one block.
+ZeBlock& device_block(ze_context_handle_t context, const void* address, std::size_t size);
+// Returns whether a block started at this address.
+bool ze_remove_block(const void* address);
 // The device that has this memory, or kHost.
 int ze_owner(const void* address);
 void ze_append(ze_command_list_handle_t list, ZeCommand command);

@@ -69,7 +69,8 @@ def verdicts(device_type):
 
 def statuses_after(function, skip):
     """What one failure of a helper's call may make of the pairs that it touches."""
-    tidies = function in (*CLEAN_UP, "cuIpcCloseMemHandle", "zeContextEvictMemory")
+    unmaps = function in ("cuIpcCloseMemHandle", "zeMemCloseIpcHandle", "zeContextEvictMemory")
+    tidies = unmaps or function in CLEAN_UP
     if tidies or re.match("nvml|ze.*(Fabric|Pci)", function):  # or only the advice needs it
         return {"verified"}
     # Each engine is first tried within the GPU.

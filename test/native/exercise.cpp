@@ -2,6 +2,7 @@
 // The machine has three devices; 0 reaches 1, 1 reaches 2, and the first start fails.
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <thread>
 
 #include "../../csrc/answers.h"
@@ -65,7 +66,14 @@ void transfer(const std::string& vendor) {
     EXPECT(!error_of([&] { memory.map(0, handle, data.size()); }).empty());
   } else {
     EXPECT(backend.fabric_edges(0, 1).at(0).model == "XeLink");
-    memory.unmap(0, memory.map(0, handle, data.size()), data.size());
+    const Address opened = memory.map(0, handle, data.size());
+    EXPECT(opened != far && memory.download(0, opened, data.size()) == data);
+    memory.unmap(0, opened, data.size());
+    EXPECT(!error_of([&] { memory.map(0, Bytes(3), data.size()); }).empty());
+    Bytes address(sizeof far);
+    std::memcpy(address.data(), &far, sizeof far);
+    EXPECT(memory.map(0, address, data.size()) == far);
+    memory.unmap(0, far, data.size());
   }
   memory.kernel_copy(0, memory.load_kernel(0), near, far, data.size());
   memory.copy(0, near, far, data.size());

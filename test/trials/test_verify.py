@@ -77,8 +77,7 @@ def test_only_claimed_pairs_are_tested(device_type):
     assert not_verified(result) == dict.fromkeys([(0, 2), (1, 0), (2, 0), (2, 1)], "unsupported")
     assert result[1, 0].checks == ()
     assert sorted(events("ipc_opened")) == [(0, 1), (1, 2)]
-    # Intel's driver refuses to evict another card's memory.
-    assert sorted(events("ipc_closed")) == ([(0, 1), (1, 2)] if device_type == "cuda" else [])
+    assert sorted(events("ipc_closed")) == [(0, 1), (1, 2)]
 
 
 @pytest.mark.peer_machine("rtx4090")
@@ -126,7 +125,7 @@ def test_copies_between_arc_cards_are_verified_too(fault, status):
     simulate(healthy(3, link(2, 0, fault=fault), device_type="xpu"))
     result = verify(["xpu:0", "xpu:1", "xpu:2"], timeout=20)
     assert not_verified(result) == {(2, 0): status}
-    assert result[0, 2].checks == ("make_resident", *CUDA_CHECKS[1:])
+    assert result[0, 2].checks == ("make_resident", *CUDA_CHECKS)
 
 
 def bytes_expected_by(procedure):

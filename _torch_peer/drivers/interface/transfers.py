@@ -29,8 +29,11 @@ class Transfers(Part):
     map_action: str = "mapping the owner's memory"
     #: What moves the bytes in a test: the copy engine, and perhaps a kernel.
     engines: tuple[str, ...] = ("copy",)
-    #: Whether memory is shared within one process, and not between two.
+    #: Whether GPUs of one process reach each other buffer by buffer, by making each resident,
+    #: and not by enabling a peer. The transfer test then checks that as well.
     in_one_process: bool = False
+    #: Whether the handle of shared memory names a file descriptor, which has to go with it.
+    shares_by_descriptor: bool = False
     #: Whether the driver answers the plain query by trying a transfer.
     query_crosses_link: bool = False
     #: Whether a failure to map the owner's memory says anything about the link.
@@ -46,6 +49,17 @@ class Transfers(Part):
     def helper_variables(self) -> Changes:
         """What every helper needs in order to bind the same library as this process."""
         return {}
+
+    def detach_descriptor(self, handle: bytes) -> tuple[bytes, int]:
+        """In the owner's process: the handle to send, and the descriptor to send with it.
+
+        Only a vendor that `shares_by_descriptor` needs this and `attach_descriptor`.
+        """
+        raise NotImplementedError
+
+    def attach_descriptor(self, handle: bytes, descriptor: int) -> tuple[bytes, int]:
+        """In the accessor's process: the handle to map, and the descriptor to close after that."""
+        raise NotImplementedError
 
     def isolation(self, printed_name: str) -> str | None:
         """Why this device cannot share memory with another process's, if it cannot."""
