@@ -6,10 +6,12 @@ import importlib.metadata
 import inspect
 import pickle
 import pydoc
+import traceback
 import typing
 
+import pytest
 from expecttest import assert_expected_inline
-from toolkit import ROOT, one_way, python, simulate, simulated
+from toolkit import ROOT, one_way, python, shipped, simulate, simulated
 
 import torch_peer
 from _torch_peer import cli, errors
@@ -147,6 +149,57 @@ def test_errors_survive_a_trip_between_processes():
     error = pickle.loads(pickle.dumps(errors.DriverError("text", "NAME")))
     assert isinstance(error, torch_peer.PeerError)
     assert (str(error), error.name) == ("text", "NAME")
+
+
+def test_each_kind_of_error_shows_a_public_name_and_survives_pickling():
+    classes = [each for each in vars(errors).values() if inspect.isclass(each)]
+    kinds = [each for each in classes if issubclass(each, torch_peer.PeerError)]
+    assert errors.DriverError in kinds
+    for kind in kinds:
+        name = "InvalidDeviceError" if issubclass(kind, ValueError) else "PeerError"
+        error = kind("text")
+        assert traceback.format_exception_only(error) == [f"torch_peer.{name}: text\n"]
+        assert repr(error) == f"{name}('text')"
+        assert type(pickle.loads(pickle.dumps(error))) is kind
+        # A DataLoader's worker sends the class itself.
+        assert pickle.loads(pickle.dumps(kind)) is kind
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("calls", "name"),
+    [
+        ([{"function": "cuDeviceCanAccessPeer", "error": 999}], "PeerError"),
+        ([{"function": "cuInit", "error": 100}], "InvalidDeviceError"),
+    ],
+    ids=["driver error", "no device"],
+)
+def test_a_traceback_names_a_public_class(calls, name):
+    simulate(one_way(calls=calls))
+    with pytest.raises(torch_peer.PeerError) as caught:
+        torch_peer.can_device_access_peer("cuda:0", "cuda:1")
+    printed = "".join(traceback.format_exception(caught.value))
+    assert printed.splitlines()[-1].startswith(f"torch_peer.{name}: ")
+    assert "_torch_peer.errors" not in printed
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("cuInit", "did not start within 2 s: cuInit has not returned"),
+        (
+            "nvmlDeviceGetGpuFabricInfo*",
+            "within 2 s: nvmlDeviceGetGpuFabricInfo.* has not returned",
+        ),
+        ("cuMemImportFromShareableHandle", "time ran out|within 2 s"),
+    ],
+)
+def test_supports_fabric_ends_by_its_deadline(function, message):
+    stuck = {"function": function, "delay_ms": 600_000}
+    simulate(shipped("gb200", calls=[stuck]), TORCH_PEER_TIMEOUT="2")
+    with pytest.raises(torch_peer.PeerError, match=message):
+        torch_peer.supports_fabric("cuda:0")
 
 
 def test_help_and_type_hints_cover_the_whole_api():
