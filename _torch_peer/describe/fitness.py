@@ -4,7 +4,7 @@ It is about single GPUs. A faulty pair is a veto on a link, and leaves both of i
 "Like" GPUs are those of the same name. What sets one apart from its likes is suspect.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from _torch_peer.describe.links import note_on
@@ -13,7 +13,7 @@ from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.evidence.advice import FOR_A_LOST_GPU
 from _torch_peer.evidence.rules import Cause, Outcome
-from _torch_peer.model.topology import Topology, islands
+from _torch_peer.model.topology import LOST, Topology, islands
 from _torch_peer.support import ranges
 
 #: The findings of `check` that make a GPU unfit, gravest first.
@@ -80,17 +80,26 @@ def defect_of(fault: Outcome) -> Defect:
     return Defect("gpu_broken", evidence, fault.advice or FOR_A_LOST_GPU)
 
 
+def defect_in(vendor: Vendor | None, traits: Sequence[str]) -> Defect | None:
+    """Returns the gravest defect that a GPU's own traits show, if they show any."""
+    if LOST in traits:
+        return _LOST
+    defects = []
+    for name in traits:
+        trait = vendor.links.traits.get(name) if vendor else None
+        if trait and trait.finding and trait.finding in CODES:
+            evidence = f"the GPU {note_on(vendor, [name])}"
+            defects.append(Defect(trait.finding, evidence, trait.remedy))
+    return min(defects, key=lambda defect: CODES.index(defect.code), default=None)
+
+
 def fabric_faults(vendor: Vendor | None, topology: Topology) -> dict[int, Defect]:
     """Returns the GPUs whose own account of their fabric, a trait, makes them unfit."""
-    if vendor is None:
-        return {}
-    found: dict[int, Defect] = {}
+    found = {}
     for device in topology.devices:
-        for name in topology.traits(device.index):
-            trait = vendor.links.traits.get(name)
-            if trait and trait.finding and trait.finding in CODES:
-                evidence = f"the GPU {note_on(vendor, [name])}"
-                found.setdefault(device.index, Defect(trait.finding, evidence, trait.remedy))
+        defect = defect_in(vendor, topology.traits(device.index))
+        if defect and defect is not _LOST:
+            found[device.index] = defect
     return found
 
 

@@ -3,4 +3,5 @@
 Start with `agree`, which lists the steps of one call. In them, each rank finds its own links
 (`local`), may help to test the fabric (`fabric_test`), and sends a `summary` to all the others
 (`exchange`, on top of `tree` and `tally`). The summaries make up the result (`topology`).
+`unfit` says what becomes of a rank whose GPU is not fit to use.
 """

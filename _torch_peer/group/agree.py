@@ -13,6 +13,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from _torch_peer.describe.fitness import Defect
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import PeerError
@@ -20,7 +21,7 @@ from _torch_peer.evidence import explain, known
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence, evidence_for
-from _torch_peer.group import local
+from _torch_peer.group import local, unfit
 from _torch_peer.group.domains import Standing
 from _torch_peer.group.exchange import OUT_OF_STEP, Reports, Round, name_ranks, run_round
 from _torch_peer.group.fabric_test import FabricTest
@@ -30,7 +31,7 @@ from _torch_peer.group.topology import GroupTopology
 from _torch_peer.model.topology import Link
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Background, Deadline
-from _torch_peer.support.log import warn
+from _torch_peer.support.log import warn, warn_once
 from _torch_peer.trials.verify import judge_claimed
 
 #: Finds this rank's back end and index by a deadline, and says whether it is the current device.
@@ -73,6 +74,7 @@ def agree(
     summaries = run_round(store, rank, size, deadline, steps)
     _warn_of_unset_devices(summaries)
     _warn_of_untested(summaries.distinct, remedies)
+    _warn_of_slowed_ranks(summaries)
     peers = GroupTopology(summaries.distinct, summaries.picks)
     if veto := peers.first_veto():
         accessor, owner = veto
@@ -89,6 +91,15 @@ def _warn_of_unset_devices(summaries: Reports) -> None:
         f"{name_ranks(ranks)} have the same current device, so no link between them was "
         f"examined: call torch.{first.device_type}.set_device first, or pass device"
     )
+
+
+def _warn_of_slowed_ranks(summaries: Reports) -> None:
+    for defect, ranks in unfit.slowed_ranks(summaries.distinct, summaries.picks).items():
+        message = (
+            f"the GPU of {name_ranks(ranks)} is unfit ({defect.code}), and may slow the group, "
+            f"though its links are still used: {defect.evidence}. To try: {defect.remedy}"
+        )
+        warn_once(message, message)
 
 
 def _warn_of_untested(summaries: Iterable[Summary], remedies: explain.Remedies) -> None:
@@ -158,7 +169,10 @@ class _Call:
         self._backend, index, is_default = self._own_device(self._deadline)
 
         def describe_me() -> Member:
-            return local.own_member(self._backend, index, is_default, self._deadline)
+            member = local.own_member(self._backend, index, is_default, self._deadline)
+            if self._verify:  # the test has the last word, as the fault may have been mended
+                return member
+            return local.with_known_fault(member, self._backend, index)
 
         self._me = me = Background(describe_me).result(self._deadline)
         faults = Background(self._own_faults).result(self._deadline)
@@ -238,6 +252,7 @@ class _Call:
     def _summarise(self) -> Summary:
         """Returns all that the other ranks must know of this one."""
         untested = self._settle_links()
+        self._veto_unfit()
         me = self._me
         standing = self._tested_standing or _standing_without_a_test(self._rank, self._on_fabric)
         fabric_doubt = None
@@ -249,6 +264,7 @@ class _Call:
             fabric_doubt = "pass verify=True to test it"
 
         gpus = list(dict.fromkeys((each.device_type, each.key) for each in self._near.values()))
+        models = {(each.device_type, each.key): each.model for each in self._near.values()}
         obstacles = [(outcome.cause.value, outcome.reason or "") for outcome in untested]
         return Summary(
             device_type=me.device_type,
@@ -264,6 +280,9 @@ class _Call:
             fabric_split=standing.split,
             is_unset=self._shares_gpu_by_default(),
             untested=list(dict.fromkeys(obstacles)),
+            model=list(models.values()).index(me.model),
+            switch_links=me.switch_links,
+            defect=me.defect,
         )
 
     def _settle_links(self) -> list[Outcome]:
@@ -288,6 +307,17 @@ class _Call:
                 untested.append(outcome)
             links[peer] = _with_outcome(link, outcome, self._remedies)
         return untested
+
+    def _veto_unfit(self) -> None:
+        """Takes access from this rank's links that have an unusable GPU at either end."""
+        links = self._links.by_peer
+        for local_rank, member in enumerate(self._near.values()):
+            defect = Defect(*member.defect) if member.defect else None
+            if defect is None or not unfit.vetoes(defect):
+                continue
+            for peer, link in links.items():
+                if member.key in (self._me.key, peer):
+                    links[peer] = unfit.without_access(link, local_rank, defect)
 
     def _shares_gpu_by_default(self) -> bool:
         """Whether this rank and another are on one GPU, and neither of them chose it."""

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from _torch_peer.describe import fitness
 from _torch_peer.describe.fabric import working_fabric
 from _torch_peer.describe.in_helper import links_past_mask
 from _torch_peer.describe.links import links_from
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.links import wiring_of
 from _torch_peer.errors import PeerError
+from _torch_peer.evidence import known
 from _torch_peer.model.topology import Link
 from _torch_peer.support import host
 from _torch_peer.support.deadline import Deadline
@@ -31,6 +33,11 @@ class Member(NamedTuple):
     fabric_problem: str | None = None
     #: Whether its GPU is only the current one of several.
     had_other_choices: bool = False
+    #: Its GPU's name, and its live links to a switch, by which it is judged beside its likes.
+    model: str | None = None
+    switch_links: int | None = None
+    #: The fields of the `Defect` that its GPU has by itself, if it has one.
+    defect: Sequence[str] | None = None
 
     @property
     def name_on_fabric(self) -> str:
@@ -60,6 +67,9 @@ def own_member(backend: Backend, index: int, is_default: bool, deadline: Deadlin
         raise PeerError(f"{backend.source} gives no UUID, so the ranks cannot tell GPUs apart")
     # As in topology(): what cannot be read is unknown, and access stands.
     fabric, fabric_problem = working_fabric(backend, index, deadline, may_be_unknown=True)
+    with wiring_of(backend.vendor, {index: identity}) as wiring:
+        switch_links = wiring.switch_links(index)
+        defect = fitness.defect_in(backend.vendor, wiring.traits(index))
     return Member(
         host=host.host_id(),
         device_type=backend.device_type,
@@ -69,7 +79,20 @@ def own_member(backend: Backend, index: int, is_default: bool, deadline: Deadlin
         pci_address=identity.pci_address,
         fabric_problem=fabric_problem,
         had_other_choices=is_default and len(_indices_by_key(backend)) > 1,
+        model=identity.name,
+        switch_links=switch_links,
+        defect=defect,
     )
+
+
+def with_known_fault(me: Member, backend: Backend, index: int) -> Member:
+    """Returns the member with the fault that an earlier test found in its GPU, if one stands."""
+    fault = known.gpu_faults(backend, [index]).get(index)
+    if fault is None:
+        return me
+    defect = fitness.defect_of(fault)
+    problem = f"is unfit ({defect.code}): {defect.evidence}"
+    return me._replace(defect=defect, fabric=None, fabric_problem=problem)
 
 
 def own_links(

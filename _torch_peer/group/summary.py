@@ -39,6 +39,11 @@ class Summary(NamedTuple):
     is_unset: bool = False
     #: The cause and the reason of each test that could not run.
     untested: Sequence[tuple[str, str]] = ()
+    #: The number of the first of those GPUs that has the same name as its own.
+    model: int = 0
+    #: As in its `Member`.
+    switch_links: int | None = None
+    defect: Sequence[str] | None = None
 
     @property
     def has_veto(self) -> bool:
@@ -56,7 +61,8 @@ class Summary(NamedTuple):
     @staticmethod
     def from_json(fields: Sequence[Any]) -> "Summary":
         """Rebuilds a summary from what `to_json` returned."""
-        named = dict(zip(Summary._fields, fields, strict=True))
+        # An older pickle lacks the last fields.
+        named = dict(zip(Summary._fields, fields, strict=False))
         named["links"] = [_link_from_json(link) if link else None for link in named["links"]]
         return Summary(**named)
 

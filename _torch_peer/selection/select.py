@@ -62,6 +62,7 @@ def select_after_test(
         DeadlineError: if the driver or the search does not answer in time.
     """
     with unforkable("an import"):  # a selection without a test needs none of this
+        from _torch_peer.trials.gpus import judge_gpus
         from _torch_peer.trials.verify import judge_pairs
 
     # First, since the test may use up all the time, and there is no choosing without the links.
@@ -72,8 +73,12 @@ def select_after_test(
     plainly_unfit = seen.unfit(tried={})
     candidates = [index for index in among if index not in plainly_unfit]
 
-    gpus: dict[int, Outcome] = {}
-    pairs = judge_pairs(backend, list(itertools.permutations(candidates, 2)), testing)
+    # Pairs first, as a GPU that passes in one needs no trial of its own.
+    of_pairs = testing
+    if count == 1:  # then it is the GPUs that matter, and hung pairs must not take all the time
+        of_pairs = testing._replace(deadline=deadline.at_most(deadline.left() / 2))
+    pairs = judge_pairs(backend, list(itertools.permutations(candidates, 2)), of_pairs)
+    gpus = judge_gpus(backend, candidates, testing)
 
     choice = _Choice(seen, count, pairs, gpus)
     return choice.selection(choice.best_verified(deadline) or choice.best(deadline))

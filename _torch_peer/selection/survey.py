@@ -54,7 +54,7 @@ def survey(backend: Backend, among: Sequence[int]) -> Survey:
         backend=backend,
         topology=topology,
         pair_faults=pair_faults,
-        gpu_faults={},
+        gpu_faults=known.gpu_faults(backend, among),
         switch_links=switch_links,
         off_the_bus=_off_the_bus(backend, topology),
         unread=unread,
