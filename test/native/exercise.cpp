@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "../../csrc/answers.h"
+#include "../../csrc/c_api.h"
 #include "../../csrc/registry.h"
 
 using namespace torch_peer;
@@ -23,9 +24,16 @@ std::string error_of(Body body) {
   return "";
 }
 
-bool resolve(const std::string& vendor, std::int64_t device, std::int64_t peer) {
-  const bool answer = backend_for(vendor).can_access(int(device), int(peer));
-  AnswerTable::of(vendor).set(device, peer, answer);
+Reply resolve(const Question& question) {
+  const std::string& vendor = question.device_type;
+  const bool answer = backend_for(vendor).can_access(int(question.device), int(question.peer));
+  AnswerTable::of(vendor.c_str()).set(question.device, question.peer, answer);
+  return {TORCH_PEER_OK, answer, ""};
+}
+
+bool can_device_access_peer(const std::string& vendor, int device, int peer) {
+  int answer = 0;
+  EXPECT(torch_peer_operator(vendor.c_str(), device, peer, &answer) == TORCH_PEER_OK);
   return answer;
 }
 
@@ -34,7 +42,8 @@ void ask(const std::string& vendor) {
   EXPECT(backend.device_count() == 3);
   for (int round = 0; round < 20; ++round) {
     EXPECT(can_device_access_peer(vendor, 0, 1) && !can_device_access_peer(vendor, 1, 0));
-    AnswerTable& table = AnswerTable::of("type" + std::to_string(round));
+    const std::string type = "type" + std::to_string(round);
+    AnswerTable& table = AnswerTable::of(type.c_str());
     for (std::int64_t index : {-1L, 127L, 128L, 1L << 40}) table.set(index, index, true);
     EXPECT(!table.get(128, 128) && !table.get(-1, 0));
     table.clear();
@@ -83,7 +92,7 @@ void transfer(const std::string& vendor) {
 
 int main(int, char** arguments) {
   const std::string vendor = arguments[1];
-  set_resolver(resolve);
+  serve_c_callers(resolve);
   EXPECT(!error_of([] { backend_for("other"); }).empty());
   EXPECT(error_of([&] { backend_for(vendor).device_count(); }).find(" failed with") < 20);
   std::vector<std::thread> threads;
