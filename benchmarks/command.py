@@ -1,4 +1,4 @@
-"""torch-peer on 8 GPUs, beside the import of torch that it does without."""
+"""torch-peer on 8 GPUs, beside the import of torch that it does without, and a passive check."""
 
 import os
 import statistics
@@ -44,10 +44,12 @@ def main() -> bool:
     our_command = [os.path.join(os.path.dirname(sys.executable), "torch-peer")]
     torchs_command = [sys.executable, "-c", "import torch"]
     our_costs = []
+    passive_costs = []
     torchs_costs = []
     with simulation(nvswitch_machine(8)) as environment:
         for _ in range(ROUNDS):  # in turn, so that both meet the same load
             our_costs.append(cost_of(our_command, environment))
+            passive_costs.append(cost_of([*our_command, "check", "--passive"], environment))
             torchs_costs.append(cost_of(torchs_command, environment))
     ours = median(our_costs)
     torchs = median(torchs_costs)
@@ -56,8 +58,12 @@ def main() -> bool:
     times = f"{ours.seconds * 1e3:.0f} ms against {torchs.seconds * 1e3:.0f} ms"
     speed = f"{times}: {ratio:.1f}x faster"
     size = f"{ours.peak_bytes / 1e6:.0f} MB against {torchs.peak_bytes / 1e6:.0f} MB"
+    passive = median(passive_costs)
+    share = passive.seconds / ours.seconds
+    beside = f"{passive.seconds * 1e3:.0f} ms against {ours.seconds * 1e3:.0f} ms: {share:.2f}x"
     met = [
         report("torch-peer against 'import torch'", speed, target="10x", met=ratio >= 10),
         report("  peak memory", size, target="50 MB", met=ours.peak_bytes < 50e6),
+        report("check --passive against the report", beside, target="1.5x", met=share <= 1.5),
     ]
     return all(met)

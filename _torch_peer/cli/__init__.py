@@ -8,6 +8,8 @@
     report.py (no command's name), check.py, select.py, selfcheck.py, simulate.py, run.py
                    one command each
 
+    health_report.py, no_answer.py
+                   what `check` prints, and what any command does when it has no answer
     text.py, measured.py, remedies.py, dot.py
                    the sections of a report, made of the parts in layout.py and labels.py
 
@@ -48,28 +50,41 @@ def main(argv: Sequence[str] | None = None, open_backend: "Opener | None" = None
     try:
         built(PACKAGE, "_C")
         return _dispatch(options, open_backend)
-    except NoDevicesError as error:
-        console.complain(error)
-        print(_NO_GPU_HINT, file=sys.stderr)
-        return Exit.NO_ANSWER
     except (UsageError, MachineFileError) as error:
         console.complain(error)
         return Exit.USAGE
     except NoSuchSetError as error:
         console.complain(error)
         return Exit.FAULT
-    except (PeerError, ImportError) as error:
-        console.complain(error)
-        return Exit.NO_ANSWER
     except KeyboardInterrupt:
+        _show_no_answer(options, "interrupted")
         return INTERRUPTED
     except BrokenPipeError:
         _discard_output()
         return BROKEN_PIPE
-    except OSError as error:
+    except (PeerError, ImportError, OSError) as error:
         console.complain(error)
-        _discard_output()
+        if isinstance(error, NoDevicesError) and options.command != "check":
+            print(_NO_GPU_HINT, file=sys.stderr)
+        _show_no_answer(options, error)
         return Exit.NO_ANSWER
+    except Exception as error:
+        # Python would exit with 1, on which a scheduler drains the node.
+        sys.excepthook(type(error), error, error.__traceback__)
+        _show_no_answer(options, f"a bug in torch-peer: {error!r}")
+        return Exit.NO_ANSWER
+
+
+def _show_no_answer(options: argparse.Namespace, problem: object) -> None:
+    from _torch_peer.cli import no_answer
+
+    if sys.stdout is None:
+        return
+    try:
+        no_answer.show(options, problem)
+        sys.stdout.flush()
+    except OSError:  # standard output is what failed
+        _discard_output()
 
 
 def _dispatch(options: argparse.Namespace, open_backend: "Opener | None") -> int:
@@ -110,7 +125,7 @@ def _ask_about_gpus(options: argparse.Namespace, open_backend: "Opener | None") 
     if options.command == "selfcheck":
         from _torch_peer.cli import selfcheck
 
-        return selfcheck.main(opener)
+        return selfcheck.main(options, opener)
     from _torch_peer.cli import report
 
     return report.main(options, opener)

@@ -27,7 +27,7 @@ HELP = """exit codes:
      selfcheck found a difference
   2  a bad argument or machine file
   3  something could not be read, tested or measured, or selfcheck had nothing to compare with
-  4  no GPU, or the driver failed
+  4  no answer: there is no GPU, or the driver failed or did not start in time
 run and simulate exit as their command does."""
 
 

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from _torch_peer import __version__
 from _torch_peer.cli import exit_codes
+from _torch_peer.describe import shipped
 from _torch_peer.errors import PeerError
 from _torch_peer.support.arguments import check_timeout
 
@@ -20,7 +21,7 @@ _Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 _SHARED_OPTIONS = ("verify", "measure", "timeout", "format")
 #: Those of them that each command takes, whether before or after its name.
 _TAKEN_BY = {
-    "selfcheck": (),
+    "selfcheck": ("timeout",),
     "check": ("measure", "timeout", "format"),
     "select": ("verify", "timeout"),
     "run": ("timeout",),
@@ -56,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--timeout",
         type=_seconds,
-        help="seconds in all (default: 30 for --verify, and 60 more for --measure)",
+        help="seconds in all (default: 120; or 30 for --verify, and 60 for --measure)",
     )
     parser.add_argument("--format", choices=["text", "json", "dot"], help="default: text")
     _add_verbose(parser, default=False)
@@ -75,13 +76,6 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def shipped_machines() -> dict[str, str]:
-    """Returns the path of each shipped machine file by name, without importing the simulator."""
-    folder = os.path.join(PACKAGE, "sim", "shipped")
-    files = sorted(os.listdir(folder))
-    return {file.removesuffix(".json"): os.path.join(folder, file) for file in files}
-
-
 def _add_simulate(commands: _Commands) -> None:
     simulate = commands.add_parser(
         "simulate",
@@ -93,13 +87,19 @@ def _add_simulate(commands: _Commands) -> None:
         "machine",
         metavar="MACHINE",
         help="a JSON file, a file with a pasted table such as that of the vendor's topology tool, "
-        f"- for standard input, or one of: {', '.join(shipped_machines())}",
+        f"- for standard input, or one of: {', '.join(shipped.names())}",
     )
 
 
 def _add_selfcheck(commands: _Commands) -> None:
-    commands.add_parser(
-        "selfcheck", help="run the transfer test, and compare our answers with torch's"
+    selfcheck = commands.add_parser(
+        "selfcheck",
+        help="run the transfer test, and compare our answers with torch's",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    selfcheck.add_argument(
+        "--timeout", type=_seconds, help="seconds in all (default: 90 more than TORCH_PEER_TIMEOUT)"
     )
 
 
@@ -117,6 +117,12 @@ def _add_check(commands: _Commands) -> None:
         help="a known-good node's 'torch-peer --format json'",
     )
     check.add_argument("--measure", action="store_true", help="judge speeds and error counters too")
+    check.add_argument(
+        "--passive",
+        action="store_true",
+        default=False,
+        help="make no context and move no bytes: judge what can be read, and the known faults",
+    )
     check.add_argument(
         "--timeout", type=_seconds, help="seconds in all (default: 60, or 120 with --measure)"
     )
@@ -202,5 +208,5 @@ def _refuse_idle_options(parser: argparse.ArgumentParser, options: argparse.Name
             parser.error(f"{options.command} takes no options but {names}")
     if options.format == "dot" and (options.command or options.measure):
         parser.error("--format dot draws only links, and the verdicts of --verify")
-    if options.timeout and not (options.verify or options.measure or options.command):
-        parser.error("--timeout applies only to --verify and --measure")
+    if options.command == "check" and options.passive and options.measure:
+        parser.error("--passive moves no bytes, so it cannot --measure")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from _torch_peer.cli.layout import Section, listed, titled, wrap
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import Finding
-from _torch_peer.health.way_forward import way_forward
+from _torch_peer.health.way_forward import WayForward
 from _torch_peer.support import ranges
 
 
@@ -24,19 +24,22 @@ def findings(found: Iterable[Finding]) -> Section:
     return titled("Findings", lines)
 
 
-def without_root(node: Examination) -> Section:
+def without_root(node: Examination, way: WayForward) -> Section:
     """Says how a user who cannot mend a faulty node can still work on it."""
-    way = way_forward(node)
-    if not way.groups:
-        return []
-    lines = ["Without root", "  These groups have only verified pairs:"]
-    for group, mask in way.groups.items():
-        lines.append(f"    [{ranges.as_text(group)}]  {mask or ''}".rstrip())
+    lines = []
+    groups = way.groups_of_several
+    if groups:
+        lines.append("  These groups have only verified pairs:")
+        for group, mask in groups.items():
+            lines.append(f"    [{ranges.as_text(group)}]  {mask or ''}".rstrip())
+    if way.line_on_singles:
+        lines += wrap(way.line_on_singles, indent=2)
     if way.nccl_setting and node.machine.vendor:
         library = node.machine.vendor.transfers.collectives.name
+        opening = "Or, to" if lines else "To"
         lines += [
-            f"  Or, to use all GPUs and keep torch's copies and {library} off the faulty pairs:",
+            f"  {opening} use all GPUs and keep torch's copies and {library} off the faulty pairs:",
             "    torch-peer run -- COMMAND",
             f"  For {library}, that sets {way.nccl_setting}",
         ]
-    return lines
+    return titled("Without root", lines)

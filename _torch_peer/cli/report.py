@@ -1,15 +1,19 @@
 """torch-peer without a command's name: shows the machine, and may test and measure it."""
 
 import argparse
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from _torch_peer.cli import choice, console, dot, text
 from _torch_peer.cli.exit_codes import Exit
 from _torch_peer.describe import machine_file
 from _torch_peer.describe.snapshot import snapshot
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.errors import DeadlineError
 from _torch_peer.evidence import known
 from _torch_peer.support import settings
-from _torch_peer.support.deadline import Deadline
+from _torch_peer.support.arguments import Pair
+from _torch_peer.support.deadline import Background, Deadline
 
 # What moves bytes is imported only for --verify and --measure, to keep the plain report quick.
 if TYPE_CHECKING:
@@ -17,6 +21,8 @@ if TYPE_CHECKING:
 
 _VERIFY_SECONDS = 30.0
 _MEASURE_SECONDS = 60.0
+#: The most that is kept back from a full description, to get a bare one if it sticks.
+_SECONDS_FOR_CLAIMS = 5.0
 
 
 def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
@@ -24,16 +30,38 @@ def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
     if options.verify or options.measure:
         return _examine_and_show(options, open_backend)
 
-    backend = open_backend()
-    faults = known.faults(backend, range(backend.device_count()))
-    machine = snapshot(backend, Deadline(settings.DRIVER_START_SECONDS), faults)
+    deadline = Deadline(options.timeout or settings.DRIVER_START_SECONDS)
+    backend, indices = choice.open_within(deadline, open_backend)
+    faults = Background(lambda: known.faults(backend, indices)).result(deadline)
+    machine, why_partial = _describe_in_time(backend, faults, deadline)
     if options.format == "json":
         console.show(machine_file.dump(machine))
     elif options.format == "dot":
         console.show(dot.render(machine, faults))
     else:
         console.show(text.render(machine, faults))
+    if why_partial:
+        console.complain(why_partial)
+        return Exit.INCONCLUSIVE
     return Exit.OK
+
+
+def _describe_in_time(
+    backend: Backend, faulty: Collection[Pair], deadline: Deadline
+) -> tuple[machine_file.Machine, str | None]:
+    """Returns the machine. If its wiring could not be read in time, it also returns why."""
+    limit = deadline.with_reserve(_SECONDS_FOR_CLAIMS)
+    # The helper that tries fabric handles must give up first, as the rest is known without it.
+    describing = Background(lambda: snapshot(backend, limit.with_reserve(1), faulty))
+    try:
+        return describing.result(limit, "the driver did not describe the links"), None
+    except DeadlineError as error:
+        from _torch_peer.describe.claims_alone import claims_alone
+
+        asking = Background(lambda: claims_alone(backend, faulty))
+        if not asking.ends_by(deadline):
+            raise
+        return asking.result(deadline), str(error)
 
 
 def _examine_and_show(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
@@ -51,7 +79,7 @@ def _examine_and_show(options: argparse.Namespace, open_backend: choice.Opener) 
     elif options.format == "dot":
         console.show(dot.render(node.machine, node.faulty))
     else:
-        console.show(_as_text(node))
+        console.show(_as_text(node, deadline))
     if node.why_undescribed:
         console.complain(node.why_undescribed)
     return _status(node)
@@ -66,9 +94,10 @@ def _default_timeout(options: argparse.Namespace) -> float:
     return seconds
 
 
-def _as_text(node: "Examination") -> str:
+def _as_text(node: "Examination", deadline: Deadline) -> str:
     from _torch_peer.cli import measured, remedies
     from _torch_peer.health import nccl
+    from _torch_peer.health.way_forward import way_forward
 
     appendix = []
     if node.measurements:
@@ -76,10 +105,10 @@ def _as_text(node: "Examination") -> str:
         appendix.append(measured.doubts(node.measurements))
     if node.faulty and node.verification is not None:
         if node.machine.vendor:
-            appendix.append(remedies.findings(nccl.ignored_settings(node.machine.vendor)))
-        appendix.append(remedies.without_root(node))
-    faults = {pair: node.outcomes[pair] for pair in sorted(node.faulty)}
-    return text.render(node.machine, faults, verification=node.verification, appendix=appendix)
+            appendix.append(remedies.findings(nccl.findings(node.machine.vendor)))
+        appendix.append(remedies.without_root(node, way_forward(node, deadline)))
+    outcomes = dict(sorted(node.outcomes.items()))
+    return text.render(node.machine, outcomes, verification=node.verification, appendix=appendix)
 
 
 def _status(node: "Examination") -> Exit:

@@ -1,9 +1,11 @@
 """torch-peer selfcheck: runs each path of the library here, as a report for a bug tracker."""
 
+import argparse
 import itertools
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from types import ModuleType
 
 from _torch_peer import __version__
 from _torch_peer.cli import choice, console
@@ -13,62 +15,91 @@ from _torch_peer.cli.layout import SIMULATED
 from _torch_peer.describe.links import describe
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import DeadlineError
 from _torch_peer.evidence import explain
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.support import settings
+from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.trials.driver import run_test
 from _torch_peer.trials.verify import judge_pairs, no_test_for
 
 #: More pairs than this with one verdict are only counted.
 _MOST_PAIRS_NAMED = 4
+_SECONDS_BESIDE_THE_TEST = 90.0
+
+#: The lines of one part of the report, and what that part came to.
+_Part = tuple[list[str], Exit]
 
 
-def main(open_backend: choice.Opener) -> Exit:
+def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
     """Tests transfers, compares our answers with torch's, and prints what came of both."""
     with as_usage_error():
-        settings.timeout()  # a bad value is refused before any work
+        seconds_to_test = settings.timeout()  # a bad value is refused before any work
+    deadline = Deadline(options.timeout or seconds_to_test + _SECONDS_BESIDE_THE_TEST)
 
-    if choice.torch_version() is None:
-        torch_side = None
-        backend = open_backend()
-        lines = _about_the_machine(backend, torch_release="no torch")
+    has_torch = choice.torch_version() is not None
+    backend, _ = choice.open_within(deadline, _open_with_torch if has_torch else open_backend)
+    release = _torch_side().version() if has_torch else "no torch"
+
+    # Each part leaves time for those after it, in case it sticks.
+    parts = [(_about_the_software(backend, release), Exit.OK)]
+    limit = deadline.at_most(deadline.left() / 3)
+    parts.append(_in_time(lambda: _about_the_devices(backend), limit, "the description"))
+    limit = deadline.at_most(min(seconds_to_test, deadline.left() / 2))
+    parts.append(_in_time(lambda: _test_transfers(backend, limit), deadline, "the transfer test"))
+    if has_torch:
+        parts.append(_in_time(lambda: _torch_side().compare(backend), deadline, "the comparison"))
     else:
-        torch_side = choice.torch_side("selfcheck asks it")
-        backend = torch_side.open_backend()
-        lines = _about_the_machine(backend, torch_release=torch_side.version())
+        parts.append((["NOT COMPARED: torch is not installed"], Exit.INCONCLUSIVE))
 
-    transfer_lines, transfer_status = _test_transfers(backend)
-    if torch_side:
-        comparison_lines, comparison_status = torch_side.compare(backend)
-    else:
-        comparison_lines = ["NOT COMPARED: torch is not installed"]
-        comparison_status = Exit.INCONCLUSIVE
-
-    console.show("\n".join(lines + transfer_lines + comparison_lines))
-    return worst_of([transfer_status, comparison_status])
+    for lines, _ in parts:
+        console.show("\n".join(lines))
+    return worst_of([status for _, status in parts])
 
 
-def _about_the_machine(backend: Backend, torch_release: str) -> list[str]:
-    topology = describe(backend, range(backend.device_count()))
+def _torch_side() -> ModuleType:
+    return choice.torch_side("selfcheck asks it")
+
+
+def _open_with_torch() -> Backend:
+    backend: Backend = _torch_side().open_backend()
+    return backend
+
+
+def _in_time(part: Callable[[], _Part], deadline: Deadline, name: str) -> _Part:
+    try:
+        return Background(part).result(deadline, f"{name} did not end")
+    except DeadlineError as error:
+        return [f"STUCK: {error}"], Exit.INCONCLUSIVE
+
+
+def _about_the_software(backend: Backend, torch_release: str) -> list[str]:
     lines = [SIMULATED] if settings.simulation() else []
-    lines += [
+    return [
+        *lines,
         f"torch_peer {__version__}, {torch_release}, Python {platform.python_version()}",
         f"system: {platform.system()} {platform.release()} {platform.machine()}",
         f"answered by: {backend.source}{backend.visibility()}",
     ]
+
+
+def _about_the_devices(backend: Backend) -> _Part:
+    lines = []
     if isinstance(backend, NativeBackend):
         lines.append(f"driver: {backend.driver()}")
-    for device in topology.devices:
+    for device in describe(backend, range(backend.device_count())).devices:
         lines.append(f"{backend.device_type}:{device.index}: {printable(device.name)}")
-    return lines
+    return lines, Exit.OK
 
 
-def _test_transfers(backend: Backend) -> tuple[list[str], Exit]:
+def _test_transfers(backend: Backend, deadline: Deadline) -> _Part:
     if not isinstance(backend, NativeBackend):
         return [f"transfers: {no_test_for(backend).reason}"], Exit.OK
 
-    request = Request.by_variable()._replace(refresh=True, may_take_exclusive=True)
+    # A test's patience with one step is a share of its own time, and not of the whole command's.
+    request = Request.within(Deadline(deadline.left()))
+    request = request._replace(refresh=True, may_take_exclusive=True)
     pairs = list(itertools.permutations(range(backend.device_count()), 2))
     outcomes = {}
     for (device, peer), outcome in judge_pairs(backend, pairs, request).items():

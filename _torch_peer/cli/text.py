@@ -22,6 +22,7 @@ from _torch_peer.describe import usable
 from _torch_peer.describe.links import note_on
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.evidence import explain
+from _torch_peer.evidence.causes import worded_alike
 from _torch_peer.evidence.rules import Outcome
 from _torch_peer.model.topology import Device, Link, Topology, islands
 from _torch_peer.model.verdicts import Verification
@@ -42,7 +43,7 @@ _SECONDS_IN = {"day": 86400, "hour": 3600, "minute": 60}
 
 def render(
     machine: Machine,
-    faults: Mapping[Pair, Outcome],
+    outcomes: Mapping[Pair, Outcome],
     *,
     verification: Verification | None = None,
     appendix: Sequence[Section] = (),
@@ -51,11 +52,13 @@ def render(
 
     Args:
         machine: as the driver claims it.
-        faults: those that are known. Without a test, they show in the matrix of the links.
+        outcomes: all that is known of pairs. Without a test, faults show in the matrix of links.
         verification: the result of a test, which gets a matrix of its own.
         appendix: further sections, for the end.
     """
     claims = machine.topology
+    outcomes = worded_alike(machine.vendor, claims, outcomes)
+    faults = {pair: outcome for pair, outcome in outcomes.items() if outcome.is_fault}
     topology = usable.with_vetoes(claims, faults) if verification is None else claims
     sections = [_devices(machine), _places(topology)]
     if len(topology.devices) == 1:
@@ -69,7 +72,7 @@ def render(
             sections.append(_known_faults(faults))
         else:
             sections.append(_verdicts(len(topology.devices), verification))
-            sections.append(_problems(verification))
+            sections.append(_problems(outcomes))
     sections += appendix
     return page(sections, is_simulated=machine.is_simulated)
 
@@ -259,10 +262,10 @@ def _verdicts(device_count: int, verification: Verification) -> Section:
     return lines
 
 
-def _problems(verification: Verification) -> Section:
+def _problems(outcomes: Mapping[Pair, Outcome]) -> Section:
     reasons = {}
-    for pair in verification:
-        verdict = verification[pair]
+    for pair, outcome in outcomes.items():
+        verdict = explain.verdict_of(outcome, explain.BY_FLAG)
         if verdict.status not in ("verified", "unsupported"):
             reasons[pair] = f"{verdict.status}: {verdict.reason}"
     return explained("Problems", reasons)

@@ -36,7 +36,7 @@ def snapshot(
         vendor=backend.vendor,
         is_simulated=settings.simulation() is not None,
         driver=driver,
-        masks=_masks_in_force(backend),
+        masks=masks_in_force(backend),
     )
 
 
@@ -57,6 +57,7 @@ def _driver_versions(backend: NativeBackend) -> str:
     return ", ".join(versions) or "unknown"
 
 
-def _masks_in_force(backend: Backend) -> dict[str, str]:
+def masks_in_force(backend: Backend) -> dict[str, str]:
+    """Returns the variables that are set, of those that decide which devices are visible."""
     names = backend.vendor.masks if backend.vendor else vendors.masks_of(backend.device_type)
     return {name: os.environ[name] for name in names if name in os.environ}

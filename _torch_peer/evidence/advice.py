@@ -7,21 +7,23 @@ from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.evidence.rules import Cause, Outcome
 
 FOR_A_LOST_GPU = "read the kernel log; reset the GPU, or reboot"
+_MOST_ADDRESSES_NAMED = 8
 
 
 def advice(vendor: Vendor, outcome: Outcome, kind: str, addresses: Sequence[str]) -> str:
     """Returns what to try, likeliest first.
 
-    `kind` is that of the pair's link, and `addresses` are its GPUs' on PCI, where known.
+    `kind` is that of the faulty link or links, and `addresses` are their GPUs' on PCI, where known.
     """
-    tips = [vendor.transfers.advice_for(outcome.error_name, addresses)]
+    is_fast = kind in vendor.links.fast_links
+    tips = [vendor.transfers.advice_for(outcome.error_name, addresses, is_over_pcie=not is_fast)]
     if outcome.cause is Cause.LOST_GPU:
         if not outcome.checks:  # it was not the link that did it
             return FOR_A_LOST_GPU
         tips.append(FOR_A_LOST_GPU)
-    if outcome.cause is Cause.LINK_ERROR:
+    if outcome.cause is Cause.LINK_ERROR and not is_fast:
         tips.append("check that the driver supports peer access on these GPUs, and is stock")
-    if kind in vendor.links.fast_links:
+    if is_fast:
         tips.append(vendor.links.fast_links[kind].advice)
     elif kind != "same_card":
         # The IOMMU usually corrupts, and ACS usually hangs.
@@ -34,12 +36,12 @@ def advice(vendor: Vendor, outcome: Outcome, kind: str, addresses: Sequence[str]
 def _iommu(addresses: Sequence[str]) -> str | None:
     """None if the IOMMU is known not to be the cause."""
     modes = {address: sysfs.iommu_mode(address) for address in addresses}
-    for address, mode in modes.items():
-        if mode and mode.startswith("DMA"):
-            return (
-                f"the IOMMU translates for {address} (mode {mode}), so boot with iommu=pt "
-                "(iommu.passthrough=1 on Arm) or turn the IOMMU off"
-            )
+    translated = [address for address, mode in modes.items() if mode and mode.startswith("DMA")]
+    if translated:
+        return (
+            f"the IOMMU translates for {_some_of(translated)} (mode {modes[translated[0]]}), so "
+            "boot with iommu=pt (iommu.passthrough=1 on Arm) or turn the IOMMU off"
+        )
     if modes and None not in modes.values():
         return None
     return "check whether the IOMMU is on, and if so boot with iommu=pt or turn it off"
@@ -53,7 +55,13 @@ def _acs(addresses: Sequence[str]) -> str | None:
     states = {bridge: sysfs.acs_redirects(bridge) for bridge in sorted(bridges)}
     redirecting = [bridge for bridge, state in states.items() if state]
     if redirecting:
-        return f"ACS redirects peer traffic at {', '.join(redirecting)}, so turn ACS off there"
+        return f"ACS redirects peer traffic at {_some_of(redirecting)}, so turn ACS off there"
     if states and None not in states.values():
         return None
     return "check for ACS on the PCIe bridges (ACSCtl in 'sudo lspci -vvv'), and turn it off"
+
+
+def _some_of(addresses: Sequence[str]) -> str:
+    named = ", ".join(addresses[:_MOST_ADDRESSES_NAMED])
+    others = len(addresses) - _MOST_ADDRESSES_NAMED
+    return f"{named} and {others} more" if others > 0 else named

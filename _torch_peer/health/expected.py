@@ -1,9 +1,12 @@
-"""Finds how a node differs from a known-good one. What that one leaves unknown is not compared."""
+"""Finds how a node differs from a known-good one. Under a mask, the visible GPUs are compared."""
 
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
+from _torch_peer.describe.links import note_on
+from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.health import masks
 from _torch_peer.health.description import is_narrower
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import Finding, of_device, of_pair
@@ -19,15 +22,23 @@ _REMEDY = (
 
 
 def findings(node: Examination, expected: Topology) -> Iterator[Finding]:
-    """Yields a finding for each difference from `expected`."""
+    """Yields a finding for each difference from `expected`, and a note of what was not compared."""
     actual = node.machine.topology
+    vendor = node.machine.vendor
     partners = _partners(actual, expected)
-    yield from _device_count(actual, expected, partners)
+    least = masks.least_visible(vendor, len(expected.devices))
+    yield from _device_count(actual, expected, partners, least)
     for index, partner in partners.items():
         yield from _name(actual.device(index), expected.device(partner))
         yield from _pcie(actual.device(index), expected.device(partner))
-    yield from _fabrics(actual, expected, partners, unsure=_with_unknown_fabric(node))
+    unsure = _with_unknown_fabric(node) | _with_unknown_expected_fabric(expected, partners)
+    yield from _fabrics(actual, expected, partners, unsure)
+    yield from _fabric_handles(actual, expected, partners, vendor)
     yield from _links(actual, expected, partners)
+    yield from _not_compared(actual, expected, partners)
+    if not partners and least <= len(actual.devices) < len(expected.devices):
+        evidence = "the visible GPUs are in other slots than the file's, so none was compared"
+        yield Finding("not_compared", evidence, "check again without the mask")
 
 
 def _partners(actual: Topology, expected: Topology) -> _Partners:
@@ -51,21 +62,27 @@ def _indices_by_slot(topology: Topology) -> dict[tuple[str | None, int], int]:
     return indices
 
 
-def _device_count(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
-    if len(actual.devices) == len(expected.devices) and actual.device_type == expected.device_type:
+def _device_count(
+    actual: Topology, expected: Topology, partners: _Partners, least: int
+) -> Iterator[Finding]:
+    """`least` is how many of the expected devices the masks in force leave visible."""
+    count = len(actual.devices)
+    if least <= count <= len(expected.devices) and actual.device_type == expected.device_type:
         return
+    wanted = least if count < least else len(expected.devices)
     evidence = (
-        f"there are {len(actual.devices)} {actual.device_type} devices, "
-        f"and {len(expected.devices)} {expected.device_type} devices are expected"
+        f"there are {count} {actual.device_type} devices, "
+        f"and {wanted} {expected.device_type} devices are expected"
     )
     extra: tuple[int, ...] = ()
-    if partners:  # or there is no telling which are missing, and which are extra
+    # Otherwise there is no telling which are missing or hidden, and which are extra.
+    if partners and wanted == len(expected.devices):
         missing = [device for device in expected.devices if device.index not in partners.values()]
         addresses = [device.pci_address for device in missing if device.pci_address]
         if addresses:
             evidence += f"; missing: {', '.join(addresses)}"
         extra = tuple(device.index for device in actual.devices if device.index not in partners)
-    yield Finding("unexpected_gpus", evidence, f"look for a mask; {_REMEDY}", devices=extra)
+    yield Finding("unexpected_gpus", evidence, _REMEDY, devices=extra)
 
 
 def _name(device: Device, wanted: Device) -> Iterator[Finding]:
@@ -102,6 +119,31 @@ def _with_unknown_fabric(node: Examination) -> set[int]:
         if topology.traits(device.index) and not device.fabric:
             unknown.add(device.index)
     return unknown
+
+
+def _with_unknown_expected_fabric(expected: Topology, partners: _Partners) -> set[int]:
+    unknown = set()
+    for index, partner in partners.items():
+        links = expected.links_from(partner)
+        kinds = {link.kind for peer, link in links.items() if peer != partner}
+        # The library that describes links also describes fabrics.
+        was_unread = kinds == {"unknown"} or bool(expected.traits(partner))
+        if was_unread and not expected.device(partner).fabric:
+            unknown.add(index)
+    return unknown
+
+
+def _fabric_handles(
+    actual: Topology, expected: Topology, partners: _Partners, vendor: Vendor | None
+) -> Iterator[Finding]:
+    if vendor is None or vendor.links.fabric is None:
+        return
+    no_handles = vendor.links.fabric.no_handles
+    for index, partner in partners.items():
+        should_work = expected.device(partner).fabric and no_handles not in expected.traits(partner)
+        if should_work and no_handles in actual.traits(index):
+            evidence = f"the GPU {note_on(vendor, [no_handles])}. It is expected to use them"
+            yield of_device("unexpected_fabric", evidence, _REMEDY, index)
 
 
 def _fabrics(
@@ -171,6 +213,30 @@ def _differs(link: Link, wanted: Link, *, has_like_slots: bool) -> bool:
     if link.kind == "pcie" and not has_like_slots:
         return False
     return _both_known_and_unequal(link.bandwidth, wanted.bandwidth)
+
+
+def _not_compared(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+    """Names what is known of this node, and not of the good one."""
+    unknown = set()
+    without_fabric = _with_unknown_expected_fabric(expected, partners)
+    for index, partner in partners.items():
+        ours = actual.device(index)
+        theirs = expected.device(partner)
+        if ours.name and not theirs.name:
+            unknown.add("names")
+        if ours.pcie and not theirs.pcie:
+            unknown.add("PCIe links")
+        if ours.fabric and index in without_fabric:
+            unknown.add("fabrics")
+    for device, peer in itertools.permutations(partners, 2):
+        wanted = expected.link(partners[device], partners[peer])
+        if wanted.kind == "unknown" and actual.link(device, peer).kind != "unknown":
+            unknown.add("links between GPUs")
+    if unknown:
+        names = ", ".join(sorted(unknown))
+        evidence = f"the file leaves these unknown, so they were not compared: {names}"
+        remedy = "save the file again on a good node, where 'torch-peer check' says HEALTHY"
+        yield Finding("not_compared", evidence, remedy)
 
 
 def _link_in_words(link: Link) -> str:

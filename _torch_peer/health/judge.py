@@ -1,12 +1,35 @@
-"""From an examination to all of its findings."""
+"""From an examination to all of its findings, with one finding for one cause."""
 
+from collections.abc import Sequence
+
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.health import description, expected, lost, nccl, speeds, transfers
 from _torch_peer.health.examine import Examination
-from _torch_peer.health.findings import CHECK_AGAIN, Finding, merged
+from _torch_peer.health.findings import CHECK_AGAIN, SEVERITIES, Finding, merged
 from _torch_peer.model.topology import Topology
 
+_SLOW = {"below_nominal", "below_like_pairs", "slower_than_host", "host_path_faster"}
+_NOT_LOOKED_AT = {"untested", "unmeasured", "unread", "speed_unjudged"}
+_OFF_ITS_LINKS = {"unexpected_link", "unexpected_access", "unexpected_fabric"} | _SLOW
 
-def judge(node: Examination, known_good: Topology | None) -> list[Finding]:
+#: What else is found about a GPU because of each of these. Such findings are left out.
+_CONSEQUENCES = {
+    "gpu_lost": SEVERITIES.keys() - {"gpu_lost"},
+    "gpu_broken": _NOT_LOOKED_AT | {"transfer_failed", "transfer_hung"},
+    "fabric_failed": _OFF_ITS_LINKS | {"links_down", "fell_back_to_pcie", "fast_link_no_access"},
+    "fell_back_to_pcie": _OFF_ITS_LINKS,
+    "links_down": {"unexpected_link"} | _SLOW,
+    "unexpected_fabric": {"fabric_handles"},
+}
+#: The same, for the causes that have no bearing on a GPU's fast links.
+_CONSEQUENCES_OVER_PCIE = {
+    "pcie_narrow": {"unexpected_pcie", "unexpected_link"} | _SLOW,
+    "pcie_slow": {"unexpected_pcie", "unexpected_link"} | _SLOW,
+}
+
+
+def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
     """Returns the findings, gravest first. With `known_good`, each difference from it is one."""
     found = list(transfers.findings(node))
     found += speeds.findings(node)
@@ -15,12 +38,39 @@ def judge(node: Examination, known_good: Topology | None) -> list[Finding]:
     else:
         found += description.findings(node)
         if known_good:
-            found += expected.findings(node, known_good)
+            found += expected.findings(node, known_good.topology)
     if node.machine.vendor:
-        found += nccl.ignored_settings(node.machine.vendor)
+        found += nccl.findings(node.machine.vendor)
 
-    # All else that is wrong with a lost GPU follows from its loss.
+    # A lost GPU has one finding of its own, in place of one for each of its pairs.
     losses = list(lost.findings(node))
     for loss in losses:
-        found = [finding for finding in found if set(finding.devices).isdisjoint(loss.devices)]
-    return merged(losses + found)
+        found = [each for each in found if each.code != loss.code or not _meet(each, loss)]
+    return merged(_without_consequences(losses + found, node.machine.topology))
+
+
+def _without_consequences(found: Sequence[Finding], topology: Topology) -> list[Finding]:
+    causes = []
+    for finding in found:
+        is_known_cause = finding.code in _CONSEQUENCES or finding.code in _CONSEQUENCES_OVER_PCIE
+        if is_known_cause and not finding.pairs:
+            causes.append(finding)
+    kept = []
+    for finding in found:
+        if not any(_explains(cause, finding, topology) for cause in causes):
+            kept.append(finding)
+    return kept
+
+
+def _explains(cause: Finding, finding: Finding, topology: Topology) -> bool:
+    if not _meet(cause, finding):
+        return False
+    if finding.code in _CONSEQUENCES.get(cause.code, ()):
+        return True
+    is_about_fast_link = any(topology.link(*pair).kind in FAST_LINKS for pair in finding.pairs)
+    return finding.code in _CONSEQUENCES_OVER_PCIE.get(cause.code, ()) and not is_about_fast_link
+
+
+def _meet(one: Finding, other: Finding) -> bool:
+    """Whether two findings are about some same GPU."""
+    return not set(one.devices).isdisjoint(other.devices)

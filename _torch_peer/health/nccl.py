@@ -11,7 +11,7 @@ from _torch_peer.protect.nccl_config import DISABLE, LEVEL
 _CODE = "nccl_setting_ignored"
 
 
-def ignored_settings(vendor: Vendor) -> Iterator[Finding]:
+def findings(vendor: Vendor) -> Iterator[Finding]:
     """A finding for each variable of peer access in the environment that NCCL would ignore."""
     library = vendor.transfers.collectives
     if not library.levels:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from _torch_peer.evidence import explain
+from _torch_peer.evidence.causes import worded_alike
 from _torch_peer.evidence.rules import Cause
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_pair
@@ -14,14 +15,17 @@ _CODE_OF_FAULT = {
     Cause.HUNG: "transfer_hung",
     Cause.LOST_GPU: "gpu_lost",
 }
+_AFTER_AN_OBSTACLE = "remove what the evidence names, or wait for idle GPUs, and check again"
 
 
 def findings(node: Examination) -> Iterator[Finding]:
     """Yields a finding for each pair that is faulty or untested."""
-    for pair, outcome in node.outcomes.items():
+    machine = node.machine
+    for pair, outcome in worded_alike(machine.vendor, machine.topology, node.outcomes).items():
         if outcome.is_fault:
             remedy = outcome.advice or "read the kernel log"
             yield of_pair(_CODE_OF_FAULT[outcome.cause], str(outcome.reason), remedy, pair)
         elif outcome.is_untested:
             verdict = explain.verdict_of(outcome, explain.BY_FLAG)
-            yield of_pair("untested", str(verdict.reason), CHECK_AGAIN, pair)
+            remedy = CHECK_AGAIN if outcome.rule.needs_more_time else _AFTER_AN_OBSTACLE
+            yield of_pair("untested", str(verdict.reason), remedy, pair)

@@ -10,7 +10,7 @@ from _torch_peer.health.examine import Examination
 from _torch_peer.protect import limits
 from _torch_peer.selection.choose import Chooser
 from _torch_peer.selection.mask import mask_line
-from _torch_peer.support import ranges, settings
+from _torch_peer.support import ranges
 from _torch_peer.support.deadline import Deadline
 
 #: Devices, each set with the line that selects it, if there is one.
@@ -42,12 +42,11 @@ class WayForward(NamedTuple):
         return f"{line} (such as {mask})" if mask else line
 
 
-def way_forward(node: Examination, deadline: Deadline | None = None) -> WayForward:
+def way_forward(node: Examination, deadline: Deadline) -> WayForward:
     """Returns the ways forward on this node. The largest group comes first.
 
     After the deadline there are still groups, which may be smaller than they could be.
     """
-    deadline = deadline or Deadline(settings.TEST_SECONDS)
     unverified = node.outcomes.keys() - node.verified
     chooser = Chooser(node.machine.topology, avoided=unverified)
     groups = chooser.groups(_tried(node) - _unfit(node), deadline)

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <iterator>
 #include <list>
 
@@ -11,14 +12,21 @@ namespace {
 void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
 // HIP has two ways to share memory, and each fails on some healthy hosts.
+std::string other_ipc_mode() {
+  const char* in_force = std::getenv("HSA_ENABLE_IPC_MODE_LEGACY");
+  if (in_force == nullptr) return "0 on a stock kernel, or 1 with AMD's own driver";
+  return std::string(in_force) == "0" ? "1" : "0";
+}
+
 template <class Body>
 void with_ipc_hint(Body body) {
   try {
     body();
   } catch (const Error& error) {
     const std::string hint =
-        ". This does not show a broken link: try HSA_ENABLE_IPC_MODE_LEGACY=0 on a stock kernel, "
-        "or 1 with AMD's own driver";
+        ". This does not show a broken link, but programs that use IPC, such as RCCL, will fail "
+        "here: try HSA_ENABLE_IPC_MODE_LEGACY=" +
+        other_ipc_mode();
     throw Error(error.kind, error.what() + hint, error.name);
   }
 }

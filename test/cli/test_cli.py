@@ -213,10 +213,7 @@ Problems
     on the PCIe bridges (ACSCtl in 'sudo lspci -vvv'), and turn it off; another driver release
 
 Without root
-  These groups have only verified pairs:
-    [0]  CUDA_VISIBLE_DEVICES=0
-    [1]  CUDA_VISIBLE_DEVICES=1
-    [2]  CUDA_VISIBLE_DEVICES=2
+  Only single GPUs are left: 0-2 (such as CUDA_VISIBLE_DEVICES=0)
   Or, to use all GPUs and keep torch's copies and NCCL off the faulty pairs:
     torch-peer run -- COMMAND
   For NCCL, that sets NCCL_P2P_DISABLE=1 NCCL_WIN_ENABLE=0
@@ -397,7 +394,6 @@ def test_selfcheck_does_not_pass_with_nothing_to_compare():
         ("simulate gb200 --verify", "after '--'"),
         ("simulate gb200 -- no-such-program", "cannot run 'no-such-program'"),
         ("--format yaml", "invalid choice"),
-        ("--timeout 3", "only to --verify"),
         ("--verify --timeout 0", "above 0"),
         ("--verify selfcheck", "takes no options"),
         ("-- ls", "unrecognized arguments: ls"),

@@ -1,5 +1,7 @@
+from pathlib import Path
+
 import pytest
-from node_checks import GEN_4, found, healthy
+from node_checks import GEN_4, check, found, healthy
 from toolkit import (
     ROOT,
     between,
@@ -94,3 +96,44 @@ def test_a_bad_expected_file_stops_it_before_any_test():
     assert "neither a file" in cli("check", "--expect", "missing.json", status=2)
     assert "not valid JSON" in cli("check", "--expect", str(ROOT / "README.md"), status=2)
     assert "takes no options but" in cli("--verify", "check", status=2)
+
+
+@pytest.mark.parametrize("mask", ["0,1", "2,0", "2", "0,1,2,3,4,5,6,7", "1,-1,2"])
+def test_under_a_mask_the_visible_gpus_are_compared(mask):
+    path = known_good(GOOD)
+    simulate(GOOD, CUDA_VISIBLE_DEVICES=mask)
+    assert found("--expect", path, status=0) == {}
+
+
+def test_a_difference_is_found_under_a_mask():
+    path = known_good(GOOD)
+    simulate(with_fields(GOOD, {2: {"name": "Other"}}), CUDA_VISIBLE_DEVICES="2,0")
+    assert found("--expect", path, status=1) == {"unexpected_gpus": [0]}
+
+
+def test_a_gpu_that_the_mask_names_must_be_there():
+    path = known_good(GOOD)
+    simulate(changed(GOOD, traits={2: "hidden"}), CUDA_VISIBLE_DEVICES="1,2")
+    assert found("--expect", path, status=1) == {"unexpected_gpus": []}
+
+
+def test_what_the_file_leaves_unknown_is_named():
+    path = known_good(shipped("gb200", calls=[{"function": "nvmlInit*", "error": 9}]))
+    simulate("gb200")
+    (finding,) = check("--expect", path, status=0)["findings"]
+    assert finding["code"] == "not_compared"
+    assert finding["evidence"].endswith("fabrics, links between GPUs")
+
+
+def test_fabric_handles_must_work_where_they_did_on_the_good_node():
+    path = known_good(shipped("gb200"))
+    simulate(shipped("gb200", traits={1: "no_imex"}))
+    assert found("--expect", path, status=1) == {"unexpected_fabric": [1]}
+
+
+def test_a_local_file_comes_before_a_shipped_machine(monkeypatch):
+    path = Path(known_good(GOOD))
+    path.rename(path.with_name("gb200"))
+    monkeypatch.chdir(path.parent)
+    simulate(GOOD)
+    assert "reading the file ./gb200" in cli("check", "--expect", "gb200", status=0)

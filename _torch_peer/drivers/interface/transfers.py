@@ -68,6 +68,8 @@ class Transfers(Part):
     def check_safe_to_test(self, handle: int) -> None:
         """Raises PeerError if a test that goes wrong here could harm other jobs."""
 
-    def advice_for(self, error_name: str, pci_addresses: Sequence[str]) -> str | None:
+    def advice_for(
+        self, error_name: str, pci_addresses: Sequence[str], *, is_over_pcie: bool
+    ) -> str | None:
         """What to try about one particular error."""
         return None

@@ -40,15 +40,19 @@ class NvidiaTransfers(Transfers):
                 f"set {settings.ALLOW_MPS}=1 to test it anyway"
             )
 
-    def advice_for(self, error_name: str, pci_addresses: Sequence[str]) -> str | None:
+    def advice_for(
+        self, error_name: str, pci_addresses: Sequence[str], *, is_over_pcie: bool
+    ) -> str | None:
         if error_name != "CUDA_ERROR_MAP_FAILED":
             return None
-        sizes = []
-        for address in pci_addresses:
-            size = sysfs.bar_bytes(address, 1)
-            if size:
-                sizes.append(f"{size >> 20} MiB on {address}")
-        now = f"BAR1 is {' and '.join(sizes)}" if sizes else "'nvidia-smi -q' shows BAR1's size"
+        if not is_over_pcie:  # BAR1 plays no part
+            return "check again outside any sandbox, as some, such as gVisor, refuse CUDA IPC"
+        now = "'nvidia-smi -q' shows BAR1's size"
+        sizes = {address: sysfs.bar_bytes(address, 1) for address in pci_addresses}
+        known = {address: size for address, size in sizes.items() if size}
+        if known:
+            smallest = min(known, key=known.__getitem__)
+            now = f"BAR1 is {known[smallest] >> 20} MiB on {smallest}"
         return (
             "turn on Resizable BAR in the firmware, as a patched consumer driver needs BAR1 to "
             f"cover the GPU's memory ({now})"

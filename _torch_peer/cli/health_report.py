@@ -1,0 +1,131 @@
+"""What `check` says: a headline, and the report that starts with it, as text or as JSON."""
+
+from collections.abc import Sequence
+
+from _torch_peer.cli import measured, no_answer, remedies, text
+from _torch_peer.cli.exit_codes import Exit, worst_of
+from _torch_peer.cli.labels import counted
+from _torch_peer.cli.layout import page
+from _torch_peer.describe.json_layout import one_per_line
+from _torch_peer.health.examine import Examination
+from _torch_peer.health.findings import Finding
+from _torch_peer.health.way_forward import WayForward
+from _torch_peer.model.topology import ECHO, Device
+from _torch_peer.support import ranges, settings
+
+_STATUS_OF_SEVERITY = {"fault": Exit.FAULT, "inconclusive": Exit.INCONCLUSIVE, "note": Exit.OK}
+_STATUS_WORDS = {Exit.OK: "healthy", Exit.FAULT: "faulty", Exit.INCONCLUSIVE: "inconclusive"}
+_NOT_COVERED = "not Xid, ECC history or throttling"
+
+
+class HealthReport:
+    """The findings about a node. `node` is None if it has no GPUs, and `way` if none was sought."""
+
+    def __init__(
+        self, findings: Sequence[Finding], node: Examination | None, way: WayForward | None
+    ) -> None:
+        self._findings = findings
+        self._node = node
+        self._way = way
+        self.status = worst_of({_STATUS_OF_SEVERITY[finding.severity] for finding in findings})
+
+    def headline(self) -> str:
+        """Returns one line that serves as a reason to drain the node. The codes come first."""
+        parts = self._what_decided() + self._what_was_covered()
+        return f"{_STATUS_WORDS[self.status].upper()}: {'; '.join(parts)}"
+
+    def as_text(self) -> str:
+        """Returns the report for people."""
+        node = self._node
+        summary = [self.headline()]
+        if node:
+            summary += text.driver_and_masks(node.machine)
+        sections = [summary, remedies.findings(self._findings)]
+        if node and self._way:
+            sections.append(remedies.without_root(node, self._way))
+        if node and node.measurements:
+            sections += measured.sections(node.machine, node.measurements)
+        return page(sections, is_simulated=settings.simulation() is not None)
+
+    def as_json(self) -> str:
+        """Returns the report for programs. It has the same fields whatever was found."""
+        document = no_answer.fields_of_check(_STATUS_WORDS[self.status], self.headline())
+        document["findings"] = [_finding_fields(finding) for finding in self._findings]
+        if self._node:
+            machine = self._node.machine
+            if machine.is_simulated:
+                document["description"] = ECHO
+            document["driver"] = machine.driver
+            document["masks"] = machine.masks
+            document["devices"] = [_device_fields(device) for device in machine.topology.devices]
+            document["measurements"] = _measurement_entries(self._node)
+        if self._way:
+            groups = self._way.groups.items()
+            document["verified_groups"] = [{"devices": each, "mask": mask} for each, mask in groups]
+            document["nccl_setting"] = self._way.nccl_setting
+        return one_per_line(document)
+
+    def _what_decided(self) -> list[str]:
+        """Names each code that has the report's own severity, with its GPUs."""
+        if self.status is Exit.OK:
+            return []
+        devices_by_code: dict[str, set[int]] = {}
+        for finding in self._findings:
+            if _STATUS_OF_SEVERITY[finding.severity] is self.status:
+                devices_by_code.setdefault(finding.code, set()).update(finding.devices)
+        parts = []
+        for code, devices in devices_by_code.items():
+            noun = "GPUs" if len(devices) > 1 else "GPU"
+            parts.append(f"{code} on {noun} {ranges.as_text(devices)}" if devices else code)
+        return parts
+
+    def _what_was_covered(self) -> list[str]:
+        node = self._node
+        if node is None:
+            return ["no devices"]
+        topology = node.machine.topology
+        parts = [counted(len(topology.devices), f"{topology.device_type} device")]
+        if node.verification is None:
+            return [*parts, f"covers links and known faults, with no test, and {_NOT_COVERED}"]
+        claimed = sum(link.access for link in topology.links().values())
+        if claimed:
+            parts.append(f"{len(node.verified)} of the {claimed} pairs with access are verified")
+        return [*parts, f"covers links and peer transfers, {_NOT_COVERED}"]
+
+
+def _device_fields(device: Device) -> dict[str, object]:
+    return {
+        "index": device.index,
+        "name": device.name,
+        "uuid": device.uuid,
+        "pci_address": device.pci_address,
+    }
+
+
+def _finding_fields(finding: Finding) -> dict[str, object]:
+    return {
+        "code": finding.code,
+        "severity": finding.severity,
+        "evidence": finding.evidence,
+        "remedy": finding.remedy,
+        "devices": finding.devices,
+        "pairs": finding.pairs,
+    }
+
+
+def _measurement_entries(node: Examination) -> list[dict[str, object]]:
+    if not node.measurements:
+        return []
+    return [
+        {
+            "from": device,
+            "to": peer,
+            "nominal": node.machine.topology.link(device, peer).bandwidth,
+            "bandwidth": measurement.bandwidth,
+            "latency": measurement.latency,
+            "staged": measurement.staged,
+            "host_bandwidth": measurement.host_bandwidth,
+            "reason": measurement.reason,
+        }
+        for (device, peer), measurement in node.measurements.items()
+    ]

@@ -1,0 +1,37 @@
+"""What a command prints when it has no answer. It must work even without the extension."""
+
+import argparse
+import os
+import time
+
+from _torch_peer.cli import console
+from _torch_peer.cli.labels import printable
+from _torch_peer.describe.json_layout import one_per_line
+from _torch_peer.support import settings
+
+
+def show(options: argparse.Namespace, problem: object) -> None:
+    """Gives a program that reads standard output what it expects there: JSON, or a headline."""
+    headline = "NO ANSWER: " + printable(" ".join(str(problem).split()))
+    if options.format == "json":
+        console.show(one_per_line(fields_of_check("no_answer", headline)))
+    elif options.command == "check":
+        console.show(headline)
+
+
+def fields_of_check(status: str, headline: str) -> dict[str, object]:
+    """Returns every field of `check --format json`, as it is where nothing is known."""
+    return {
+        "status": status,
+        "headline": headline,
+        "host": os.uname().nodename,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "simulated": settings.simulation() is not None,
+        "driver": None,
+        "masks": {},
+        "devices": [],
+        "findings": [],
+        "verified_groups": [],
+        "nccl_setting": None,
+        "measurements": [],
+    }
