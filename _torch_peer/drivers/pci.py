@@ -8,6 +8,7 @@ A link joins a root port or a downstream port to the entry after it.
 """
 
 import functools
+import math
 import operator
 import re
 from collections.abc import Collection, Sequence
@@ -17,6 +18,12 @@ from _torch_peer.model.topology import PCIE_PATHS, Pcie
 
 #: GB/s one way over sixteen lanes, from generation 1.
 _FULL_WIDTH_RATES = (4.0, 8.0, 15.75, 31.5, 63.0, 121.0)
+#: The PCI vendor ids of hypervisors' own root ports: QEMU's and VMware's.
+_VIRTUAL_PORT_MAKERS = (0x1B36, 0x15AD)
+#: The vendor and device ids of QEMU's older root port, which imitates a chipset of 2008.
+_IMITATED_PORT = (0x8086, 0x3420)
+#: What QEMU's root port claims by default. No GPU's slot has so many.
+_VIRTUAL_PORT_LANES = 32
 
 
 def nominal_rate(link: Pcie | None) -> float | None:
@@ -29,12 +36,19 @@ def nominal_rate(link: Pcie | None) -> float | None:
     return _FULL_WIDTH_RATES[link.max_generation - 1] * link.width / 16
 
 
+def is_narrow(link: Pcie) -> bool:
+    """Whether a link is known to have fewer lanes than it can have."""
+    return bool(link.width and link.max_width and link.width < link.max_width)
+
+
+def is_slow(link: Pcie) -> bool:
+    """Whether a link is known to run at an older generation than it can."""
+    return bool(link.generation and link.max_generation and link.generation < link.max_generation)
+
+
 def is_below_maximum(link: Pcie) -> bool:
-    """Whether a link is known to have fewer lanes, or an older generation, than it can have."""
-    is_narrow = bool(link.width and link.max_width and link.width < link.max_width)
-    generation = link.generation
-    is_slow = bool(generation and link.max_generation and generation < link.max_generation)
-    return is_narrow or is_slow
+    """Whether a link is narrow or slow, as it may also be while it idles."""
+    return is_narrow(link) or is_slow(link)
 
 
 class Place:
@@ -59,6 +73,8 @@ class Place:
     @functools.cached_property
     def pcie(self) -> Pcie | None:
         """The card's link to its slot."""
+        if _is_virtual(root_port=self._chain[1]):
+            return _read_link(self._chain[-1], port=None)
         return _read_link(self._chain[-1], port=self._chain[-2])
 
     def cpus(self) -> tuple[int, ...] | None:
@@ -136,15 +152,31 @@ def _by_distance_and_name(nic: tuple[str, str]) -> tuple[int, str]:
     return PCIE_PATHS.index(path), padded_name
 
 
-def _read_link(device: str, port: str) -> Pcie | None:
-    """Returns the link between a device and the port above it, or None if nothing is known."""
-    generation = sysfs.link_generation(device, "current")
-    generation_limits = [sysfs.link_generation(end, "max") for end in (device, port)]
-    max_generation = _lowest_limit(generation_limits, generation)
+def _is_virtual(root_port: str) -> bool:
+    """Whether a hypervisor has made up this port, and with it every switch below it."""
+    maker = sysfs.number(root_port, "vendor")
+    if maker in _VIRTUAL_PORT_MAKERS:
+        return True
+    if (maker, sysfs.number(root_port, "device")) == _IMITATED_PORT:
+        return True
+    return sysfs.link_width(root_port, "max") == _VIRTUAL_PORT_LANES
 
+
+def _read_link(device: str, port: str | None) -> Pcie | None:
+    """Returns the link between a device and the port above it, or None if nothing is known.
+
+    `port` is None where a virtual machine hides the real one.
+    """
     width = sysfs.link_width(device, "current")
-    width_limits = [sysfs.link_width(end, "max") for end in (device, port)]
-    max_width = _lowest_limit(width_limits, width)
+    if port and (sysfs.link_width(port, "max") or math.inf) < (width or 0):
+        port = None  # it claims fewer lanes than are in use, so it is made up too
+    ends = [device, port] if port else [device]
+    max_width = _lowest_limit([sysfs.link_width(end, "max") for end in ends], width)
+
+    generation = sysfs.link_generation(device, "current")
+    # Cards often sit in slots of an older generation, so the card's own limit is not the link's.
+    generation_limits = [sysfs.link_generation(end, "max") for end in ends] if port else []
+    max_generation = _lowest_limit(generation_limits, generation)
 
     if not any((generation, width, max_generation, max_width)):
         return None

@@ -4,29 +4,32 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.describe.snapshot import snapshot
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.errors import PeerError
-from _torch_peer.evidence import explain
+from _torch_peer.errors import DriverError, PeerError
+from _torch_peer.evidence import explain, known
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
-from _torch_peer.health import readings
+from _torch_peer.health import gpus, readings
 from _torch_peer.health.readings import Readings
 from _torch_peer.model.measurements import Measurements
-from _torch_peer.model.topology import Device, Link, Topology
+from _torch_peer.model.topology import Device, Link, Pcie, Topology
 from _torch_peer.model.verdicts import Verification
 from _torch_peer.selection.choose import with_losses
-from _torch_peer.support import log, settings
+from _torch_peer.support import settings
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Background, Deadline
-from _torch_peer.trials.measure import measure
-from _torch_peer.trials.verify import judge_pairs
+
+Fact = TypeVar("Fact")
 
 #: It is told the activity, the pairs that are done, and how many there are.
 ShowProgress = Callable[[str, int, int], None]
+
+#: The most that the test of the pairs leaves for that of single GPUs.
+_SECONDS_FOR_GPUS = 6.0
 
 
 class Plan(NamedTuple):
@@ -35,6 +38,9 @@ class Plan(NamedTuple):
     verify: bool
     measure: bool
     take_readings: bool
+    #: Whether to make no context and start no helper, and go by the faults that stand. It takes
+    #: the place of `verify` and `measure`.
+    passive: bool = False
 
 
 @dataclasses.dataclass
@@ -52,6 +58,16 @@ class Examination:
     #: Before and after the measurement. They are also None if the driver did not give them in time.
     before: Readings | None
     after: Readings | None
+    #: Why something besides the description could not be read: the readings, the PCIe links or
+    #: the standing faults. It may be set even where `before` is there.
+    why_unread: str | None = None
+    #: What each device came to by itself. A plan fills it if it both tests and takes readings, and
+    #: a passive one with the faults that stand.
+    gpus: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+    #: Each device's PCIe link while it copied to the host, or else was at its maximum anyway.
+    loaded_pcie: dict[int, Pcie] = dataclasses.field(default_factory=dict)
+    #: The devices whose link is below its maximum only because they share a chip with the CPU.
+    integrated: set[int] = dataclasses.field(default_factory=set)
 
     @property
     def faulty(self) -> set[Pair]:
@@ -70,6 +86,8 @@ def examine(
     show_progress: ShowProgress,
 ) -> Examination:
     """Carries out the plan on the devices `indices`, which are all that the back end has."""
+    if plan.passive:
+        plan = plan._replace(verify=False, measure=False)
     return _Examiner(backend, indices, plan, deadline, show_progress).run()
 
 
@@ -85,65 +103,129 @@ class _Examiner:
     #: The other threads wait for it. The test must first make its own queries, which a stuck
     #: description would hold up, so that they looked like a hung link.
     test_has_begun: threading.Event = dataclasses.field(default_factory=threading.Event)
+    # What has been learnt so far, as in `Examination`.
+    outcomes: dict[Pair, Outcome] = dataclasses.field(default_factory=dict)
+    of_gpus: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+    loaded_pcie: dict[int, Pcie] = dataclasses.field(default_factory=dict)
+    why_unread: str | None = None
 
     def run(self) -> Examination:
         describing = Background(self._describe)
         reading = Background(self._read) if self.plan.take_readings else None
         try:
-            outcomes = self._test() if self.plan.verify else {}
+            if self.plan.passive:
+                self._look_up_faults()
+            elif self.plan.verify:
+                self._test()
         finally:
             self.test_has_begun.set()
 
         before = after = measurements = None
         if reading:
-            before = _if_in_time(reading, self._deadline_before_measuring(share=0.1))
+            before = self._if_in_time(reading, self._deadline_before_measuring(share=0.1))
         if self.plan.measure:
             measurements, news = self._measure()
-            outcomes |= news
+            self.outcomes |= news
             if reading:
-                after = _if_in_time(Background(self._read), self.deadline)
+                after = self._if_in_time(Background(self._read), self.deadline)
 
+        of_pairs = list(self.outcomes.values())
+        if self.plan.take_readings:
+            self.of_gpus |= gpus.broken_in_pairs(self.backend, self.indices, of_pairs)
         verification = None
         if self.plan.verify:
             verification = explain.verification_of(
-                self.backend.device_type, self.indices, outcomes, explain.BY_FLAG
+                self.backend.device_type, self.indices, self.outcomes, explain.BY_FLAG
             )
 
         why_undescribed = None
         try:
-            machine = describing.result(self.deadline, "the driver did not describe the GPUs")
+            late = "the driver did not describe the GPUs"
+            machine, integrated = describing.result(self.deadline, late)
         except PeerError as error:
-            machine = _undescribed(self.backend, self.indices, outcomes)
+            machine = _undescribed(self.backend, self.indices, self.outcomes)
+            integrated = set()
             why_undescribed = str(error)
-        topology = with_losses(self.backend, machine.topology, outcomes.values())
+        topology = with_losses(self.backend, machine.topology, [*of_pairs, *self.of_gpus.values()])
 
         return Examination(
             backend=self.backend,
             machine=dataclasses.replace(machine, topology=topology),
             why_undescribed=why_undescribed,
-            outcomes=outcomes,
+            outcomes=self.outcomes,
             verification=verification,
             measurements=measurements,
             before=before,
             after=after,
+            why_unread=self.why_unread,
+            gpus=self.of_gpus,
+            loaded_pcie=self.loaded_pcie,
+            integrated=integrated,
         )
 
-    def _describe(self) -> Machine:
+    def _describe(self) -> tuple[Machine, set[int]]:
+        """Returns the machine, and its integrated devices if the plan judges links."""
         self.test_has_begun.wait(self.deadline.timeout / 2)
-        return snapshot(self.backend, self.deadline.with_reserve(0.5))
+        deadline = self.deadline.with_reserve(0.5)
+        if self.plan.passive:
+            # Some drivers answer about a pair by trying it, which a faulty one must be spared.
+            machine = snapshot(self.backend, deadline, faulty=self.outcomes, try_handles=False)
+        else:
+            machine = snapshot(self.backend, deadline)
+        if not self.plan.take_readings:
+            return machine, set()
+        try:
+            return machine, gpus.integrated(self.backend, machine.topology)
+        except DriverError as error:  # which must not cost the whole description
+            self.why_unread = self.why_unread or str(error)
+            return machine, set()
 
     def _read(self) -> Readings:
         self.test_has_begun.wait(self.deadline.timeout / 2)
         return readings.read(self.backend)
 
-    def _test(self) -> dict[Pair, Outcome]:
+    def _if_in_time(self, reading: Background[Fact], deadline: Deadline) -> Fact | None:
+        try:
+            return reading.result(deadline, "the driver did not give the state of the GPUs")
+        except PeerError as error:
+            self.why_unread = self.why_unread or str(error)
+            return None
+
+    def _look_up_faults(self) -> None:
+        def look_up() -> tuple[dict[Pair, Outcome], dict[int, Outcome]]:
+            of_pairs = known.faults(self.backend, self.indices)
+            return of_pairs, known.gpu_faults(self.backend, self.indices)
+
+        deadline = self.deadline.at_most(self.deadline.left() / 2)
+        try:
+            late = "the faults that stand were not read"
+            self.outcomes, self.of_gpus = Background(look_up).result(deadline, late)
+        except PeerError as error:
+            self.why_unread = str(error)
+
+    def _test(self) -> None:
+        from _torch_peer.trials.verify import judge_pairs  # a passive check needs no trial
+
         request = self._request("Testing", self._deadline_before_measuring(share=0.5))
+        request = request._replace(refresh=True)  # a health check must not be stale
         pairs = list(itertools.permutations(self.indices, 2))
-        # A health check must not be stale.
-        return judge_pairs(self.backend, pairs, request._replace(refresh=True))
+        if not self.plan.take_readings:
+            self.outcomes = judge_pairs(self.backend, pairs, request)
+            return
+
+        # The pairs go first, since a GPU that passes with a peer needs no test of its own.
+        for_pairs = request._replace(deadline=request.deadline.with_reserve(_SECONDS_FOR_GPUS))
+        self.outcomes = judge_pairs(self.backend, pairs, for_pairs)
+        self.test_has_begun.set()
+        reading = Background(lambda: gpus.read_cards(self.backend, self.indices))
+        cards = self._if_in_time(reading, request.deadline.at_most(request.deadline.left() / 2))
+        tried = gpus.try_each(self.backend, self.indices, cards or {}, request)
+        self.of_gpus, self.loaded_pcie = tried
 
     def _measure(self) -> tuple[Measurements, dict[Pair, Outcome]]:
         """Returns the figures, and those outcomes that take the place of the transfer test's."""
+        from _torch_peer.trials.measure import measure
+
         request = self._request("Measuring", self.deadline.with_reserve(2))
         remedies = explain.BY_FLAG._replace(after_a_fix=explain.BY_VARIABLE.after_a_fix)
         measurements, outcomes = measure(self.backend, self.indices, request, remedies)
@@ -165,14 +247,6 @@ class _Examiner:
             self.show_progress(activity, done, total)
 
         return Request.within(deadline)._replace(may_take_exclusive=True, progress=progress)
-
-
-def _if_in_time(reading: Background[Readings], deadline: Deadline) -> Readings | None:
-    try:
-        return reading.result(deadline)
-    except PeerError as error:
-        log.debug("Error counters and fabrics were not read: %s", error)
-        return None
 
 
 def _undescribed(

@@ -1,14 +1,19 @@
-"""Finds GPUs that have stopped responding, whether or not the driver still lists them."""
+"""Finds GPUs that have stopped responding, whether or not the driver lists them, or are broken."""
 
 from collections.abc import Iterator
 
+from _torch_peer.evidence import explain
 from _torch_peer.evidence.advice import FOR_A_LOST_GPU
+from _torch_peer.evidence.rules import Cause
 from _torch_peer.health.examine import Examination
-from _torch_peer.health.findings import Finding
+from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_device
 
 
 def findings(node: Examination) -> Iterator[Finding]:
-    """Yields one finding for each lost card that is not listed, and one for all that are."""
+    """Yields one finding for each broken GPU, each unlisted lost card, and all listed lost ones.
+
+    All else that is wrong with their devices follows from these.
+    """
     topology = node.machine.topology
     lost = {device.index for device in topology.devices if topology.is_lost(device.index)}
     latest = node.after or node.before
@@ -26,3 +31,20 @@ def findings(node: Examination) -> Iterator[Finding]:
     if lost:
         evidence = "the GPU has stopped responding, or fallen off the bus"
         yield Finding("gpu_lost", evidence, FOR_A_LOST_GPU, devices=tuple(lost))
+
+    for index, outcome in node.gpus.items():
+        if outcome.cause is Cause.BROKEN_GPU and index not in lost:
+            evidence = str(outcome.calling_its_gpu("the GPU").reason)
+            yield of_device("gpu_broken", evidence, outcome.advice or FOR_A_LOST_GPU, index)
+
+
+def untested_gpus(node: Examination) -> Iterator[Finding]:
+    """Yields a finding for each GPU that could not be tested, unless its pairs say as much."""
+    accounted_for: set[int] = set()
+    for pair, outcome in node.outcomes.items():
+        if outcome.is_untested:
+            accounted_for.update(pair)
+    for index, outcome in node.gpus.items():
+        if outcome.is_untested and index not in accounted_for:
+            verdict = explain.verdict_of(outcome.calling_its_gpu("the GPU"), explain.BY_FLAG)
+            yield of_device("untested", str(verdict.reason), CHECK_AGAIN, index)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from _torch_peer.describe.machine_file import Machine
-from _torch_peer.drivers import sysfs
+from _torch_peer.drivers import pci, sysfs
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.model.topology import Device, Pcie
 from _torch_peer.sim import kfd_tree
@@ -96,12 +96,24 @@ class _Writer:
         if device.pcie:
             _put_pcie_link(outermost.parent, device.pcie)
             _put_pcie_link(outermost, _as_the_card_shows(device.pcie))
+            if _idles(device.pcie):
+                self._let_wake(address, outermost, device.pcie)
         if device.cpus:
             _put(gpu / "local_cpulist", ranges.as_text(device.cpus))
         _put(gpu / "resource", _memory_windows(device.index))
         module = self._vendor.naming.kernel_modules[0]
         _symlink(self._root / "bus/pci/drivers" / module / address, gpu)
         return gpu
+
+    def _let_wake(self, address: str, folder: Path, link: Pcie) -> None:
+        """csrc/sim/sysfs.cpp shows the link in .awake while one of the card's devices copies."""
+        awake = folder / ".awake"
+        _put_pcie_link(awake, dataclasses.replace(link, generation=link.max_generation))
+        os.utime(awake, (0, 0))
+        card_address = self._vendor.naming.card_address
+        for device in self._topology.devices:
+            if device.pci_address and card_address(device.pci_address) == address:
+                _symlink(self._root / f"counters/awake{device.index}", awake)
 
     def _add_traits(self, index: int, card: Path) -> None:
         traits = self._topology.traits(index)
@@ -162,6 +174,11 @@ class _Writer:
         bus = address.rpartition(":")[0]
         with suppress(FileExistsError):
             _symlink(self._root / "class/pci_bus" / bus, self._root / _ANY_BUS)
+
+
+def _idles(link: Pcie) -> bool:
+    """Generation 1 on all lanes is how a healthy card rests. Any other link stays as it is."""
+    return link.generation == 1 and pci.is_slow(link) and not pci.is_narrow(link)
 
 
 def _as_the_card_shows(link: Pcie) -> Pcie:

@@ -58,6 +58,10 @@ class NvidiaBackend final : public Backend {
     return std::to_string(version) + " " + driver().library.path();
   }
 
+  bool is_integrated(int device) override {
+    return has_attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED, device);
+  }
+
   int current_device() override {
     CUdevice device = 0;
     // As in the runtime, a thread with no context is on device 0.

@@ -61,6 +61,8 @@ std::vector<int> visible_devices() {
 int attribute_of(int index, int attribute) {
   const Device& device = machine().devices[index];
   switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+      return device.is("integrated");
     case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
       return device.is("exclusive") ? int{CU_COMPUTEMODE_EXCLUSIVE_PROCESS} : 0;
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:

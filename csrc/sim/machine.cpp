@@ -1,14 +1,17 @@
 #include "machine.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <memory>
 #include <sstream>
+#include <string_view>
 #include <thread>
 
 #include "export.h"
@@ -128,8 +131,27 @@ void log_event(const char* name, int device, int peer) {
   close(file);
 }
 
+namespace {
+
+// HIP and Level Zero have one call for all directions, so any copy by it counts.
+bool copies_with_host(std::string_view function) {
+  return function == "cuMemcpyHtoD_v2" || function == "cuMemcpyDtoH_v2" ||
+         function == "hipMemcpy" || function == "zeCommandListAppendMemoryCopy";
+}
+
+// sysfs.cpp shows a card's link awake for a moment after this. Only a card that idles has the file.
+void wake_pcie_link(int device) {
+  const std::string path = machine().folder + "/sys/counters/awake" + std::to_string(device);
+  const int error = errno;
+  utimensat(AT_FDCWD, path.c_str(), nullptr, 0);
+  errno = error;
+}
+
+}  // namespace
+
 int injected_error(const char* function, int device) {
   if (machine().trace) log_event(function, device);
+  if (device >= 0 && copies_with_host(function)) wake_pcie_link(device);
   for (const CallFault& fault : machine().call_faults) {
     if (!names(fault.function, function) || (fault.device >= 0 && fault.device != device)) continue;
     const int turn = fault.matches++ - fault.skip;

@@ -4,7 +4,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -17,6 +19,32 @@
 
 namespace torch_peer::sim {
 namespace {
+
+// How long a link stays awake after a copy. No vendor documents it.
+constexpr double kAwakeSeconds = 0.5;
+
+// A card that idles has a folder .awake, with its link at work. machine.cpp keeps that folder's
+// time.
+void wake_if_at_work(char (&path)[PATH_MAX]) {
+  const char* name = std::strrchr(path, '/') + 1;
+  if (std::strncmp(name, "current_link_", 13) != 0) return;
+  char awake[PATH_MAX];
+  const int length =
+      std::snprintf(awake, PATH_MAX, "%.*s.awake", static_cast<int>(name - path), path);
+  if (length + std::strlen(name) + 1 >= PATH_MAX) return;
+  struct stat status;
+  const int error = errno;
+  const bool idles = syscall(SYS_newfstatat, AT_FDCWD, awake, &status, 0) == 0;
+  errno = error;
+  if (!idles) return;
+  timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  const double since = static_cast<double>(now.tv_sec - status.st_mtim.tv_sec) +
+                       static_cast<double>(now.tv_nsec - status.st_mtim.tv_nsec) / 1e9;
+  if (since > kAwakeSeconds) return;
+  std::strcat(std::strcat(awake, "/"), name);
+  std::strcpy(path, awake);
+}
 
 // An entry of one of these folders is simulated, with all below it, if the simulation has it.
 const char* redirected(const char* path, char (&buffer)[PATH_MAX]) {
@@ -33,6 +61,7 @@ const char* redirected(const char* path, char (&buffer)[PATH_MAX]) {
     const bool is_simulated = syscall(SYS_faccessat, AT_FDCWD, buffer, F_OK) == 0;
     errno = error;
     if (is_simulated && std::snprintf(buffer, PATH_MAX, "%s%s", folder, path) < PATH_MAX) {
+      wake_if_at_work(buffer);
       return buffer;
     }
   }

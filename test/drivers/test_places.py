@@ -170,3 +170,22 @@ def test_a_measured_dump_replays():
         assert ours.get("fault") == theirs.get("fault")
         for name in "rate", "latency", "staged_rate":
             assert ours.get(name, 0) == pytest.approx(theirs.get(name, 0), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "root_port",
+    [{"vendor": "0x1b36"}, {"max_link_width": "32"}, {"vendor": "0x8086", "device": "0x3420"}],
+)
+def test_a_virtual_port_or_switch_sets_no_maximum_and_no_rate(root_port):
+    idle = {"pcie": {"generation": 1, "max_generation": 5, "width": 16}}
+    links = between(range(3), pcie_path="PHB"), between((0, 1), pcie_path="PIX")
+    simulate(with_fields(healthy(3, *links), dict.fromkeys(range(3), idle)))
+    for port in Path(os.environ["TORCH_PEER_SIMULATION"]).glob("sys/devices/pci*/*:*:*"):
+        for file, text in {"max_link_speed": "16.0 GT/s PCIe", **root_port}.items():
+            (port / file).write_text(text + "\n")
+    at_rest = torch_peer.topology()
+    assert {device.pcie.max_generation for device in at_rest.devices} == {None}
+    assert (at_rest.link(0, 1).bandwidth, at_rest.link(0, 2).bandwidth) == (None, None)
+    for device in at_rest.devices:
+        (sysfs(device.pci_address) / "current_link_speed").write_text("32.0 GT/s PCIe\n")
+    assert torch_peer.topology() == at_rest

@@ -67,6 +67,12 @@ def test_an_uncorrectable_error_is_a_broken_gpu(vendor, function):
     assert causes(vendor) == [Cause.PASSED, Cause.BROKEN_GPU]
 
 
+def test_a_lost_card_that_goes_by_its_address_is_named_once():
+    on("amd", healthy(2, traits={1: "lost"}))
+    outcomes = judge_gpus(backend_of("amd"), [1], Request.within(Deadline(60)))
+    assert outcomes[1].reason.startswith("0000:c7:00.0 is lost")
+
+
 def test_a_full_gpu_is_untested_and_no_fault():
     on("nvidia", with_fields(healthy(2), {1: {"traits": ["full"]}}))
     assert causes() == [Cause.PASSED, Cause.OBSTRUCTED]

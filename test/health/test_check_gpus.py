@@ -5,12 +5,21 @@ from node_checks import check, found, healthy
 from toolkit import (
     VENDORS,
     between,
+    case,
     cli,
     forked,
     on,
+    processes,
+    python,
     simulated,
     with_fields,
 )
+
+from _torch_peer.drivers import vendors
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.evidence.rules import Cause
+from _torch_peer.health.examine import Plan, examine
+from _torch_peer.support.deadline import Deadline
 
 pytestmark = simulated
 
@@ -39,3 +48,58 @@ def test_a_gpu_that_only_the_test_finds_lost_is_named_and_never_chosen():
     on("intel", healthy(2, calls=[lost]))
     assert found(status=1) == {"gpu_lost": [0]}
     assert cli("select", "1", "--verify").startswith("ZE_AFFINITY_MASK=1\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "mask", "broken"),
+    [("no-context-no-peers", None, 2), ("no-context", "0", 0), ("no-context", None, 0)],
+)
+def test_a_gpu_that_makes_no_context_is_one_fault_that_names_the_error(name, mask, broken):
+    on("nvidia", case(name))
+    if mask:
+        os.environ["CUDA_VISIBLE_DEVICES"] = mask
+    report = check(status=1)
+    (finding,) = report["findings"]
+    assert (finding["code"], finding["devices"]) == ("gpu_broken", [broken])
+    assert "CUDA_ERROR_ECC_UNCORRECTABLE" in finding["evidence"]
+    assert not any(broken in group["devices"] for group in report["verified_groups"])
+
+
+def test_a_gpu_without_peers_that_cannot_be_tried_is_not_healthy():
+    on("nvidia", healthy(2, between(range(2), access=False), traits={1: "busy"}))
+    assert found(status=3) == {"untested": [1]}
+
+
+def test_a_gpu_that_passes_with_its_peers_is_started_once():
+    on("nvidia", healthy(3))
+    assert found(status=0) == {}
+    assert len(processes()) == 3
+
+
+def examine_passively(timeout=60):
+    backend = NativeBackend(vendors.BY_NAME["nvidia"])
+    plan = Plan(verify=False, measure=False, take_readings=True, passive=True)
+    return examine(backend, range(backend.device_count()), plan, Deadline(timeout), print)
+
+
+def test_a_passive_examination_has_the_standing_faults_and_starts_no_helper():
+    on("nvidia", case("no-context-no-peers"))
+    forked(lambda: check(status=1))
+    earlier = processes()
+    node = examine_passively()
+    assert {index: outcome.cause for index, outcome in node.gpus.items()} == {2: Cause.BROKEN_GPU}
+    assert node.outcomes == {}
+    assert processes() == earlier
+
+
+def test_an_examination_imports_a_trial_only_to_run_it():
+    modules = python("import sys, _torch_peer.health.examine; print(*sys.modules)")
+    assert "_torch_peer.health.examine" in modules
+    assert "_torch_peer.trials" not in modules
+
+
+def test_an_examination_keeps_the_name_of_the_call_that_stuck():
+    on("nvidia", healthy(2, calls=[{"function": "cuDeviceGetPCIBusId", "delay_ms": 600_000}]))
+    node = examine_passively(timeout=2)
+    assert "cuDeviceGetPCIBusId has not returned" in node.why_undescribed
+    assert "cuDeviceGetPCIBusId has not returned" in node.why_unread
