@@ -10,11 +10,12 @@ from _torch_peer import _C
 from _torch_peer.describe.links import note_on
 from _torch_peer.drivers import vendors
 from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface.unread import Subject, Unread
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.native import handles_by_key
 from _torch_peer.errors import DriverError, ErrorKind, PeerError
 from _torch_peer.helper import process
-from _torch_peer.model.topology import Fabric, Topology
+from _torch_peer.model.topology import LOST, Fabric, Topology
 from _torch_peer.support import log
 from _torch_peer.support.deadline import Deadline
 
@@ -69,15 +70,19 @@ def working_fabric(
     return None, no_handles_note
 
 
-def with_handles_tried(backend: Backend, machine: Topology, deadline: Deadline) -> Topology:
-    """Returns the machine with a trait on each device that has a fabric and cannot use it.
+def with_handles_tried(
+    backend: Backend, machine: Topology, deadline: Deadline
+) -> tuple[Topology, list[Unread]]:
+    """Tries handles on each device that has a fabric.
 
-    If the helper fails, that is logged, and the machine stays as it is.
+    Returns:
+        The machine, with a trait on each device that is refused handles or turns out to be lost,
+        and the trials that failed, stuck or could not run. Those show nothing about handles.
     """
     vendor = backend.vendor
     joined = [device for device in machine.devices if device.fabric]
     if vendor is None or vendor.links.fabric is None or not joined:
-        return machine
+        return machine, []
     printed_by_key = {}
     for device in joined:
         key = backend.key(device.index) or ""
@@ -86,12 +91,21 @@ def with_handles_tried(backend: Backend, machine: Topology, deadline: Deadline) 
         results = _try_in_helper(vendor, printed_by_key, deadline)
     except PeerError as error:
         log.logger().warning("Fabric handles were not tried: %s", error)
-        return machine
-    without_handles = []
+        why = str(error)
+        return machine, [Unread(Subject.HANDLES, why, (device.index,)) for device in joined]
+
+    unread = []
     for device, result in zip(joined, results, strict=True):
-        if result is not True and not _could_not_try(result):
-            without_handles.append(device.index)
-    return machine.with_trait(vendor.links.fabric.no_handles, without_handles)
+        if result is False:
+            machine = machine.with_trait(vendor.links.fabric.no_handles, [device.index])
+        elif isinstance(result, DriverError):
+            unread.append(Unread(Subject.HANDLES, str(result), (device.index,)))
+            if result.kind == ErrorKind.LOST:
+                machine = machine.with_trait(LOST, [device.index])
+    # A report has no findings, so this is where its reader learns of them.
+    for why in dict.fromkeys(each.why for each in unread):
+        log.logger().warning("Fabric handles could not be tried on every GPU: %s", why)
+    return machine, unread
 
 
 def _could_not_try(result: bool | DriverError) -> bool:

@@ -6,16 +6,27 @@ What tests have found plays no part here: `usable` adds that.
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from _torch_peer.drivers import pci
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.links import Wiring, wiring_of
 from _torch_peer.drivers.interface.naming import Identity
+from _torch_peer.drivers.interface.unread import Unread
 from _torch_peer.drivers.interface.vendor import Vendor
-from _torch_peer.model.topology import LOST, Device, Link, Topology, bare_link
+from _torch_peer.model.topology import COMMON_KINDS, LOST, Device, Link, Topology, bare_link
 from _torch_peer.support.arguments import Pair
 
 _LOST_NOTE = "has stopped responding or fallen off the bus: read the kernel log, and reset it"
+
+
+class Description(NamedTuple):
+    """A topology, and what only a health check needs to know of how it was read."""
+
+    topology: Topology
+    unread: tuple[Unread, ...]
+    #: The devices that have a link without a rate, and of which `Wiring.is_in_even_mesh` holds.
+    in_even_mesh: frozenset[int]
 
 
 def describe(backend: Backend, indices: Sequence[int], faulty: Collection[Pair] = ()) -> Topology:
@@ -26,6 +37,13 @@ def describe(backend: Backend, indices: Sequence[int], faulty: Collection[Pair] 
         indices: the devices. No other is asked about, as asking some drivers runs a copy.
         faulty: pairs that are known to be faulty. Such a driver is not asked about them again.
     """
+    return describe_fully(backend, indices, faulty).topology
+
+
+def describe_fully(
+    backend: Backend, indices: Sequence[int], faulty: Collection[Pair] = ()
+) -> Description:
+    """As `describe`, with why each part that is unknown could not be read."""
     identities = {index: backend.identity(index) for index in indices}
     places = places_of(backend.vendor, identities)
     nics = pci.rdma_nics()
@@ -46,7 +64,17 @@ def describe(backend: Backend, indices: Sequence[int], faulty: Collection[Pair] 
                 row.append(reader.link(device, peer, routes[pair], is_faulty=pair in faulty))
             rows.append(tuple(row))
         traits = tuple(wiring.traits(index) for index in indices)
-    return Topology(backend.device_type, devices, tuple(rows), traits)
+        in_even_mesh = frozenset(filter(wiring.is_in_even_mesh, _with_unrated_links(routes)))
+    topology = Topology(backend.device_type, devices, tuple(rows), traits)
+    return Description(topology, wiring.unread(), in_even_mesh)
+
+
+def _with_unrated_links(routes: Mapping[Pair, Link]) -> set[int]:
+    devices = set()
+    for (device, _), route in routes.items():
+        if route.bandwidth is None and route.kind not in COMMON_KINDS:
+            devices.add(device)
+    return devices
 
 
 def links_from(

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 
 from _torch_peer.describe.fabric import with_handles_tried
-from _torch_peer.describe.links import describe
+from _torch_peer.describe.links import describe_fully
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.drivers import sysfs, vendors
 from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface.unread import Subject, Unread
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError
 from _torch_peer.support import settings
@@ -16,9 +18,22 @@ from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Deadline
 
 
+@dataclass(frozen=True)
+class Snapshot(Machine):
+    """A machine that was read here and now, with the two further parts of its `Description`."""
+
+    unread: tuple[Unread, ...] = ()
+    in_even_mesh: frozenset[int] = frozenset()
+
+
+def unread_in(machine: Machine) -> tuple[Unread, ...]:
+    """Returns what could not be read of a machine. Only a snapshot says."""
+    return machine.unread if isinstance(machine, Snapshot) else ()
+
+
 def snapshot(
     backend: Backend, deadline: Deadline, faulty: Collection[Pair] = (), try_handles: bool = True
-) -> Machine:
+) -> Snapshot:
     """Returns all visible devices as the driver claims them, with its version and the masks.
 
     Args:
@@ -27,25 +42,33 @@ def snapshot(
         faulty: as for `describe`.
         try_handles: False starts no helper and makes no context. A fabric is then only read.
     """
-    claims = describe(backend, range(backend.device_count()), faulty)
-    driver = _driver_versions(backend) if isinstance(backend, NativeBackend) else None
+    description = describe_fully(backend, range(backend.device_count()), faulty)
+    claims = description.topology
+    unread = list(description.unread)
+    driver = None
+    if isinstance(backend, NativeBackend):
+        try:
+            driver = _driver_versions(backend)
+        except DriverError as error:
+            driver = "unknown"
+            unread.append(Unread(Subject.DRIVER, str(error)))
     if try_handles:
-        claims = with_handles_tried(backend, claims, deadline)
-    return Machine(
+        claims, untried = with_handles_tried(backend, claims, deadline)
+        unread += untried
+    return Snapshot(
         topology=claims,
         vendor=backend.vendor,
         is_simulated=settings.simulation() is not None,
         driver=driver,
         masks=masks_in_force(backend),
+        unread=tuple(unread),
+        in_even_mesh=description.in_even_mesh,
     )
 
 
 def _driver_versions(backend: NativeBackend) -> str:
     """Returns, for people, the kernel driver's version where it gives one, and the library's."""
-    try:
-        identity = backend.driver()
-    except DriverError:
-        return "unknown"
+    identity = backend.driver()
     naming = backend.vendor.naming
     versions = []
     for module in naming.kernel_modules:

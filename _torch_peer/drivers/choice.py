@@ -38,21 +38,39 @@ def first_with_devices(
 ) -> NativeBackend:
     """Starts the vendors' drivers in turn, until one lists a device.
 
+    A library may be left on a host that has another vendor's GPUs, and then fails to start. So a
+    driver's failure is passed over if the kernel has none of its cards, and another has devices.
+
     Raises:
+        DriverError: if a driver fails otherwise.
         NoDevicesError: if a driver has started, and none lists any.
         UnservedError: if no driver could even be asked, so that torch may know better.
     """
     problems: list[NoDevicesError] = []
+    failures: list[DriverError] = []
     for vendor in to_try:
         try:
             _bind_library(vendor)
             return open_backend(vendor)
         except NoDevicesError as error:
             problems.append(error)
+        except DriverError as error:
+            if _has_cards(vendor):
+                raise
+            log.debug("The %s driver fails, and has no card here: %s", vendor.name, error)
+            failures.append(error)
+    if failures:
+        raise failures[0]
     message = "; ".join(map(str, problems))
     if all(isinstance(problem, UnservedError) for problem in problems):
         raise UnservedError(message)
     raise NoDevicesError(message)
+
+
+def _has_cards(vendor: Vendor) -> bool:
+    from _torch_peer.drivers import sysfs  # not at the top: a query that succeeds never needs it
+
+    return any(sysfs.bound_to(module) for module in vendor.naming.kernel_modules)
 
 
 def _bind_library(vendor: Vendor) -> None:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 from _torch_peer.describe.links import places_of
 from _torch_peer.drivers import pci, sysfs
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.drivers.interface.links import ErrorCount, wiring_of
+from _torch_peer.drivers.interface.counters import ErrorCount, sum_in_sysfs
+from _torch_peer.drivers.interface.links import Wiring, wiring_of
 from _torch_peer.drivers.interface.naming import Identity
+from _torch_peer.drivers.interface.unread import Subject, Unread
 from _torch_peer.drivers.interface.vendor import Vendor
-from _torch_peer.errors import DriverError
+from _torch_peer.errors import DriverError, ErrorKind
 
 
 class _PcieCounter(NamedTuple):
@@ -41,6 +43,10 @@ class Readings:
     unread_fabrics: dict[int, DriverError] = field(default_factory=dict)
     #: The vendor's cards that no longer answer, by address, and their devices if any are listed.
     off_the_bus: dict[str, list[int]] = field(default_factory=dict)
+    #: The devices of which any reading answered that they are lost.
+    lost: set[int] = field(default_factory=set)
+    #: Every reading that failed. What it would have given is missing from the fields above.
+    unread: list[Unread] = field(default_factory=list)
 
 
 def read(backend: Backend) -> Readings:
@@ -50,27 +56,49 @@ def read(backend: Backend) -> Readings:
     if vendor is None:
         return readings
 
-    identities = {index: backend.identity(index) for index in range(backend.device_count())}
+    identities = _identities(backend, readings)
+    places = places_of(vendor, identities)
     with wiring_of(vendor, identities) as wiring:
         for index in identities:
             readings.error_counts[index] = wiring.error_counts(index)
+            if index in places:
+                readings.error_counts[index] |= _pcie_error_counts(wiring, index, places[index])
             if count := wiring.switch_links(index):
                 readings.switch_links[index] = count
             if failure := wiring.failure(index):
                 readings.unread_fabrics[index] = failure
-    for index, place in places_of(vendor, identities).items():
-        readings.error_counts[index] |= _pcie_error_counts(place)
+        readings.lost |= wiring.lost
+        readings.unread += wiring.unread()
     readings.off_the_bus = _cards_off_the_bus(vendor, identities)
     return readings
 
 
-def _pcie_error_counts(place: pci.Place) -> dict[str, ErrorCount]:
+def _identities(backend: Backend, readings: Readings) -> dict[int, Identity]:
+    """A device that the driver cannot name is unread, and the others are read all the same."""
+    identities = {}
+    for index in range(backend.device_count()):
+        try:
+            identities[index] = backend.identity(index)
+        except DriverError as error:
+            readings.unread_fabrics[index] = error
+            for subject in (Subject.STATE, Subject.COUNTERS):
+                readings.unread.append(Unread(subject, str(error), (index,)))
+            if error.kind == ErrorKind.LOST:
+                readings.lost.add(index)
+    return identities
+
+
+def _pcie_error_counts(wiring: Wiring, index: int, place: pci.Place) -> dict[str, ErrorCount]:
     counts = {}
     for name, counter in _PCIE_COUNTERS.items():
-        values = [sysfs.number(end, counter.file, counter.label) for end in place.at_slot]
-        known = [value for value in values if value is not None]
-        if known:
-            counts[name] = ErrorCount(sum(known), counter.tolerance)
+        files = [(end, counter.file) for end in place.at_slot]
+        try:
+            count = sum_in_sysfs(files, counter.label, counter.tolerance)
+        except DriverError as error:
+            wiring.failed(Subject.COUNTERS, error, index)
+            continue
+        if count:
+            counts[name] = count
     return counts
 
 

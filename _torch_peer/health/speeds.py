@@ -1,21 +1,74 @@
-"""Finds what only a measurement shows: slow pairs, and error counters that rise."""
+"""Finds what only a measurement shows: slow pairs, and error counters that rise.
 
-import statistics
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+Each pair is held to a few yardsticks in turn, and only the first that it misses is reported.
+"""
 
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from _torch_peer.describe.snapshot import Snapshot
+from _torch_peer.drivers.interface.unread import Subject
 from _torch_peer.drivers.link_kinds import FAST_LINKS
+from _torch_peer.health import counters, likes, unread
 from _torch_peer.health.examine import Examination
-from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_device, of_pair
-from _torch_peer.health.readings import Readings
+from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_pair
 from _torch_peer.model.measurements import Measurement, Measurements
-from _torch_peer.model.topology import Link, Topology
+from _torch_peer.model.topology import Link
 from _torch_peer.support.arguments import Pair
 
 #: Healthy links reach 74 to 96% of nominal, and like pairs differ by up to a quarter.
 _LEAST_SHARE = 0.7
 #: Between far PCIe slots, a healthy peer path can be a tenth slower than the host path.
 _LEAST_SHARE_OF_HOST = 0.8
+
+_MEASURE_AGAIN = "measure again with the GPUs idle"
+_HOST_PATH_ADVICE = "look at the width and generation of the GPUs' PCIe links under load"
+_UNJUDGED = "it was measured, and there is neither a nominal rate nor a like pair to judge it by"
+
+
+class _Yardstick(NamedTuple):
+    """One way to judge a rate."""
+
+    code: str
+    #: The evidence, with places for the rate and for what it is compared with.
+    wording: str
+    #: What to try, if that does not depend on the link.
+    remedy: str | None = None
+
+
+_NOMINAL = _Yardstick("below_nominal", "it moves {} GB/s, of a nominal {}")
+_LIKE_LINKS = _Yardstick("below_like_pairs", "it moves {} GB/s, and like pairs {}")
+_LIKE_HOST_PATHS = _Yardstick(
+    "below_like_pairs",
+    "through the host it moves {} GB/s, and like pairs {}",
+    f"{_MEASURE_AGAIN}; {_HOST_PATH_ADVICE}",
+)
+_OWN_HOST_PATH = _Yardstick(
+    "slower_than_host", "it moves {} GB/s, and the path through the host {}"
+)
+#: For a fast link that has a rate to reach. That the host path beats it is then no fault.
+_FASTER_HOST_PATH = _Yardstick(
+    "host_path_faster", _OWN_HOST_PATH.wording, "nothing: the link is as designed"
+)
+#: Those that find faults, in their turn.
+_YARDSTICKS = (_NOMINAL, _LIKE_LINKS, _OWN_HOST_PATH, _LIKE_HOST_PATHS)
+
+
+class _Comparison(NamedTuple):
+    """A pair against one yardstick, in GB/s."""
+
+    rate: float
+    #: The figure that the evidence shows beside it.
+    reference: float
+    floor: float
+
+    @property
+    def is_slow(self) -> bool:
+        return self.rate < self.floor
+
+
+_Comparisons = Mapping[_Yardstick, Mapping[Pair, _Comparison]]
 
 
 def findings(node: Examination) -> Iterator[Finding]:
@@ -26,61 +79,105 @@ def findings(node: Examination) -> Iterator[Finding]:
     for pair, measurement in node.measurements.items():
         if measurement.reason and pair not in faulty:
             yield of_pair("unmeasured", measurement.reason, CHECK_AGAIN, pair)
-    yield from _slow_pairs(node.machine.topology, node.measurements)
+    yield from _speeds(node, node.measurements)
     if node.before and node.after:
-        yield from _rising_errors(node.before, node.after)
+        yield from counters.findings(node.before, node.after)
     else:
         yield Finding("unread", "the driver did not give its error counters", CHECK_AGAIN)
 
 
-def _slow_pairs(topology: Topology, measurements: Measurements) -> Iterator[Finding]:
-    """Only direct copies that were measured in full are judged."""
-    links = topology.links()
-    judged = {}
-    like_rates = defaultdict(list)
-    for pair, measurement in measurements.items():
-        if not measurement.staged and not measurement.reason:
-            judged[pair] = measurement
-            like_rates[_likeness(topology, pair, links[pair])].append(measurement.bandwidth or 0)
+def _speeds(node: Examination, measurements: Measurements) -> Iterator[Finding]:
+    links = node.machine.topology.links()
+    measured = _on_known_links(node, measurements, links)
+    comparisons, unjudged = _compare(node, measured, links)
 
-    usual_rates = {key: statistics.median_high(rates) for key, rates in like_rates.items()}
-    for pair, measurement in judged.items():
-        usual_rate = usual_rates[_likeness(topology, pair, links[pair])]
-        yield from _judge_rate(pair, links[pair], measurement, usual_rate)
+    slow: set[Pair] = set()
+    for yardstick in _YARDSTICKS:
+        slow.update(pair for pair, each in comparisons[yardstick].items() if each.is_slow)
+    yield from _slow_pairs(comparisons, slow, links)
+
+    beaten = {}
+    for pair, comparison in comparisons[_FASTER_HOST_PATH].items():
+        if comparison.is_slow and pair not in slow:
+            beaten[pair] = comparison
+    if beaten:
+        evidence = _evidence(_FASTER_HOST_PATH, beaten.values())
+        for pair in beaten:
+            remedy = _remedy(_FASTER_HOST_PATH, links[pair])
+            yield of_pair(_FASTER_HOST_PATH.code, evidence, remedy, pair)
+    for pair in unjudged - slow:
+        yield of_pair("speed_unjudged", _UNJUDGED, "compare it with a good node's figure", pair)
 
 
-def _likeness(topology: Topology, pair: Pair, link: Link) -> Hashable:
-    """Returns a key that is equal for pairs that should be equally fast."""
-    names = tuple(topology.device(index).name for index in pair)
-    pcie_path = link.pcie_path if link.kind == "pcie" else None
-    return names, link.kind, link.count, link.bandwidth, pcie_path
+def _on_known_links(
+    node: Examination, measurements: Measurements, links: Mapping[Pair, Link]
+) -> dict[Pair, Measurement]:
+    """Returns the pairs that were measured in full, on links that were read in full.
+
+    The others have a finding already, and nothing says how fast they should be.
+    """
+    in_doubt = set()
+    for each in unread.failures(node):
+        if each.subject is Subject.LINK_DETAIL:
+            in_doubt.add(each.devices)
+
+    measured = {}
+    for (device, peer), measurement in measurements.items():
+        if measurement.reason or links[device, peer].kind == "unknown":
+            continue
+        if in_doubt.isdisjoint([(device,), (peer,), (device, peer), (peer, device)]):
+            measured[device, peer] = measurement
+    return measured
 
 
-def _judge_rate(
-    pair: Pair, link: Link, measurement: Measurement, usual_rate: float
-) -> Iterator[Finding]:
-    """Compares a pair with its nominal rate, with like pairs, and with the path by the host."""
-    rate = measurement.bandwidth or 0
-    due_rate = _due_rate(link)
-    remedy = f"measure again with the GPUs idle; {_advice(link)}"
+def _compare(
+    node: Examination, measured: Mapping[Pair, Measurement], links: Mapping[Pair, Link]
+) -> tuple[_Comparisons, set[Pair]]:
+    """Returns each yardstick's comparisons, and the pairs with neither a due rate nor a like."""
+    topology = node.machine.topology
+    in_even_mesh = node.machine.in_even_mesh if isinstance(node.machine, Snapshot) else ()
+    comparisons: dict[_Yardstick, dict[Pair, _Comparison]] = defaultdict(dict)
+    direct_rates: dict[Pair, float] = {}
+    direct_keys: dict[Pair, Hashable] = {}
+    host_rates: dict[Pair, float] = {}
+    host_keys: dict[Pair, Hashable] = {}
 
-    is_below_nominal = due_rate is not None and rate < _LEAST_SHARE * due_rate
-    is_below_likes = _can_be_compared(link) and rate < _LEAST_SHARE * usual_rate
-    if is_below_nominal:
-        evidence = f"it moves {rate:.3g} GB/s, of a nominal {link.bandwidth:g}"
-        yield of_pair("below_nominal", evidence, remedy, pair)
-    elif is_below_likes:
-        evidence = f"it moves {rate:.3g} GB/s, and like pairs {usual_rate:.3g}"
-        yield of_pair("below_like_pairs", evidence, remedy, pair)
+    for pair, measurement in measured.items():
+        link = links[pair]
+        host_rate = measurement.bandwidth if measurement.staged else measurement.host_bandwidth
+        if host_rate:
+            host_rates[pair] = host_rate
+            host_keys[pair] = likes.of_host_path(topology, pair, link)
+        if measurement.staged:
+            continue
+        rate = direct_rates[pair] = measurement.bandwidth or 0
+        if key := likes.of_direct_path(topology, pair, link, in_even_mesh):
+            direct_keys[pair] = key
+        due_rate = _due_rate(link)
+        if due_rate:
+            nominal = link.bandwidth or 0
+            comparisons[_NOMINAL][pair] = _Comparison(rate, nominal, _LEAST_SHARE * due_rate)
+        if host_rate:
+            is_by_design = due_rate and link.kind in FAST_LINKS
+            yardstick = _FASTER_HOST_PATH if is_by_design else _OWN_HOST_PATH
+            floor = _LEAST_SHARE_OF_HOST * host_rate
+            comparisons[yardstick][pair] = _Comparison(rate, host_rate, floor)
+    comparisons[_LIKE_LINKS] = _against_likes(direct_rates, direct_keys)
+    comparisons[_LIKE_HOST_PATHS] = _against_likes(host_rates, host_keys)
 
-    host_rate = measurement.host_bandwidth or 0
-    if rate < _LEAST_SHARE_OF_HOST * host_rate:
-        evidence = f"it moves {rate:.3g} GB/s, and the path through the host {host_rate:.3g}"
-        is_slow = is_below_nominal or is_below_likes
-        if link.kind in FAST_LINKS and due_rate and not is_slow:
-            yield of_pair("host_path_faster", evidence, "nothing: the link is as designed", pair)
-        else:
-            yield of_pair("slower_than_host", evidence, remedy, pair)
+    judged = set(comparisons[_NOMINAL])
+    judged |= direct_keys.keys() - likes.without_likes(direct_keys)
+    judged |= host_keys.keys() - direct_rates.keys() - likes.without_likes(host_keys)
+    return comparisons, measured.keys() - judged
+
+
+def _against_likes(
+    rates: Mapping[Pair, float], keys: Mapping[Pair, Hashable]
+) -> dict[Pair, _Comparison]:
+    comparisons = {}
+    for pair, usual in likes.usual_rates(rates, keys).items():
+        comparisons[pair] = _Comparison(rates[pair], usual, _LEAST_SHARE * usual)
+    return comparisons
 
 
 def _due_rate(link: Link) -> float | None:
@@ -93,12 +190,78 @@ def _due_rate(link: Link) -> float | None:
     return link.bandwidth if link.pcie_path == "PIX" else None
 
 
-def _can_be_compared(link: Link) -> bool:
-    """Whether links that look like this one to us really are like it."""
-    if link.kind in FAST_LINKS:
-        # Routes of several hops have neither figure, and differ by a factor of two.
-        return bool(link.bandwidth or link.count)
-    return link.kind != "unknown"
+def _slow_pairs(
+    comparisons: _Comparisons, slow: set[Pair], links: Mapping[Pair, Link]
+) -> Iterator[Finding]:
+    """Reports each slow pair once: under a GPU that is to blame for it, or else by itself."""
+    left = set(slow)
+    for yardstick in _YARDSTICKS:
+        compared = comparisons[yardstick]
+        missed = {pair: compared[pair] for pair in left if pair in compared}
+        missed = {pair: each for pair, each in missed.items() if each.is_slow}
+        blamed = _slow_with_all_peers(compared.keys(), missed.keys())
+        if not blamed:
+            continue
+        shown = {pair: each for pair, each in missed.items() if not blamed.isdisjoint(pair)}
+        figures = _evidence(yardstick, shown.values())
+        evidence = f"the GPU is slow to or from all its peers: {figures}"
+        remedy = _remedy(yardstick, links[min(shown)])
+        # Whatever else is slow at such a GPU has the same cause.
+        for pair in sorted(left):
+            if devices := tuple(blamed.intersection(pair)):
+                left.remove(pair)
+                # Where only the way to the host is slow, a fast link is not to be named with it.
+                is_sound = yardstick is _LIKE_HOST_PATHS and links[pair].kind in FAST_LINKS
+                pairs = () if is_sound else (pair,)
+                yield Finding(yardstick.code, evidence, remedy, devices, pairs)
+
+    groups: dict[tuple[_Yardstick, str], dict[Pair, _Comparison]] = defaultdict(dict)
+    for pair in sorted(left):
+        for yardstick in _YARDSTICKS:
+            comparison = comparisons[yardstick].get(pair)
+            if comparison and comparison.is_slow:
+                groups[yardstick, _remedy(yardstick, links[pair])][pair] = comparison
+                break
+    for (yardstick, remedy), group in groups.items():
+        evidence = _evidence(yardstick, group.values())
+        for pair in group:
+            yield of_pair(yardstick.code, evidence, remedy, pair)
+
+
+def _slow_with_all_peers(compared: Collection[Pair], missed: Collection[Pair]) -> set[int]:
+    """Returns the GPUs that send slowly to all their peers, or receive slowly from all.
+
+    It takes two peers to tell a GPU from its link, and a sound pair to tell it from the node.
+    """
+    if len(missed) == len(compared):
+        return set()
+    blamed = set()
+    for end in (0, 1):
+        peers = Counter(pair[end] for pair in compared)
+        slow_peers = Counter(pair[end] for pair in missed)
+        for device, count in slow_peers.items():
+            if count == peers[device] and count >= 2:
+                blamed.add(device)
+    return blamed
+
+
+def _evidence(yardstick: _Yardstick, group: Collection[_Comparison]) -> str:
+    """Words a whole group's figures once, so that its findings merge."""
+    rates = _span(each.rate for each in group)
+    references = _span(each.reference for each in group)
+    return yardstick.wording.format(rates, references)
+
+
+def _span(figures: Iterable[float]) -> str:
+    # By way of a float, so that 1800 is not written with an exponent.
+    rounded = [float(f"{figure:.3g}") for figure in figures]
+    least = min(rounded)
+    most = max(rounded)
+    return f"{least:g}" if least == most else f"{least:g} to {most:g}"
+
+
+def _remedy(yardstick: _Yardstick, link: Link) -> str:
+    return yardstick.remedy or f"{_MEASURE_AGAIN}; {_advice(link)}"
 
 
 def _advice(link: Link) -> str:
@@ -107,14 +270,3 @@ def _advice(link: Link) -> str:
     if link.kind == "pcie":
         return "check for ACS on the PCIe bridges, and whether the IOMMU translates"
     return "read the kernel log"
-
-
-def _rising_errors(before: Readings, after: Readings) -> Iterator[Finding]:
-    remedy = "read the kernel log; reseat the card, and its bridge or riser"
-    for device, counts in before.error_counts.items():
-        later_counts = after.error_counts.get(device, {})
-        for name, first in counts.items():
-            rise = later_counts.get(name, first).value - first.value
-            if rise > first.tolerance:
-                evidence = f"its count of {name} rose by {rise} during the measurement"
-                yield of_device("errors_rising", evidence, remedy, device)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from _torch_peer.describe.machine_file import Machine
+from _torch_peer.drivers.interface.links import WSL
 from _torch_peer.drivers.vendors.amd import kfd
 from _torch_peer.model.topology import Device, Link, Topology, islands
 from _torch_peer.sim import rates
@@ -16,7 +17,6 @@ _Properties: TypeAlias = dict[str, int]
 _CPU_NODE = 0
 _UNKNOWN_TYPE = 0
 # The driver's measures of distance. That of a direct XGMI link is `kfd.ONE_HOP`.
-_SAME_CARD_WEIGHT = 13
 _CPU_WEIGHT = 20
 _PCIE_WEIGHT = 40
 _INDIRECT_XGMI_WEIGHT = 41
@@ -57,6 +57,11 @@ _GPU = {
 def write(root: Path, machine: Machine) -> None:
     """Writes the driver's topology folder at `root`, with a node for the CPU and for each GPU."""
     topology = machine.topology
+    if any(WSL in topology.traits(device.index) for device in topology.devices):
+        # There, a device that leads to Windows takes the place of this driver.
+        classes = root.parents[2]
+        (classes / "misc/dxg").mkdir(parents=True)
+        return
     _put(root / "generation_id", "1\n")
     system = {"platform_oem": 0, "platform_id": 0, "platform_rev": 0}
     _put_properties(root / "system_properties", system)
@@ -81,6 +86,13 @@ def write(root: Path, machine: Machine) -> None:
 def render_minor(device: Device) -> int:
     """Returns the N of a device's /dev/dri/renderDN."""
     return 128 + device.index
+
+
+def xgmi_error_file(device: Device) -> str:
+    """Returns where a card counts its XGMI errors. MI300-class cards report them through ACA."""
+    if "MI3" in (device.name or ""):
+        return "ras/aca_xgmi_wafl"
+    return "ras/xgmi_wafl_err_count"
 
 
 def _node_of(index: int) -> int:
@@ -170,7 +182,7 @@ def _edge_between_gpus(node: int, peer_node: int, link: Link, bandwidth: float) 
 
 def _type_and_weight(link: Link) -> tuple[int, int]:
     if link.kind == "same_card":
-        return kfd.XGMI, _SAME_CARD_WEIGHT
+        return kfd.XGMI, kfd.WITHIN_CARD
     if link.kind == "xgmi" and link.count:
         return kfd.XGMI, kfd.ONE_HOP
     if link.kind == "xgmi":

@@ -132,7 +132,8 @@ class _Writer:
         if any(link.kind == "xelink" for link in self._topology.links_from(index).values()):
             self._add_counter(name, card / f"i915.iaf.{index}/sd.0/port.1/link_degrades")
         elif self._vendor.name == "amd":
-            self._add_counter(name, card / "ras/xgmi_wafl_err_count", label="ue: 0\nce: ")
+            file = kfd_tree.xgmi_error_file(self._topology.device(index))
+            self._add_counter(name, card / file, label="ue: 0\nce: ")
         else:
             self._add_counter(name, self._root / f"counters/of-link{index}")
         pcie_label = "RxErr 0\nTOTAL_ERR_COR "

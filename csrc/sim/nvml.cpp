@@ -10,6 +10,7 @@ constexpr int kSwitch = -1, kUnplacedGpu = -2;
 
 // The far end of each of a GPU's NVLinks.
 std::vector<int> far_ends(int device) {
+  require(!system_is("wsl"), NVML_ERROR_NOT_SUPPORTED);
   std::vector<int> ends;
   int to_switch = 0;
   bool readable = machine().size() == 1;
@@ -42,12 +43,29 @@ double link_speed(int device) {
   return speed > 0 ? speed : 25;
 }
 
+// Blackwell's error counters, but for the one that rises here.
+bool is_quiet_counter(unsigned id) {
+  const bool is_of_packets = id >= NVML_FI_DEV_NVLINK_COUNT_MALFORMED_PACKET_ERRORS &&
+                             id <= NVML_FI_DEV_NVLINK_COUNT_LOCAL_LINK_INTEGRITY_ERRORS;
+  return is_of_packets || id == NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS ||
+         id == NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS;
+}
+
+// A field can fail while its call succeeds. A machine file asks for that as for a lasting failure
+// of one device's function, under the name "nvmlField".
+void check_injected_field(Gpu gpu) {
+  for (const int error : {NVML_ERROR_UNKNOWN, NVML_ERROR_GPU_IS_LOST}) {
+    require(!always_fails("nvmlField", gpu.device, error), error);
+  }
+}
+
 // Newer GPUs have the fields for each link, and report the signalling rate. Here, those are the
 // ones on a switch, and Blackwell is one with links of 50 GB/s. All errors are on the first link.
 void read_field(Gpu gpu, std::size_t links, nvmlFieldValue_t& field) {
   const bool is_new = machine().on_nvswitch(gpu.device), is_asleep = gpu.facts().is("links_asleep");
   const auto is = [&](unsigned id) { return field.fieldId == id; };
   const auto speed = [&] { return link_speed(gpu.device); };
+  check_injected_field(gpu);
   field.valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
   if (is(NVML_FI_DEV_NVLINK_LINK_COUNT)) return void(field.value = links);
   require(links > 0, NVML_ERROR_NOT_SUPPORTED);
@@ -56,11 +74,14 @@ void read_field(Gpu gpu, std::size_t links, nvmlFieldValue_t& field) {
   } else if (is(is_new ? NVML_FI_DEV_NVLINK_GET_SPEED : NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON)) {
     const double signalling = is_new && (speed() == 25 || speed() == 50) ? 17.0 / 16 : 1;
     field.value = is_asleep ? 0 : static_cast<unsigned>(speed() * signalling * 1000);
+  } else if (is_new && is_quiet_counter(field.fieldId) && speed() >= 50) {
+    field.valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+    field.value = 0;
   } else {
     require(field.fieldId != NVML_FI_DEV_NVLINK_GET_STATE, NVML_ERROR_NOT_SUPPORTED);
     require(is(!is_new        ? NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL
                : speed() < 50 ? NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY
-                              : NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS),
+                              : NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS),
             NVML_ERROR_NOT_SUPPORTED);
     field.valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
     field.value = field.scopeId == 0 ? error_count(gpu.device, "link") : 0;
@@ -182,6 +203,7 @@ SIM_API int nvmlDeviceGetP2PStatus(nvmlDevice_t handle, nvmlDevice_t peer, int c
   return on_gpu(__func__, handle, [&](Gpu gpu) {
     require(capability >= 0 && capability <= NVML_P2P_CAPS_INDEX_UNKNOWN,
             NVML_ERROR_INVALID_ARGUMENT);
+    require(!system_is("wsl"), NVML_ERROR_NOT_SUPPORTED);
     *non_null(status) =
         p2p_status(machine().link(physical(gpu), physical(gpu_at(peer))), capability);
   });
@@ -191,7 +213,7 @@ SIM_API int nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t handle, nvmlDevice_
                                                 int* level) {
   return on_gpu(__func__, handle, [&](Gpu gpu) {
     const std::string& path = machine().link(physical(gpu), physical(gpu_at(peer))).pcie_path;
-    require(!path.empty(), NVML_ERROR_NOT_SUPPORTED);
+    require(!path.empty() && !system_is("wsl"), NVML_ERROR_NOT_SUPPORTED);
     non_null(level);
     *level = path == "PIX"    ? NVML_TOPOLOGY_SINGLE
              : path == "PXB"  ? NVML_TOPOLOGY_MULTIPLE
@@ -273,7 +295,9 @@ SIM_API int nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t handle, nvmlGpuFabricInfo_v
     require(info->version == nvmlGpuFabricInfo_v2 || info->version == nvmlGpuFabricInfo_v3,
             NVML_ERROR_ARGUMENT_VERSION_MISMATCH);
     const Device& device = machine().devices[physical(gpu)];
-    require(device.has_fabric, NVML_ERROR_NOT_SUPPORTED);
+    const bool is_unassigned = device.is("fabric_no_partition");
+    const bool is_unmanaged = device.is("fabric_no_manager");
+    require(device.has_fabric || is_unassigned || is_unmanaged, NVML_ERROR_NOT_SUPPORTED);
     std::memcpy(info->clusterUuid, device.cluster.data(), sizeof info->clusterUuid);
     info->status = device.is("fabric_failed") ? int{NVML_ERROR_UNKNOWN} : 0;
     info->cliqueId = device.clique;
@@ -281,6 +305,8 @@ SIM_API int nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t handle, nvmlGpuFabricInfo_v
                                               : NVML_GPU_FABRIC_STATE_COMPLETED;
     // A 2 means "false" in each of four fields, and a 1 at bit 8 means "well configured".
     info->healthMask = device.is("fabric_degraded") ? 0x1a9 : 0x1aa;
+    // In these two, a 1 means "assigned" and "connected".
+    info->healthMask |= (is_unassigned ? 2 : 1) << 12 | (is_unmanaged ? 2 : 1) << 14;
   });
 }
 

@@ -21,7 +21,14 @@ enum : int {
   NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY = 161,
   NVML_FI_DEV_NVLINK_GET_SPEED = 164,
   NVML_FI_DEV_NVLINK_GET_STATE = 165,
+  NVML_FI_DEV_NVLINK_COUNT_MALFORMED_PACKET_ERRORS = 206,
+  NVML_FI_DEV_NVLINK_COUNT_LOCAL_LINK_INTEGRITY_ERRORS = 211,
   NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS = 215,
+  NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS = 219,
+  NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS = 221,
+  NVML_CC_SYSTEM_FEATURE_DISABLED = 0,
+  NVML_CC_SYSTEM_FEATURE_ENABLED = 1,
+  NVML_DRIVER_WDDM = 0,
   NVML_GPU_FABRIC_STATE_IN_PROGRESS = 2,
   NVML_GPU_FABRIC_STATE_COMPLETED = 3,
   NVML_NVLINK_CAP_COUNT = 6,
@@ -64,6 +71,12 @@ struct nvmlMemory_t {
   unsigned long long total;
   unsigned long long free;
   unsigned long long used;
+};
+
+struct nvmlConfComputeSystemState_t {
+  unsigned environment;
+  unsigned ccFeature;
+  unsigned devToolsMode;
 };
 
 struct nvmlFieldValue_t {

@@ -18,6 +18,16 @@ std::string card_file(Gpu gpu, const char* name) {
   return text;
 }
 
+// Only Windows has driver models, and WSL2 shows that of its host.
+int driver_model(const char* function, nvmlDevice_t handle, int* current, int* pending) {
+  return on_gpu(function, handle, [&](Gpu) {
+    require(current || pending, NVML_ERROR_INVALID_ARGUMENT);
+    require(system_is("wsl"), NVML_ERROR_NOT_SUPPORTED);
+    if (current) *current = NVML_DRIVER_WDDM;
+    if (pending) *pending = NVML_DRIVER_WDDM;
+  });
+}
+
 }  // namespace
 
 SIM_API int nvmlDeviceGetName(nvmlDevice_t handle, char* name, unsigned size) {
@@ -38,6 +48,22 @@ SIM_API int nvmlSystemGetDriverVersion(char* text, unsigned size) {
   const int cuda = machine().driver_version / 1000;
   const char* version = cuda >= 13 ? "580.65.06" : cuda == 12 ? "525.60.13" : "450.36.06";
   return in_library(__func__, [&] { write_text(text, size, version); });
+}
+
+SIM_API int nvmlDeviceGetDriverModel(nvmlDevice_t handle, int* current, int* pending) {
+  return driver_model(__func__, handle, current, pending);
+}
+
+SIM_API int nvmlDeviceGetDriverModel_v2(nvmlDevice_t handle, int* current, int* pending) {
+  return driver_model(__func__, handle, current, pending);
+}
+
+SIM_API int nvmlSystemGetConfComputeState(nvmlConfComputeSystemState_t* state) {
+  return in_library(__func__, [&] {
+    *non_null(state) = {};
+    state->ccFeature = system_is("confidential") ? NVML_CC_SYSTEM_FEATURE_ENABLED
+                                                 : NVML_CC_SYSTEM_FEATURE_DISABLED;
+  });
 }
 
 SIM_API int nvmlDeviceGetIndex(nvmlDevice_t handle, unsigned* index) {

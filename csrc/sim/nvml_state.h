@@ -59,6 +59,12 @@ inline std::vector<int> physical_gpus() {
   return gpus;
 }
 
+// For a trait of the whole system, which a machine file may give to any one of its GPUs.
+inline bool system_is(const char* trait) {
+  const auto& devices = machine().devices;
+  return std::any_of(devices.begin(), devices.end(), [&](auto& each) { return each.is(trait); });
+}
+
 inline void write_text(char* out, unsigned size, const std::string& text) {
   non_null(out);
   require(text.size() < size, NVML_ERROR_INSUFFICIENT_SIZE);

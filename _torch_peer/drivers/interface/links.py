@@ -3,15 +3,20 @@
 `Links` holds what is true of all the vendor's machines. A `Wiring` is one reading of this machine.
 """
 
+import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from _torch_peer import _C
+from _torch_peer.drivers import sysfs
+from _torch_peer.drivers.interface.counters import ErrorCount
 from _torch_peer.drivers.interface.naming import Identity
+from _torch_peer.drivers.interface.unread import Subject, Unread
 from _torch_peer.drivers.interface.vendor import Part, Vendor
-from _torch_peer.errors import DriverError
-from _torch_peer.model.topology import Fabric, Link, bare_link
+from _torch_peer.errors import DriverError, ErrorKind
+from _torch_peer.model.topology import LOST, Fabric, Link, bare_link
 from _torch_peer.support import log
 
 
@@ -37,6 +42,19 @@ class Trait(NamedTuple):
     finding: str | None = None
     #: What that finding says to try.
     remedy: str = ""
+    #: Whether the device may have no peer access by design, even over a fast link.
+    isolates: bool = False
+
+
+#: The trait of a GPU that Linux reaches through Windows, and its entry for `Links.traits`.
+WSL = "wsl"
+WSL_TRAIT = Trait(
+    note="runs under WSL2, which hides the links and may give no peer access", isolates=True
+)
+#: The reason for a link that is unknown there.
+HIDDEN_BY_WSL = "WSL2 hides the links between GPUs"
+#: The device through which WSL2's kernel reaches the GPUs of Windows.
+_WSL_DEVICE = "/sys/class/misc/dxg"
 
 
 class FabricTerms(NamedTuple):
@@ -52,25 +70,54 @@ class FabricTerms(NamedTuple):
     split_advice: str
 
 
-class ErrorCount(NamedTuple):
-    """One reading of an error counter. Only its rise is judged."""
-
-    value: int
-    #: By how much it may rise during a measurement on a healthy link.
-    tolerance: int = 0
-
-
 class Wiring:
     """One reading of how some devices are wired. This base class knows only their identities.
 
     Its methods take the keys of `identities`, which are not handles. They create no context, and
-    raise no DriverError: what cannot be read of one device is unknown for that device alone.
+    raise no DriverError: what cannot be read of one device is unknown for that device alone. No
+    failure is dropped: each goes to `unknown` or `failed`, which keep it for a health check.
 
     `route`, `refusal` and `traits` are called for every pair, so read each device only once.
     """
 
     def __init__(self, identities: Mapping[int, Identity]) -> None:
         self.identities = identities
+        #: The devices that some reading has found lost so far.
+        self.lost: set[int] = set()
+        # A dictionary, as a set that keeps its order.
+        self._unread: dict[Unread, None] = {}
+
+    # About what could not be read.
+
+    def unread(self) -> tuple[Unread, ...]:
+        """Returns the readings that have failed so far."""
+        return tuple(self._unread)
+
+    def failed(self, subject: Subject, error: DriverError, *devices: int) -> None:
+        """Keeps the failure of a reading about a device or a link. It is for subclasses to call.
+
+        An error that `is_not_offered` is no failure. One of the kind LOST makes a device lost.
+        """
+        if error.is_not_offered:
+            return
+        log.debug("For devices %s, %s could not be read: %s", devices, subject.value, error)
+        self._unread[Unread(subject, str(error), devices)] = None
+        self._note_loss(error, devices)
+
+    def answers_lost(self, device: int) -> bool:
+        """Asks the driver about one device alone, and returns whether it answers that it is lost.
+
+        It tells which GPU is meant when a call about a pair gives that answer.
+        """
+        return False
+
+    def _note_loss(self, error: DriverError, devices: tuple[int, ...]) -> None:
+        if error.kind != ErrorKind.LOST:
+            return
+        # Unless the peer owns up to it, the answer is about the device that was asked.
+        device, *peers = devices
+        lost_peers = [peer for peer in peers if self.answers_lost(peer)]
+        self.lost.update(lost_peers or [device])
 
     # About a pair.
 
@@ -94,8 +141,14 @@ class Wiring:
         return self.unknown(device, peer, "this back end does not describe links")
 
     def unknown(self, device: int, peer: int, why: object, pcie_path: str | None = None) -> Link:
-        """Returns a path of the kind "unknown", and logs why. It is for subclasses to call."""
+        """Returns a path of the kind "unknown", and keeps why. It is for subclasses to call.
+
+        `why` is text or a DriverError. As in `failed`, one of the kind LOST makes a device lost.
+        """
         log.debug("The link between devices %d and %d is unknown: %s", device, peer, why)
+        self._unread[Unread(Subject.LINK, str(why), (device, peer))] = None
+        if isinstance(why, DriverError):
+            self._note_loss(why, (device, peer))
         return bare_link("unknown", pcie_path=pcie_path)
 
     def refusal(self, device: int, peer: int) -> str | None:
@@ -115,8 +168,37 @@ class Wiring:
         """Returns what is unusual about a device, as keys of `Links.traits`.
 
         A device that has stopped responding has the trait `LOST`, which vetoes all its pairs.
+        Any reading may show that, so ask after the others.
         """
-        return ()
+        return (LOST,) if device in self.lost else ()
+
+    def traits_in_sysfs(self, device: int, card: str | None) -> tuple[str, ...]:
+        """Returns `LOST` and `WSL` as sysfs shows them. It is for subclasses to call.
+
+        `card` is the PCI address under which sysfs has the device.
+        """
+        if card:
+            has_left = sysfs.has_left_the_bus(card)
+            if has_left:
+                self.lost.add(device)
+            elif has_left is None and "config" in (sysfs.entries(card) or ()):
+                error = DriverError("its configuration space in sysfs gives an error")
+                self.failed(Subject.STATE, error, device)
+        if device in self.lost:
+            return (LOST,)
+        return (WSL,) if self.is_under_wsl else ()
+
+    @functools.cached_property
+    def is_under_wsl(self) -> bool:
+        """Whether the kernel reaches GPUs through Windows."""
+        return os.path.exists(_WSL_DEVICE)
+
+    def is_in_even_mesh(self, device: int) -> bool:
+        """Returns whether a device is known to be equally far from all its peers on fast links.
+
+        Links between two such devices should be equally fast, even if they have no rate or count.
+        """
+        return False
 
     def fabric(self, device: int) -> Fabric | None:
         """Returns the fabric across hosts that a device has joined, if any."""
@@ -137,7 +219,7 @@ class Wiring:
         return None
 
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
-        """Returns those of the vendor's own error counters that can be read, and resets none.
+        """Returns those of the vendor's own error counters that it offers, and resets none.
 
         The keys say what they count, such as "PCIe replays", and appear in findings.
         """

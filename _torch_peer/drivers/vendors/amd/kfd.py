@@ -21,6 +21,8 @@ NO_PEER_DMA = 16
 
 #: The weight of one XGMI hop between whole cards.
 ONE_HOP = 15
+#: The weight of a link between two partitions of one card.
+WITHIN_CARD = 13
 
 
 class Edge(NamedTuple):
@@ -33,6 +35,8 @@ class Edge(NamedTuple):
     links: int | None
     #: GB/s one way, where the kernel knows it.
     bandwidth: float | None
+    #: The kernel's measure of distance, or zero if it gives none.
+    weight: int
 
 
 class Node:
@@ -49,6 +53,11 @@ class Node:
     def edge_to(self, peer: "Node") -> Edge | None:
         """Returns the link from this node to another, if the kernel lists one."""
         return self._edges.get(peer.number)
+
+    def xgmi_weights(self) -> set[int]:
+        """Returns the weights of its XGMI routes to other cards, whatever a mask hides."""
+        weights = {edge.weight for edge in self._edges.values() if edge.type == XGMI}
+        return weights - {WITHIN_CARD}
 
     @functools.cached_property
     def _edges(self) -> dict[int, Edge]:
@@ -114,8 +123,9 @@ def _edge(properties: dict[str, int]) -> Edge:
     # In MB/s. For a direct XGMI link, they are the rates of one link and of all that are bonded.
     least = properties.get("min_bandwidth", 0)
     most = properties.get("max_bandwidth", 0)
+    weight = properties.get("weight", 0)
     links = 0
-    if link_type == XGMI and properties.get("weight") == ONE_HOP and least > 0:
+    if link_type == XGMI and weight == ONE_HOP and least > 0:
         links = most // least
     bandwidth = most / 1000
-    return Edge(type=link_type, flags=flags, links=links or None, bandwidth=bandwidth or None)
+    return Edge(link_type, flags, links=links or None, bandwidth=bandwidth or None, weight=weight)

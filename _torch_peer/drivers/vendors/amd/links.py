@@ -3,12 +3,21 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from _torch_peer.drivers import sysfs
-from _torch_peer.drivers.interface.links import ErrorCount, FastLink, Links, Wiring
+from _torch_peer.drivers.interface.counters import ErrorCount, sum_in_sysfs
+from _torch_peer.drivers.interface.links import (
+    HIDDEN_BY_WSL,
+    WSL,
+    WSL_TRAIT,
+    FastLink,
+    Links,
+    Wiring,
+)
 from _torch_peer.drivers.interface.naming import Identity
+from _torch_peer.drivers.interface.unread import Subject
 from _torch_peer.drivers.vendors.amd import kfd
 from _torch_peer.drivers.vendors.amd.naming import address_of_card, card_of
-from _torch_peer.model.topology import LOST, Link, bare_link
+from _torch_peer.errors import DriverError
+from _torch_peer.model.topology import Link, bare_link
 
 _REFUSALS = {
     "no_dma": "the kernel lists their link as one without peer DMA",
@@ -18,23 +27,26 @@ _REFUSALS = {
         "that Linux allows for peer DMA"
     ),
 }
-#: Each counter's file, its label there, and its tolerance. Reading xgmi_error would reset it.
+#: A card has one of these: the second if it reports errors through ACA, as MI300-class cards do.
+_XGMI_ERROR_FILES = ("ras/xgmi_wafl_err_count", "ras/aca_xgmi_wafl")
+#: Each counter's files, its label there, and its tolerance. Reading xgmi_error would reset it.
 _COUNTERS = {
-    "uncorrectable XGMI errors": ("ras/xgmi_wafl_err_count", "ue:", 0),
-    "correctable XGMI errors": ("ras/xgmi_wafl_err_count", "ce:", 0),
-    "PCIe replays": ("pcie_replay_count", "", 80),
+    "uncorrectable XGMI errors": (_XGMI_ERROR_FILES, "ue:", 0),
+    "correctable XGMI errors": (_XGMI_ERROR_FILES, "ce:", 0),
+    "PCIe replays": (("pcie_replay_count",), "", 80),
 }
+_TRAITS = {WSL: WSL_TRAIT}
 
 
 def _label(link: Link) -> tuple[str, str, str]:
     if link.count:
         return f"XG{link.count}", "XGn", "n direct XGMI links"
-    return "XG", "XG", "XGMI, over several hops or between partitioned cards"
+    return "XG", "XG", "XGMI: over several hops, between partitioned cards, or of unknown width"
 
 
 def _reference_rate(nominal: float, count: int) -> float:
-    # AMD measures 71% of nominal over the four links of a healthy MI250X.
-    return nominal * 0.85 if count > 1 else nominal
+    # Healthy links carry 71 to 75% of nominal: 36 of 50 GB/s on MI250X, and 48 of 64 on MI300X.
+    return nominal * 0.75
 
 
 _FAST_LINKS = {
@@ -54,6 +66,7 @@ class AmdLinks(Links):
 
     fast_links = _FAST_LINKS
     refusals = _REFUSALS
+    traits = _TRAITS
     own_bridge_makers = (0x1002, 0x1022)
 
     @contextmanager
@@ -103,6 +116,8 @@ class _KfdWiring(Wiring):
         node = self._nodes[device]
         peer_node = self._nodes[peer]
         if node is None or peer_node is None:
+            if self.is_under_wsl:
+                return self.unknown(device, peer, HIDDEN_BY_WSL)
             return self.unknown(device, peer, f"{kfd.NODES} does not list them both")
         edge = node.edge_to(peer_node) or peer_node.edge_to(node)
         if edge is None:
@@ -130,15 +145,23 @@ class _KfdWiring(Wiring):
     def traits(self, device: int) -> tuple[str, ...]:
         # HIP has no error that means "lost".
         key = self.identities[device].key
-        if key and sysfs.has_left_the_bus(address_of_card(key)):
-            return (LOST,)
-        return ()
+        return self.traits_in_sysfs(device, address_of_card(key) if key else None)
+
+    def is_in_even_mesh(self, device: int) -> bool:
+        # Where weights differ, as on MI250X, so do the widths of routes that have the same weight.
+        node = self._nodes[device]
+        weights = node.xgmi_weights() if node else set()
+        return len(weights) == 1 and 0 not in weights
 
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
         card = address_of_card(self.identities[device].key or "")
         counts = {}
-        for name, (file, label, tolerance) in _COUNTERS.items():
-            value = sysfs.number(card, file, label)
-            if value is not None:
-                counts[name] = ErrorCount(value, tolerance)
+        for name, (files, label, tolerance) in _COUNTERS.items():
+            try:
+                count = sum_in_sysfs([(card, file) for file in files], label, tolerance)
+            except DriverError as error:
+                self.failed(Subject.COUNTERS, error, device)
+                continue
+            if count:
+                counts[name] = count
         return counts

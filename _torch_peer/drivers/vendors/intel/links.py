@@ -6,11 +6,21 @@ from contextlib import contextmanager
 
 from _torch_peer import _C
 from _torch_peer.drivers import sysfs
-from _torch_peer.drivers.interface.links import ErrorCount, FastLink, Links, Trait, Wiring
+from _torch_peer.drivers.interface.counters import ErrorCount, sum_in_sysfs
+from _torch_peer.drivers.interface.links import (
+    HIDDEN_BY_WSL,
+    WSL,
+    WSL_TRAIT,
+    FastLink,
+    Links,
+    Trait,
+    Wiring,
+)
 from _torch_peer.drivers.interface.naming import Identity
+from _torch_peer.drivers.interface.unread import Subject
 from _torch_peer.drivers.interface.vendor import Vendor
-from _torch_peer.errors import DriverError
-from _torch_peer.model.topology import LOST, Link, bare_link
+from _torch_peer.errors import DriverError, ErrorKind
+from _torch_peer.model.topology import Link, bare_link
 
 # The models of fabric edges: between cards, and between the tiles of a card.
 _XE_LINK = "XeLink"
@@ -37,7 +47,7 @@ _FAST_LINKS = {
         reference_rate=_reference_rate,
     )
 }
-_TRAITS = {"integrated": Trait()}
+_TRAITS = {"integrated": Trait(), WSL: WSL_TRAIT}
 
 
 class IntelLinks(Links):
@@ -60,33 +70,47 @@ class _LevelZeroWiring(Wiring):
         self._vendor = vendor
 
     def route_between_cards(self, device: int, peer: int) -> Link:
+        if self.is_under_wsl:
+            return self.unknown(device, peer, HIDDEN_BY_WSL)
         try:
             return self._route_by_edges(device, peer)
         except DriverError as error:  # the calls are experimental, and not every device is a vertex
             return self.unknown(device, peer, error)
 
+    def answers_lost(self, device: int) -> bool:
+        try:
+            handle = self._handles.get(self.identities[device].key)
+            if handle is not None:
+                _C.fabric_edges(self._vendor.name, handle, handle)
+        except DriverError as error:
+            return error.kind == ErrorKind.LOST
+        return False
+
     def traits(self, device: int) -> tuple[str, ...]:
-        address = self.identities[device].pci_address
-        if address and sysfs.has_left_the_bus(address):
-            return (LOST,)
-        return ()
+        return self.traits_in_sysfs(device, self.identities[device].pci_address)
 
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
         address = self.identities[device].pci_address or ""
         ports = _port_folders(address)
-        if not ports:
-            return {}
         counts = {}
         for kind in ("failures", "degrades"):
-            values = [sysfs.number(address, f"{port}link_{kind}") or 0 for port in ports]
-            counts[f"Xe Link {kind}"] = ErrorCount(sum(values))
+            try:
+                count = sum_in_sysfs([(address, f"{port}link_{kind}") for port in ports])
+            except DriverError as error:
+                self.failed(Subject.COUNTERS, error, device)
+                continue
+            if count:
+                counts[f"Xe Link {kind}"] = count
         return counts
 
     @functools.cached_property
     def _handles(self) -> dict[str | None, int]:
         """The handle of each visible device, by its key."""
-        count = _C.device_count(self._vendor.name)
-        return {self._vendor.naming.key(handle): handle for handle in range(count)}
+        try:
+            count = _C.device_count(self._vendor.name)
+            return {self._vendor.naming.key(handle): handle for handle in range(count)}
+        except DriverError as error:  # it may be about any GPU, so its kind is dropped
+            raise DriverError(str(error), error.name) from None
 
     def _route_by_edges(self, device: int, peer: int) -> Link:
         handle = self._handles.get(self.identities[device].key)
@@ -126,7 +150,10 @@ class _LevelZeroWiring(Wiring):
         for other in self._handles.values():
             if other == handle:
                 continue
-            edges = _C.fabric_edges(self._vendor.name, handle, other)
+            try:
+                edges = _C.fabric_edges(self._vendor.name, handle, other)
+            except DriverError as error:  # it may be about that third GPU, so its kind is dropped
+                raise DriverError(str(error), error.name) from None
             if any(_XE_LINK in model for model, _ in edges):
                 return True
         return False

@@ -33,8 +33,27 @@ def _entries_of_visible_devices() -> list[str]:
     # Only then do entries name tiles, and those such as 0.0 and 0.1 make one device together.
     is_composite = os.environ.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
     by_root: dict[int, list[str]] = {}
-    for entry in re.findall(r"[0-9]+(?:\.[0-9]+)*", os.environ.get(MASK, "")):
-        root, _, tile = entry.partition(".")
-        if is_composite or not tile:
-            by_root.setdefault(int(root), []).append(entry)
+    for entry in os.environ.get(MASK, "").split(","):
+        root_text, _, tile = entry.partition(".")
+        root = _index_in(root_text)
+        if root is not None and (is_composite or not tile):
+            by_root.setdefault(root, []).append(entry.strip())
     return [",".join(by_root[root]) for root in sorted(by_root)]
+
+
+def _index_in(text: str) -> int | None:
+    """Reads an index as the driver does: by C's strtoul, with any base, and then as 32 bits.
+
+    So -1 is an index past every device, which selects none.
+    """
+    found = re.match(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]{1,16})|(0[0-7]{0,22})|([0-9]{1,20}))", text)
+    if found is None:
+        return None
+    sign, hexadecimal, octal, decimal = found.groups()
+    if hexadecimal:
+        index = int(sign + hexadecimal, 16)
+    elif octal:
+        index = int(sign + octal, 8)
+    else:
+        index = int(sign + decimal)
+    return index % 2**32

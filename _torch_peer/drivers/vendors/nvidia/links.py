@@ -1,11 +1,15 @@
 """NVLink, NVSwitch and the multi-node fabric, as NVML shows them."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from _torch_peer.drivers.interface.counters import ErrorCount
 from _torch_peer.drivers.interface.links import (
-    ErrorCount,
+    HIDDEN_BY_WSL,
+    WSL,
+    WSL_TRAIT,
     FabricTerms,
     FastLink,
     Links,
@@ -13,11 +17,11 @@ from _torch_peer.drivers.interface.links import (
     Wiring,
 )
 from _torch_peer.drivers.interface.naming import Identity
+from _torch_peer.drivers.interface.unread import Subject
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.vendors.nvidia.lazy_nvml import load_nvml
 from _torch_peer.errors import DriverError, ErrorKind
-from _torch_peer.model.topology import LOST, Fabric, Link
-from _torch_peer.support import log
+from _torch_peer.model.topology import LOST, Fabric, Link, bare_link
 
 if TYPE_CHECKING:
     from _torch_peer.drivers.vendors.nvidia.nvml import NvmlGpu
@@ -53,6 +57,21 @@ _TRAITS = {
         finding="fabric_degraded",
         remedy=f"{_FABRIC_STATE}; {_LINK_ERRORS}",
     ),
+    "fabric_no_partition": Trait(
+        note=f"has not been assigned to a partition of the NVLink fabric: {_MANAGER}",
+        finding="fabric_degraded",
+        remedy=f"{_FABRIC_STATE}, and add the GPU to a partition",
+    ),
+    "fabric_no_manager": Trait(
+        note=f"reports that the manager of its NVLink fabric is disconnected: {_MANAGER}",
+        finding="fabric_degraded",
+        remedy=f"{_FABRIC_STATE}, and restart the manager",
+    ),
+    "confidential": Trait(
+        note="is in confidential computing mode, in which the driver may give no peer access",
+        isolates=True,
+    ),
+    WSL: WSL_TRAIT,
     "no_imex": Trait(
         note="cannot use fabric handles: look at the nvidia-imex daemon, and at access to "
         "/dev/nvidia-caps-imex-channels",
@@ -103,7 +122,7 @@ class NvidiaLinks(Links):
 
 
 class _State(NamedTuple):
-    """What came of asking NVML for a GPU's fabric. That also shows whether the GPU is lost."""
+    """What came of asking NVML for a GPU's fabric."""
 
     fabric: Fabric | None = None
     traits: tuple[str, ...] = ()
@@ -140,21 +159,45 @@ class _NvmlWiring(Wiring):
             except DriverError as error:
                 self._not_found[device] = error
 
+    def answers_lost(self, device: int) -> bool:
+        if device in self._not_found:
+            return self._not_found[device].kind == ErrorKind.LOST
+        return self._gpus[device].answers_lost()
+
     def route_between_cards(self, device: int, peer: int) -> Link:
         for end in (device, peer):
             if end in self._not_found:
                 return self.unknown(device, peer, self._not_found[end])
-        route, doubt = self._gpus[device].route_to(self._gpus[peer])
-        if doubt:
-            return self.unknown(device, peer, doubt, route.pcie_path)
-        return route
+        gpu = self._gpus[device]
+        peer_gpu = self._gpus[peer]
+
+        pcie_path = None
+        why_no_path: object = "NVML withholds even the PCIe path"
+        try:
+            pcie_path = gpu.pcie_path_to(peer_gpu)
+        except DriverError as error:
+            self.failed(Subject.LINK_DETAIL, error, device, peer)
+            why_no_path = str(error)
+
+        for end in (device, peer):
+            # As text, since which of the two it is about has been settled.
+            if failure := self._failure_of_ends(end):
+                return self.unknown(device, peer, str(failure), pcie_path)
+        try:
+            route = gpu.route_to(peer_gpu)
+        except DriverError as error:
+            return self.unknown(device, peer, error, pcie_path)
+        if route.kind == "pcie" and not pcie_path:
+            return self.unknown(device, peer, HIDDEN_BY_WSL if WSL in self._modes else why_no_path)
+        return bare_link(route.kind, route.count, pcie_path, route.bandwidth)
 
     def refusal(self, device: int, peer: int) -> str | None:
         if device in self._not_found or peer in self._not_found:
             return None
         try:
             return self._gpus[device].refusal(self._gpus[peer])
-        except DriverError:
+        except DriverError as error:
+            self.failed(Subject.LINK_DETAIL, error, device, peer)
             return None
 
     def printed_uuid(self, device: int) -> str | None:
@@ -164,7 +207,8 @@ class _NvmlWiring(Wiring):
         return self._vendor.naming.printed_name(key) if key else None
 
     def traits(self, device: int) -> tuple[str, ...]:
-        return self._state(device).traits
+        traits = self._state(device).traits + self._modes
+        return (LOST,) if device in self.lost else traits
 
     def fabric(self, device: int) -> Fabric | None:
         return self._state(device).fabric
@@ -173,17 +217,40 @@ class _NvmlWiring(Wiring):
         return self._state(device).failure
 
     def switch_links(self, device: int) -> int | None:
-        if device in self._not_found:
+        if device in self._not_found or self._failure_of_ends(device):
             return None
-        return self._gpus[device].switch_links()
+        return self._gpus[device].ends().switches
 
     def error_counts(self, device: int) -> dict[str, ErrorCount]:
         if device in self._not_found:
+            self.failed(Subject.COUNTERS, self._not_found[device], device)
             return {}
         try:
             return self._gpus[device].error_counts()
-        except DriverError:
+        except DriverError as error:
+            self.failed(Subject.COUNTERS, error, device)
             return {}
+
+    def _failure_of_ends(self, device: int) -> DriverError | None:
+        """Reads a GPU's NVLinks, and returns what kept them from being read, if anything did."""
+        try:
+            ends = self._gpus[device].ends()
+        except DriverError as error:
+            self.failed(Subject.LINK_DETAIL, error, device)
+            return error
+        if ends.speed_failure:
+            self.failed(Subject.LINK_DETAIL, ends.speed_failure, device)
+        return None
+
+    @functools.cached_property
+    def _modes(self) -> tuple[str, ...]:
+        """The traits that all GPUs share, so that one of them is asked for all."""
+        for device, gpu in self._gpus.items():
+            try:
+                return gpu.mode_traits()
+            except DriverError as error:
+                self.failed(Subject.MODE, error, device)
+        return (WSL,) if self.is_under_wsl else ()
 
     def _state(self, device: int) -> _State:
         if device not in self._states:
@@ -191,17 +258,12 @@ class _NvmlWiring(Wiring):
         return self._states[device]
 
     def _read_state(self, device: int) -> _State:
-        if device in self._not_found:
-            return _state_after(self._not_found[device], device)
-        try:
-            fabric, traits = self._gpus[device].fabric_and_traits()
-        except DriverError as error:
-            return _state_after(error, device)
-        return _State(fabric=fabric, traits=traits)
-
-
-def _state_after(failure: DriverError, device: int) -> _State:
-    log.debug("The fabric of device %d is unknown: %s", device, failure)
-    if failure.kind == ErrorKind.LOST:
-        return _State(traits=(LOST,), failure=failure)
-    return _State(failure=failure)
+        failure = self._not_found.get(device)
+        if failure is None:
+            try:
+                fabric, traits = self._gpus[device].fabric_and_traits()
+                return _State(fabric=fabric, traits=traits)
+            except DriverError as error:
+                failure = error
+        self.failed(Subject.STATE, failure, device)
+        return _State(failure=failure)

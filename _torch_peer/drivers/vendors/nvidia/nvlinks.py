@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from _torch_peer.drivers.interface.links import ErrorCount
+from _torch_peer.drivers.interface.counters import ErrorCount
 from _torch_peer.drivers.vendors.nvidia import nvml_api as api
 from _torch_peer.errors import DriverError
 
@@ -21,6 +21,10 @@ COUNTERS = {
     "NVLink replays": ((52,), (161,), 0),
     "NVLink recoveries": ((59,), (162, 215), 0),
     "NVLink CRC errors": ((38, 45), (163,), 100),
+    # Blackwell's. Its "effective" errors are retried, as CRC errors are, and get their tolerance.
+    "NVLink packet errors": ((), (206, 207, 208, 209, 210, 211), 0),
+    "NVLink effective errors": ((), (219,), 100),
+    "NVLink symbol errors": ((), (221,), 0),
     "PCIe replays": ((94,), (), 80),
 }
 
@@ -34,13 +38,19 @@ class Ends(NamedTuple):
     switches: int
     #: The nominal GB/s of each link.
     speed: float | None
+    #: What kept the speed from being read, if anything did.
+    speed_failure: DriverError | None = None
 
 
 def read_ends(handle: Any) -> Ends:
     """Follows each live link of a GPU to its far end."""
     states, megabytes = _read_states_and_speed(handle)
     live = _live_links(handle, states)
-    speed = _nominal_speed(megabytes) if megabytes else _speed_by_version(handle, live, states)
+    speed = speed_failure = None
+    try:
+        speed = _nominal_speed(megabytes) if megabytes else _speed_by_version(handle, live, states)
+    except DriverError as error:
+        speed_failure = error
 
     gpus: Counter[str] = Counter()
     switches = 0
@@ -50,7 +60,7 @@ def read_ends(handle: Any) -> Ends:
             switches += 1
         elif far_end == api.REMOTE_GPU and address:
             gpus[address] += 1
-    return Ends(gpus, switches, speed)
+    return Ends(gpus, switches, speed, speed_failure)
 
 
 def read_error_counts(handle: Any) -> dict[str, ErrorCount]:
@@ -62,7 +72,7 @@ def read_error_counts(handle: Any) -> dict[str, ErrorCount]:
             of_each_link = list(itertools.product(link_fields, range(api.MAX_LINKS)))
             values = api.read_fields(handle, of_each_link)
         if values:
-            counts[name] = ErrorCount(sum(values.values()), tolerance)
+            counts[name] = ErrorCount(sum(values.values()), tolerance, parts=len(values))
     return counts
 
 
@@ -98,9 +108,8 @@ def _nominal_speed(megabytes: int) -> float:
 def _speed_by_version(handle: Any, live: list[int], states: dict[int, int]) -> float | None:
     if not live:
         return None
-    try:
-        version = api.required(pynvml.nvmlDeviceGetNvLinkVersion, handle, live[0])
-    except DriverError:
+    version = api.optional(pynvml.nvmlDeviceGetNvLinkVersion, handle, live[0])
+    if version is None:
         return None
     # Old drivers number versions from 5 another way. None of them reports a link asleep.
     if version >= 5 and api.ASLEEP not in states.values():
@@ -118,6 +127,13 @@ def _far_end(handle: Any, link: int) -> tuple[int, str]:
     if far_end not in (None, api.REMOTE_UNKNOWN):
         return far_end, address
     # As NCCL does, take an end that is no known GPU for a switch.
-    if address and api.optional(pynvml.nvmlDeviceGetHandleByPciBusId, pci_info.busId):
+    if address and _is_gpu(pci_info.busId):
         return api.REMOTE_GPU, address
     return api.REMOTE_SWITCH, ""
+
+
+def _is_gpu(bus_id: str) -> bool:
+    try:
+        return bool(api.optional(pynvml.nvmlDeviceGetHandleByPciBusId, bus_id))
+    except DriverError as error:  # it is about the far end, so its kind is dropped
+        raise DriverError(str(error), error.name) from None

@@ -8,12 +8,14 @@ import ctypes
 import functools
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import pynvml
 
-from _torch_peer.drivers.interface.links import ErrorCount
+from _torch_peer.drivers.interface.counters import ErrorCount
+from _torch_peer.drivers.interface.links import WSL
 from _torch_peer.drivers.interface.naming import dashed
 from _torch_peer.drivers.vendors.nvidia import nvlinks
 from _torch_peer.drivers.vendors.nvidia import nvml_api as api
@@ -21,6 +23,7 @@ from _torch_peer.drivers.vendors.nvidia.naming import is_mig
 from _torch_peer.drivers.vendors.nvidia.nvml_api import optional, required, session
 from _torch_peer.errors import DriverError, ErrorKind, InvalidDeviceError
 from _torch_peer.model.topology import Fabric, Link, bare_link
+from _torch_peer.support import log
 
 #: By the level of two GPUs' common ancestor.
 _PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
@@ -40,15 +43,40 @@ class NvmlGpu:
         # An instance does not inherit its parent's links, so it is asked nothing more.
         self._is_mig = is_mig(uuid)
 
-    def route_to(self, peer: "NvmlGpu") -> tuple[Link, str | None]:
-        """Returns the route to a peer and, if its kind is unknown, why. It never raises."""
+    def route_to(self, peer: "NvmlGpu") -> Link:
+        """Returns the route to a peer, without its PCIe path.
+
+        Its kind is "pcie" where NVML shows no NVLink, which means little if it withholds that path.
+        """
         if self._is_mig or peer._is_mig:
-            return bare_link("unknown"), "NVML does not describe the links of a MIG instance"
-        pcie_path = self._pcie_path_to(peer)
-        try:
-            return self._known_route_to(peer, pcie_path), None
-        except DriverError as error:
-            return bare_link("unknown", pcie_path=pcie_path), str(error)
+            raise DriverError("NVML does not describe the links of a MIG instance")
+        ours = self.ends()
+        theirs = peer.ends()
+        speed = min(ours.speed, theirs.speed) if ours.speed and theirs.speed else None
+
+        if ours.gpus and theirs.gpus:
+            count = min(ours.gpus[peer._address], theirs.gpus[self._address])
+            if count:
+                return _bonded("nvlink", count, speed)
+
+        # Live links say nothing about this pair: they may go to another GPU, or another switch.
+        status = self._status(peer, api.NVLINK)
+        may_be_linked = status != api.STATUS_NOT_SUPPORTED
+        if may_be_linked and ours.switches and theirs.switches:
+            return _bonded("nvswitch", min(ours.switches, theirs.switches), speed)
+        status_back = peer._status(self, api.NVLINK)
+        if api.STATUS_OK in (status, status_back):
+            return bare_link("nvlink")
+        if may_be_linked and ours.gpus[_HIDDEN_ADDRESS] and theirs.gpus[_HIDDEN_ADDRESS]:
+            raise DriverError("both have NVLinks whose far ends are hidden")
+        return bare_link("pcie")
+
+    def pcie_path_to(self, peer: "NvmlGpu") -> str | None:
+        """Returns the PCIe path to a peer, or None if NVML withholds it."""
+        if self._is_mig or peer._is_mig:
+            return None
+        level = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, self._handle, peer._handle)
+        return _PCIE_PATHS.get(level)
 
     def can_access(self, peer: "NvmlGpu") -> bool:
         """Returns whether NVML says that this GPU can both read and write a peer's memory."""
@@ -78,61 +106,47 @@ class NvmlGpu:
             return None, ("fabric_pending",)
         if info.status != pynvml.NVML_SUCCESS:
             return None, ("fabric_failed",)
-        traits = ("fabric_degraded",) if _is_degraded(info.healthMask) else ()
+        traits = _traits_in(info.healthMask)
         cluster = bytes(info.clusterUuid)
         # Hosts without multi-node NVLink report a completed fabric with a UUID of zeros.
         if not any(cluster):
             return None, traits
         return Fabric(dashed(cluster), info.cliqueId), traits
 
-    def switch_links(self) -> int | None:
-        """Returns how many of its live links lead to a switch, if known. It never raises."""
-        if self._is_mig or isinstance(self._ends, DriverError):
-            return None
-        return self._ends.switches
+    def mode_traits(self) -> tuple[str, ...]:
+        """Returns the traits of the system that it runs in, which all of its GPUs share."""
+        traits = []
+        # Linux itself has no driver model.
+        models = optional(pynvml.nvmlDeviceGetDriverModel, self._handle)
+        if models and models[0] == api.WDDM:
+            traits.append(WSL)
+        try:
+            state = optional(pynvml.nvmlSystemGetConfComputeState)
+        except DriverError as error:  # it does not say which GPU it means, so its kind is dropped
+            raise DriverError(str(error), error.name) from None
+        if state and state.ccFeature != api.CC_DISABLED:
+            traits.append("confidential")
+        return tuple(traits)
+
+    def answers_lost(self) -> bool:
+        """Returns whether NVML says that this very GPU is lost. It never raises."""
+        try:
+            required(pynvml.nvmlDeviceGetUUID, self._handle)
+        except DriverError as error:
+            return error.kind == ErrorKind.LOST
+        return False
+
+    def ends(self) -> nvlinks.Ends:
+        """Returns where its live NVLinks lead. They are read once, and not again for each pair."""
+        if isinstance(self._ends, DriverError):
+            raise self._ends.with_traceback(None)
+        return self._ends
 
     def error_counts(self) -> dict[str, ErrorCount]:
         """Returns the error counters that it has."""
         if self._is_mig:
             return {}
         return nvlinks.read_error_counts(self._handle)
-
-    def _known_route_to(self, peer: "NvmlGpu", pcie_path: str | None) -> Link:
-        """Returns the route to a peer, or raises DriverError with why it cannot be known."""
-        ours = self._ends
-        theirs = peer._ends
-        if isinstance(ours, DriverError):
-            raise DriverError(str(ours))
-        if isinstance(theirs, DriverError):
-            raise DriverError(str(theirs))
-        speed = min(ours.speed, theirs.speed) if ours.speed and theirs.speed else None
-
-        if ours.gpus and theirs.gpus:
-            count = min(ours.gpus[peer._address], theirs.gpus[self._address])
-            if count:
-                return _bonded("nvlink", count, speed, pcie_path)
-
-        # Live links say nothing about this pair: they may go to another GPU, or another switch.
-        status = self._status(peer, api.NVLINK)
-        may_be_linked = status != api.STATUS_NOT_SUPPORTED
-        if may_be_linked and ours.switches and theirs.switches:
-            count = min(ours.switches, theirs.switches)
-            return _bonded("nvswitch", count, speed, pcie_path)
-        status_back = peer._status(self, api.NVLINK)
-        if api.STATUS_OK in (status, status_back):
-            return bare_link("nvlink", pcie_path=pcie_path)
-        if may_be_linked and ours.gpus[_HIDDEN_ADDRESS] and theirs.gpus[_HIDDEN_ADDRESS]:
-            raise DriverError("both have NVLinks whose far ends are hidden")
-        if not pcie_path:
-            raise DriverError("NVML withholds even the PCIe path, as it does under WSL")
-        return bare_link("pcie", pcie_path=pcie_path)
-
-    def _pcie_path_to(self, peer: "NvmlGpu") -> str | None:
-        try:
-            level = required(pynvml.nvmlDeviceGetTopologyCommonAncestor, self._handle, peer._handle)
-        except DriverError:
-            return None
-        return _PCIE_PATHS.get(level)
 
     def _status(self, peer: "NvmlGpu", capability: int) -> Any:
         return optional(pynvml.nvmlDeviceGetP2PStatus, self._handle, peer._handle, capability)
@@ -143,16 +157,29 @@ class NvmlGpu:
 
     @functools.cached_property
     def _ends(self) -> nvlinks.Ends | DriverError:
-        """Its links' ends, or the failure to read them. They are not read again for each pair."""
+        if self._is_mig:
+            return nvlinks.Ends(Counter(), switches=0, speed=None)
         try:
             return nvlinks.read_ends(self._handle)
         except DriverError as error:
             return error
 
 
-def _bonded(kind: str, count: int, speed: float | None, pcie_path: str | None) -> Link:
+def _bonded(kind: str, count: int, speed: float | None) -> Link:
     bandwidth = speed * count if speed else None
-    return bare_link(kind, count=count, pcie_path=pcie_path, bandwidth=bandwidth)
+    return bare_link(kind, count=count, bandwidth=bandwidth)
+
+
+def _traits_in(health_mask: int) -> tuple[str, ...]:
+    """Returns at most one trait: a missing manager or partition is the cause of all else."""
+    # These two fields have 1 for "connected" or "assigned", and 2 for the opposite.
+    if (health_mask >> 14) & 0b11 == 2:
+        return ("fabric_no_manager",)
+    if (health_mask >> 12) & 0b11 == 2:
+        return ("fabric_no_partition",)
+    if _is_degraded(health_mask):
+        return ("fabric_degraded",)
+    return ()
 
 
 def _is_degraded(health_mask: int) -> bool:
@@ -187,7 +214,7 @@ def find_gpu(key: str, pci_address: str | None) -> NvmlGpu:
             raise DriverError(str(error), error.name) from None
         if handle is not None:
             return NvmlGpu(handle, uuid)
-    raise DriverError(f"NVML does not list GPU {key}", kind=ErrorKind.ABSENT)
+    raise DriverError("NVML does not list the GPU", kind=ErrorKind.ABSENT)
 
 
 def keys_of(nvml_indices: Sequence[int]) -> list[str]:
@@ -201,7 +228,11 @@ def all_on_nvlink(nvml_indices: Sequence[int]) -> bool:
     with session():
         gpus = [_gpu_at(index) for index in nvml_indices]
         for gpu, peer in itertools.combinations(gpus, 2):
-            route, _ = gpu.route_to(peer)
+            try:
+                route = gpu.route_to(peer)
+            except DriverError as error:
+                log.debug("A link is unknown, so it does not count as NVLink: %s", error)
+                return False
             if route.kind not in ("nvlink", "nvswitch"):
                 return False
             if not gpu.can_access(peer) or not peer.can_access(gpu):

@@ -43,6 +43,11 @@ FABRIC_INFO_V2 = 0x02000024
 FABRIC_NOT_SUPPORTED = 0
 FABRIC_COMPLETED = 3
 
+#: The driver model of Windows, which on Linux means WSL2.
+WDDM = 0
+#: Confidential computing is off.
+CC_DISABLED = 0
+
 _KINDS = {
     "NVML_ERROR_DRIVER_NOT_LOADED": ErrorKind.ABSENT,
     "NVML_ERROR_FUNCTION_NOT_FOUND": ErrorKind.ABSENT,
@@ -54,6 +59,11 @@ _KINDS = {
     "NVML_ERROR_GPU_IS_LOST": ErrorKind.LOST,
 }
 _ERROR_NAMES = {code: name for name, code in vars(pynvml).items() if name.startswith("NVML_ERROR_")}
+_NOT_OFFERED = {
+    code
+    for code, name in _ERROR_NAMES.items()
+    if _KINDS.get(name) in (ErrorKind.ABSENT, ErrorKind.UNSUPPORTED)
+}
 
 
 class FabricInfo(ctypes.Structure):
@@ -104,12 +114,16 @@ def required(function: Callable[..., Any], *arguments: object) -> Any:
     try:
         result = function(*arguments)
     except pynvml.NVMLError as error:
-        name = _ERROR_NAMES.get(error.value, "NVML error")
-        message = f"{function.__name__} failed with {name} ({error.value})"
-        raise DriverError(message, name, _KINDS.get(name, ErrorKind.OTHER)) from None
+        raise _error_of(function.__name__, error.value) from None
     finally:
         del calls_in_progress[thread]
     return True if result is None else result
+
+
+def _error_of(what: str, code: int) -> DriverError:
+    name = _ERROR_NAMES.get(code, "NVML error")
+    message = f"{what} failed with {name} ({code})"
+    return DriverError(message, name, _KINDS.get(name, ErrorKind.OTHER))
 
 
 def optional(function: Callable[..., Any], *arguments: object) -> Any:
@@ -123,7 +137,11 @@ def optional(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def read_fields(handle: Any, wanted: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
-    """Reads pairs of (field, link) in one call, and returns the values that this GPU has."""
+    """Reads pairs of (field, link) in one call, and returns the values that this GPU has.
+
+    Raises:
+        DriverError: if the call fails, or any field that this GPU has.
+    """
     if not wanted:
         return {}
     fields = optional(pynvml.nvmlDeviceGetFieldValues, handle, wanted)
@@ -131,8 +149,11 @@ def read_fields(handle: Any, wanted: list[tuple[int, int]]) -> dict[tuple[int, i
         return {}
     values = {}
     for key, field in zip(wanted, fields, strict=False):
-        if field.nvmlReturn != pynvml.NVML_SUCCESS:
+        code = field.nvmlReturn
+        if code in _NOT_OFFERED:
             continue
+        if code != pynvml.NVML_SUCCESS:
+            raise _error_of("a field of nvmlDeviceGetFieldValues", code)
         if field.valueType == pynvml.NVML_VALUE_TYPE_UNSIGNED_INT:
             values[key] = field.value.uiVal
         else:
