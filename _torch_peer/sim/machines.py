@@ -32,7 +32,7 @@ def shipped_names() -> list[str]:
 def load(machine: MachineLike) -> Machine:
     """Returns the machine of a shipped name, a path or a dict of a machine file's fields.
 
-    A file may hold a pasted table. What is assumed about one goes to standard error.
+    A file may be a report, with a machine file or a table. What is assumed goes to standard error.
 
     Raises:
         MachineFileError: if the machine cannot be found, read or simulated.
@@ -46,17 +46,18 @@ def load(machine: MachineLike) -> Machine:
             raise MachineFileError(f"the machine is not made of JSON values: {error}") from None
     if not isinstance(machine, (str, os.PathLike)):
         raise TypeError(f"a machine must be a shipped name, a path or a dict, not {machine!r:.120}")
-    return machine_file.read(os.fspath(machine), Deadline(READING_SECONDS), _parse_file_or_table)
+    return machine_file.read(os.fspath(machine), Deadline(READING_SECONDS), _parse_file_or_text)
 
 
 def load_standard_input() -> Machine:
     """Returns the machine of the file or pasted table on standard input."""
-    return machine_file.read_standard_input(Deadline(READING_SECONDS), _parse_file_or_table)
+    return machine_file.read_standard_input(Deadline(READING_SECONDS), _parse_file_or_text)
 
 
 def parse(data: bytes) -> Machine:
-    """Parses a machine file, and checks that the stand-ins have the functions that it names."""
+    """Parses a machine file, and checks that the simulator has its functions and room for it."""
     machine = machine_file.parse(data)
+    _check_nic_count(machine)
     for position, call in enumerate(machine.simulation.get("calls", [])):
         function = call["function"]
         if not _is_simulated(function):
@@ -65,6 +66,18 @@ def parse(data: bytes) -> Machine:
                 f"lacks: {suggestion(function, stand_ins.functions())}"
             )
     return machine
+
+
+def _check_nic_count(machine: Machine) -> None:
+    """Each NIC takes folders in sysfs, which every query of the machine then reads."""
+    names: set[str] = set()
+    for device in machine.topology.devices:
+        names.update(name for name, _ in device.nics or ())
+    if len(names) > machine_file.MAX_NICS:
+        raise MachineFileError(
+            f"the devices name {len(names)} different NICs, and the simulator's limit is "
+            f"{machine_file.MAX_NICS}"
+        )
 
 
 def _is_simulated(function: str) -> bool:
@@ -78,29 +91,18 @@ def _parse_fields(fields: Mapping[str, Any]) -> Machine:
     return parse(json.dumps(fields).encode())
 
 
-def _parse_file_or_table(data: bytes) -> Machine:
+def _parse_file_or_text(data: bytes) -> Machine:
     if not data.strip():
         raise MachineFileError("it is empty")
+    machine_file.check_size(data)
     try:
         return parse(data)
     except MachineFileError as error:
-        if len(data) > machine_file.MAX_BYTES:
-            raise
-        return _parse_table(data, file_error=error)
+        file_error = error
 
+    from _torch_peer.sim.pasted import choice
 
-def _parse_table(data: bytes, file_error: MachineFileError) -> Machine:
-    """Reads a pasted table. If there is none, `file_error` says why it is no machine file."""
-    from _torch_peer.sim import pasted
-
-    reading = pasted.read(data)
-    if reading is None:
-        is_meant_as_json = b"{" in data[:40]
-        if is_meant_as_json:
-            raise file_error
-        raise MachineFileError(f"{file_error}. Nor has it a table of {pasted.TOOLS}") from None
-    machine = _parse_fields(reading.document())
-    made_up = "names, UUIDs and rates are made up, and atomics default to fast links only"
-    for note in (*reading.notes, made_up):
+    machine, notes = choice.machine_in(data, parse, file_error)
+    for note in notes:
         print(f"torch-peer: {note}", file=sys.stderr)
     return machine

@@ -19,6 +19,8 @@ from _torch_peer.model.topology import PCIE_PATHS, Device, Pcie, Topology, islan
 _DOMAIN = "fffe"
 #: A host bridge with no GPU below it.
 _SPARE_HOST_BRIDGE = f"pci{_DOMAIN}:ff"
+#: No host bridge. A card below it has its files, and no place in the PCI tree that can be read.
+_NOWHERE = "unplaced"
 #: How many of a GPU's ancestors a NIC shares, by the path between them. Farther ones share none.
 _SHARED_ANCESTORS = {"PIX": 5, "PXB": 3, "PHB": 1}
 #: Where two links are equally near a bandwidth, the earlier width is chosen.
@@ -93,6 +95,8 @@ class Layout:
             index = device.index
             first_on_host_bridge = host_bridges[index][0]
             ancestors = [f"pci{_DOMAIN}:{first_on_host_bridge:02x}"]
+            if not vendor.links.reports_pcie_paths and self._has_unknown_place(device):
+                ancestors = [_NOWHERE]  # any place would give it paths that its file does not
             ancestors += self._switch_below(ancestors[-1], outer_switches[index])
             ancestors += self._switch_below(ancestors[-1], inner_switches[index])
             ancestors.append(self._bridge_below(ancestors[-1], leads_to=index))
@@ -100,6 +104,14 @@ class Layout:
             if node is None:
                 node = implied_nodes.get(index)
             self.positions[index] = TreePosition(ancestors, node)
+
+    def _has_unknown_place(self, device: Device) -> bool:
+        """Whether the file says nothing of where a card is, though there are others."""
+        facts = (device.numa_node, device.cpus, device.pcie, device.nics)
+        if any(fact is not None for fact in facts) or "acs" in self._topology.traits(device.index):
+            return False
+        links = self._topology.links_from(device.index).values()
+        return len(self.cards) > 1 and not any(link.pcie_path for link in links)
 
     def _implied_nodes(self, vendor: Vendor) -> dict[int, int]:
         """Where sysfs is the only source of paths, it can tell SYS from NODE only by the nodes."""

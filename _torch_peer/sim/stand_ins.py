@@ -9,6 +9,7 @@ from pathlib import Path
 
 from _torch_peer import built
 from _torch_peer.describe.machine_file import Machine
+from _torch_peer.errors import PeerError
 from _torch_peer.sim import machine_words, registered, sysfs_tree
 from _torch_peer.support import settings
 
@@ -21,6 +22,8 @@ _DRIVERS = {
 }
 #: It serves sysfs and the CUDA runtime's functions.
 _PRELOADED = "libtorch_peer_runtime.so"
+#: What the dynamic loader splits a search path at, or replaces in it. There is no way to quote it.
+_SEARCH_PATH_SYNTAX = re.compile(r"[:;]|\$\{?(?:ORIGIN|LIB|PLATFORM)\b")
 #: The name of a vendor's function, as it stands in a symbol table.
 _VENDOR_SYMBOL = rb"\0((?:cu|hip|hiprtc|nvml|ze)[A-Z]\w+)(?=\0)"
 
@@ -31,7 +34,15 @@ def link_libraries(folder: Path, environment: Mapping[str, str]) -> dict[str, st
     Args:
         folder: an existing folder, which must outlive the processes that use it.
         environment: the variables that those processes would otherwise get.
+
+    Raises:
+        PeerError: if the folder's path cannot stand in a search path.
     """
+    if separator := _SEARCH_PATH_SYNTAX.search(str(folder)):
+        raise PeerError(
+            f"the simulator's libraries cannot be loaded from {str(folder)!r}, as "
+            f"{separator[0]!r} has a meaning in LD_LIBRARY_PATH: set TMPDIR to a folder without it"
+        )
     for soname, module in _DRIVERS.items():
         (folder / soname).symlink_to(_library(module))
     (folder / _PRELOADED).symlink_to(_library("_runtime"))

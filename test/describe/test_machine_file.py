@@ -165,7 +165,8 @@ def test_version_2_opens_whole_with_places_and_speeds():
     ("device_type", "vendor"), [("cuda", "nvidia"), ("xpu", "intel"), ("npu", None)]
 )
 def test_version_1_names_its_vendor_by_the_device_type(device_type, vendor):
-    document = {**healthy(2, device_type=device_type), "version": 1, "device_type": device_type}
+    document = healthy(2, device_type="cuda" if vendor == "nvidia" else "xpu")
+    document.update(version=1, device_type=device_type)
     document.pop("vendor", None)
     loaded = machines.parse(json.dumps(document).encode())
     assert loaded.vendor is vendors.BY_NAME.get(vendor)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 from toolkit import healthy, with_warnings
@@ -53,3 +55,26 @@ def test_control_characters_in_a_path_are_shown_as_text(make, tmp_path):
         read(path)
     assert r"a\x1b[2J\nb" in str(caught.value)
     assert str(caught.value).isprintable()
+
+
+def test_a_terminal_is_given_any_time_and_a_pipe_is_not():
+    """Nothing has been written to either when the deadline passes, which is at once."""
+    code = """if True:
+        from _torch_peer.describe import machine_file
+        from _torch_peer.support.deadline import Deadline
+        print("ready", flush=True)
+        print(len(machine_file.read_standard_input(Deadline(0)).topology.devices))
+    """
+    command = sys.executable, "-c", code
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, **pipes) as child:
+        assert child.wait(60) == 1
+        assert "standard input could not be read within 0 s" in child.stderr.read()
+
+    keyboard, terminal = os.openpty()
+    with subprocess.Popen(command, stdin=terminal, **pipes) as child:
+        assert child.stdout.readline() == "ready\n"
+        os.write(keyboard, json.dumps(healthy(2)).encode() + b"\n\x04")
+        assert child.communicate(timeout=60) == ("2\n", "")
+    os.close(keyboard)
+    os.close(terminal)

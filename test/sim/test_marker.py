@@ -187,3 +187,23 @@ def test_run(tmp_path):
 def test_run_refuses_bad_arguments(machine, command, error):
     with pytest.raises(error):
         sim.run(machine, command)
+
+
+def test_a_file_beside_the_test_comes_before_the_shipped_machine_and_says_so(tmp_path):
+    files = {
+        "test_a.py": GPUS + "@on('gb200')\ndef test_a(): assert gpus() == 3",
+        "gb200": json.dumps(healthy(3)),
+    }
+    found, output = outcomes(tmp_path, files)
+    assert found == {"test_a": ""}
+    assert "and not the shipped machine" in output
+
+
+def test_a_temporary_folder_that_cannot_serve_fails_the_test_by_name(tmp_path, monkeypatch):
+    (tmp_path / "a:b").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "a:b"))
+    found, output = outcomes(
+        tmp_path, {"test_a.py": GPUS + "@on('gb200')\ndef test_a(): pass"}, status=1
+    )
+    assert found == {"test_a": "error"}
+    assert "set TMPDIR" in output

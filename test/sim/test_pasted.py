@@ -6,7 +6,7 @@ import random
 import sys
 
 import pytest
-from toolkit import run
+from toolkit import ROOT, run
 
 from _torch_peer.sim import machines, pasted
 from torch_peer import PeerError
@@ -350,11 +350,53 @@ def test_rows_on_one_line_of_html_or_of_a_log():
     assert read(json.dumps(TABLE)) == read(TABLE)
 
 
-@pytest.mark.parametrize("cells", ["\t1\t\tN/A", "8-151\t\tN/A", "0-7,16-2\t1\tN/A"])
+@pytest.mark.parametrize("cells", ["8-151\t\tN/A", "0-7,16-2\t1\tN/A"])
 def test_cpus_that_are_lost_fused_or_cut_are_left_out(cells):
     reading = pasted.read(TABLE.replace("8-15\t1\t\tN/A", cells).encode())
     assert reading.devices[2].keys() == {"nics"}
     assert "for GPU2" in reading.notes[0]
+
+
+@pytest.mark.parametrize("gap", ["\t", " ", " | "])
+@pytest.mark.parametrize("own_node", ["N/A", "2"])
+def test_an_empty_cell_of_cpus_leaves_the_node(gap, own_node):
+    text = (ROOT / "test/cases/empty-cpu-cell.txt").read_text()
+    reading = pasted.read(text.replace("\t", gap).replace("N/A", own_node).encode())
+    assert reading.devices[1] == {"nics": {"NIC0": "NODE"}, "numa_node": 1}
+    assert "a cell is empty for GPU1" in reading.notes[0]
+    assert "NIC0 within more than one NUMA node" in reading.notes[1]
+
+
+def test_a_name_that_ends_the_text_is_taken_with_a_note():
+    assert read(TABLE.rstrip()) == read(TABLE)
+    assert "ends in the name of NIC1" in pasted.read(TABLE.rstrip().encode()).notes[0]
+    assert not any("NIC" in note for note in pasted.read(TABLE.encode()).notes)
+
+
+@pytest.mark.parametrize(
+    ("entry", "note"), [("", "no name for NIC1"), ("NIC1: mlx5_4", "two NICs one name")]
+)
+def test_a_nic_keeps_its_label_only_with_a_note(entry, note):
+    reading = pasted.read(TABLE.replace("NIC1: mlx5_bond_0", entry).encode())
+    assert "NIC1" in reading.devices[0]["nics"]
+    assert note in reading.notes[0]
+
+
+def test_the_table_of_pcie_gives_access_where_that_of_reads_is_missing():
+    reading = pasted.read((ROOT / "test/cases/p2p-letter-p.txt").read_bytes())
+    assert [link["access"] for link in reading.links.values()] == [True] * 6
+    assert "taken from the table of '-p2p p'" in reading.notes[0]
+
+    def pairs_with_access(*tables):
+        links = read(TABLE + "".join(tables)).links()
+        return [pair for pair in links if links[pair].access]
+
+    none = STATUS.replace("OK", "NS")
+    assert pairs_with_access("$ x -p2p p\n", STATUS) == [(0, 1), (0, 2), (1, 0)]
+    assert pairs_with_access("$ x -p2p p\n", none) == [(0, 1), (1, 0)]  # over NVLink
+    assert pairs_with_access("$ x -p2p pn\n", none, none) == []
+    assert pairs_with_access("$ x -p2p pn\n", none, STATUS) == [(0, 1), (0, 2), (1, 0)]
+    assert pairs_with_access("$ x -p2p pr\n", STATUS, none) == []
 
 
 def test_a_last_list_of_cpus_that_only_starts_another_is_left_out():

@@ -5,8 +5,15 @@ or its shipped name, and parses it. A new field goes into `schema`, `reader` and
 """
 
 from _torch_peer.describe.machine_file.machine import TIMINGS, Machine, fault_that_replays
-from _torch_peer.describe.machine_file.reader import parse
-from _torch_peer.describe.machine_file.schema import FORMAT, MAX_BYTES, MAX_DEVICES, VERSION
+from _torch_peer.describe.machine_file.reader import check_size, parse
+from _torch_peer.describe.machine_file.schema import (
+    FORMAT,
+    MAX_BYTES,
+    MAX_DEVICES,
+    MAX_NICS,
+    MAX_VALUES,
+    VERSION,
+)
 from _torch_peer.describe.machine_file.source import is_file, read, read_standard_input
 from _torch_peer.describe.machine_file.writer import dump
 
@@ -14,9 +21,12 @@ __all__ = [
     "FORMAT",
     "MAX_BYTES",
     "MAX_DEVICES",
+    "MAX_NICS",
+    "MAX_VALUES",
     "TIMINGS",
     "VERSION",
     "Machine",
+    "check_size",
     "dump",
     "fault_that_replays",
     "is_file",

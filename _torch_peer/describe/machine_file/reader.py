@@ -73,13 +73,18 @@ def parse(data: bytes) -> Machine:
 # The document.
 
 
-def _decode(data: bytes) -> Any:
+def check_size(data: bytes) -> None:
+    """Raises MachineFileError for what would take too much memory to decode."""
     if len(data) > MAX_BYTES:
         raise MachineFileError(f"the file is larger than the limit of {MAX_BYTES >> 20} MiB")
     # Each value within a list or an object follows one of these marks.
     most_values = sum(data.count(mark) for mark in (b",", b"[", b"{"))
     if most_values > MAX_VALUES:
         raise MachineFileError(f"the file has more than the limit of {MAX_VALUES} values")
+
+
+def _decode(data: bytes) -> Any:
+    check_size(data)
     try:
         # Given bytes, json reads UTF-8, UTF-16 and UTF-32, with or without a byte order mark.
         return json.loads(data, object_pairs_hook=_without_repeats)

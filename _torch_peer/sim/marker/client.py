@@ -1,6 +1,7 @@
 """The plug-in of the pytest that the user started: hands a test over, and reports its results."""
 
 import builtins
+import functools
 import io
 import os
 import signal
@@ -13,11 +14,12 @@ from typing import Any
 
 import pytest
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine_file import Machine, is_file
 from _torch_peer.errors import PeerError
 from _torch_peer.sim import launch, machines, stand_ins
 from _torch_peer.sim.marker import messages
 from _torch_peer.sim.marker.server_process import ServerProcess
+from _torch_peer.support import log
 
 
 class Client:
@@ -28,8 +30,12 @@ class Client:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._folder = tempfile.TemporaryDirectory(prefix="torch-peer-", ignore_cleanup_errors=True)
-        self._library_variables = stand_ins.link_libraries(Path(self._folder.name), os.environ)
         self._server = ServerProcess(config, Path(self._folder.name))
+
+    @functools.cached_property
+    def _library_variables(self) -> dict[str, str]:
+        """Made on first use, so that a problem fails a test and not pytest itself."""
+        return stand_ins.link_libraries(Path(self._folder.name), os.environ)
 
     def run(self, item: pytest.Item, mark: pytest.Mark, nextitem: pytest.Item | None) -> None:
         """Runs a test on its machine, and reports it as if it had run in this process."""
@@ -86,9 +92,10 @@ class Client:
 
     def _prepare(self, item: pytest.Item, mark: pytest.Mark, folder: Path) -> messages.Assignment:
         """Writes the test's machine into the folder, and returns what the server needs to know."""
-        environment = {**os.environ, **self._library_variables}
+        environment = dict(os.environ)
         machine_problem = None
         try:
+            environment.update(self._library_variables)
             environment.update(launch.set_up_machine(folder, _machine_of(item, mark)))
         except (PeerError, TypeError) as error:
             machine_problem = f"{mark.name}: {error}"
@@ -153,8 +160,12 @@ def _machine_of(item: pytest.Item, mark: pytest.Mark) -> Machine:
     if len(arguments) != 1 or unknown_keywords:
         raise TypeError("it takes one argument: a shipped name, a path or a dict")
     machine = arguments[0]
-    if isinstance(machine, (str, os.PathLike)) and machine not in machines.shipped_names():
+    if isinstance(machine, (str, os.PathLike)):
         for folder in item.path.parent, item.config.rootpath:
-            if os.path.exists(folder / machine):
-                return machines.load(folder / machine)
+            path = str(folder / machine)
+            if not is_file(path):
+                continue
+            if machine in machines.shipped_names():
+                log.warn(f"reading the file {path!r}, and not the shipped machine of that name")
+            return machines.load(path)
     return machines.load(machine)

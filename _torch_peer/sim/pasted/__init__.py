@@ -3,12 +3,14 @@
 `text` cleans the input into lines, and `search` finds each `grid` in them. Then `nvidia`, `amd`
 and `intel` pick the grids of their own tools, and turn them into a `reading`. Two of them share
 the `columns` that follow the GPUs.
+
+A text may instead hold a whole machine file, which `report` finds. `choice` decides between them.
 """
 
 from _torch_peer.errors import MachineFileError
 from _torch_peer.sim.pasted import amd, intel, nvidia, search
 from _torch_peer.sim.pasted.reading import Reading
-from _torch_peer.sim.pasted.text import clean_lines
+from _torch_peer.sim.pasted.text import clean_lines, decode
 
 TOOLS = "nvidia-smi topo -m, rocm-smi --showtopo, amd-smi topology or xpu-smi topology -m"
 
@@ -19,7 +21,7 @@ def read(data: bytes) -> Reading | None:
     Raises:
         MachineFileError: if a table is cut or contradicts itself, or there are several machines.
     """
-    lines = clean_lines(data)
+    lines = clean_lines(decode(data))
     grids = search.find_grids(lines)
     readings = []
     for vendor in (nvidia, amd, intel):

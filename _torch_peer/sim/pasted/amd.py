@@ -1,7 +1,7 @@
 """Reads the output of `rocm-smi --showtopo` and `amd-smi topology`: a table for each fact."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from _torch_peer.drivers.vendors.amd import kfd
@@ -54,12 +54,16 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
     if not ours:
         return None
     tables = {fact: _read_table(_FORMS[fact], copies) for fact, copies in grids_by_fact.items()}
-    if "link" not in tables:
-        raise MachineFileError(f"line {ours[0].header.number}: the table of link types is missing")
+    if "link" not in tables and "access" not in tables:
+        problem = "the table of link types is missing, and so is that of access"
+        raise MachineFileError(f"line {ours[0].header.number}: {problem}")
     _check_sizes(ours)
 
     reading = Reading("amd", _devices(ours))
-    _add_links(reading, tables)
+    if "link" in tables:
+        _add_links(reading, tables)
+    else:
+        _add_unknown_links(reading, tables["access"])
     _add_access(reading, tables)
     if "atomics" in tables:
         for pair, link in reading.links.items():
@@ -130,6 +134,15 @@ def _add_links(reading: Reading, tables: _Tables) -> None:
         reading.notes.append("each direct XGMI link is assumed to be a single one")
 
 
+def _add_unknown_links(reading: Reading, pairs: Iterable[Pair]) -> None:
+    for device, peer in pairs:
+        is_one_card = _is_one_card(reading.devices[device], reading.devices[peer])
+        reading.links[device, peer] = {"kind": "same_card" if is_one_card else "unknown"}
+    reading.notes.append(
+        "the links are unknown. Add the output of 'rocm-smi --showtopo' to give them"
+    )
+
+
 def _is_one_card(device: Fields, peer: Fields) -> bool:
     """The addresses of a card's partitions differ only in their last digit, the function."""
     if "pci_address" not in device:
@@ -175,8 +188,11 @@ def _add_access(reading: Reading, tables: _Tables) -> None:
 def _add_nodes(reading: Reading, lines: Sequence[Line]) -> None:
     for line in lines:
         match = _NUMA_NODE.search(line.text)
-        if match is None or line.is_unfinished:
+        if match is None:
             continue
         index = int(match["index"])
         if index < len(reading.devices):
             reading.devices[index]["numa_node"] = int(match["node"])
+            reading.note_if_unfinished(line, f"the NUMA node of GPU{index}")
+    if any("numa_node" in device for device in reading.devices):
+        reading.notes.append("the PCIe paths are inferred from the NUMA nodes")

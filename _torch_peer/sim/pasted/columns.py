@@ -4,6 +4,8 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from _torch_peer.describe.machine_file import MAX_NICS
+from _torch_peer.errors import MachineFileError
 from _torch_peer.model.topology import PCIE_PATHS
 from _torch_peer.sim.pasted.grid import Cells, Grid, PastedRow
 from _torch_peer.sim.pasted.reading import Fields, Reading
@@ -33,12 +35,16 @@ def add_columns(reading: Reading, cells: Cells, lines: Sequence[Line]) -> None:
     """Gives each device its NICs, CPUs and NUMA node, as far as they can be read for sure."""
     grid = cells.grid
     nics = _nic_labels(grid.more_columns)
+    if len(nics) > MAX_NICS:
+        problem = f"the header has {len(nics)} NICs, and the limit is {MAX_NICS}"
+        raise MachineFileError(f"line {grid.header.number}: {problem}")
     _add_tails(reading, cells, nics)
     # Each NIC has a row and an entry in the legend.
     below = lines[grid.end : grid.end + 2 * len(nics) + _LEGEND_LINES]
     _check_nic_rows(reading, grid, nics, below)
-    _name_nics(reading, below)
+    _name_nics(reading, nics, below)
     _fill_in_nodes(reading)
+    _note_nics_on_two_nodes(reading)
     _note_renumbering(reading, grid.labels)
 
 
@@ -50,10 +56,12 @@ def infer_path(reading: Reading, device: int, peer: int) -> str | None:
     ours = reading.devices[device]
     theirs = reading.devices[peer]
     bounds = []
+    our_nics = ours.get("nics", {})
     their_nics = theirs.get("nics", {})
-    for nic, path in ours.get("nics", {}).items():
-        if nic in their_nics:
-            bounds.append(max(path, their_nics[nic], key=PCIE_PATHS.index))
+    # Hundreds of NICs have only a few different pairs of paths.
+    for paths in set(zip(our_nics.values(), map(their_nics.get, our_nics), strict=True)):
+        if None not in paths:
+            bounds.append(max(paths, key=PCIE_PATHS.index))
     if "numa_node" in ours and "numa_node" in theirs:
         bounds.append("NODE" if ours["numa_node"] == theirs["numa_node"] else "SYS")
     return min(bounds, key=PCIE_PATHS.index, default=None)
@@ -72,6 +80,7 @@ def _add_tails(reading: Reading, cells: Cells, nics: list[str]) -> None:
     """Reads what each GPU's row has after the GPUs."""
     columns = _AFFINITY_COLUMN.findall(cells.grid.more_columns)
     incomplete = []
+    without_cpus = []
     for device, row, tail in zip(reading.devices, cells.grid.rows, cells.tails, strict=True):
         paths, rest = _leading_paths(tail)
         if columns and len(paths) > len(nics):
@@ -81,13 +90,29 @@ def _add_tails(reading: Reading, cells: Cells, nics: list[str]) -> None:
         may_be_shifted = lacks_paths and re.match(r"\d|N/A", rest)
         if nics and not may_be_shifted:
             device["nics"] = dict(zip(nics, paths, strict=False))
-        has_affinity = _add_affinity(reading, device, columns, rest.split(), row.line)
+        words = rest.split()
+        if _lacks_only_cpus(columns, words):
+            words.insert(0, "N/A")
+            without_cpus.append(row.label)
+        has_affinity = _add_affinity(reading, device, columns, words, row.line)
         if lacks_paths or not has_affinity:
             incomplete.append(row.label)
+    if without_cpus:
+        reading.notes.append(
+            f"a cell is empty for {', '.join(without_cpus)}. It is assumed to be that of the CPUs, "
+            "and the number after it to be the NUMA node"
+        )
     if incomplete:
         reading.notes.append(
             f"NICs or CPUs cannot all be read, and are left out, for {', '.join(incomplete)}"
         )
+
+
+def _lacks_only_cpus(columns: list[str], words: list[str]) -> bool:
+    """Whether a row has two of the three cells, and starts with a number where a list belongs."""
+    if len(columns) != 3 or len(words) != 2:
+        return False
+    return re.fullmatch(r"\d{1,2}", words[0]) is not None
 
 
 def _leading_paths(text: str) -> tuple[list[str], str]:
@@ -147,15 +172,19 @@ def _check_nic_rows(reading: Reading, grid: Grid, nics: list[str], below: Sequen
                 raise row.error(f"has {path} under {label}, and the way back is {back}")
 
 
-def _name_nics(reading: Reading, below: Sequence[Line]) -> None:
+def _name_nics(reading: Reading, nics: list[str], below: Sequence[Line]) -> None:
     """Replaces labels such as NIC0 with the legend's names, unless two would get the same."""
     legend = {}
     for line in below:
-        entry = _LEGEND_ENTRY.search(line.text)
-        if entry and not line.is_unfinished:
+        if entry := _LEGEND_ENTRY.search(line.text):
             legend[entry["label"]] = entry["name"]
+            reading.note_if_unfinished(line, f"the name of {entry['label']}")
     if len(set(legend.values())) < len(legend):
+        reading.notes.append("the legend gives two NICs one name, so all keep their labels")
         return
+    unnamed = [nic for nic in nics if nic not in legend]
+    if legend and unnamed:
+        reading.notes.append(f"the legend has no name for {', '.join(unnamed)}")
     for device in reading.devices:
         if "nics" in device:
             device["nics"] = {legend.get(nic, nic): path for nic, path in device["nics"].items()}
@@ -178,6 +207,21 @@ def _fill_in_nodes(reading: Reading) -> None:
     for device in with_cpus:
         if device["cpus"] in node_of_cpus:
             device.setdefault("numa_node", node_of_cpus[device["cpus"]])
+
+
+def _note_nics_on_two_nodes(reading: Reading) -> None:
+    """A table may show a NIC within two NUMA nodes, and sysfs can give it only one."""
+    nodes_by_nic: dict[str, set[int]] = {}
+    for device in reading.devices:
+        for nic, path in device.get("nics", {}).items():
+            if path != "SYS" and "numa_node" in device:
+                nodes_by_nic.setdefault(nic, set()).add(device["numa_node"])
+    torn = [nic for nic, nodes in nodes_by_nic.items() if len(nodes) > 1]
+    if torn:
+        reading.notes.append(
+            f"the table has {', '.join(torn)} within more than one NUMA node. A simulated NIC is "
+            "in that of its first nearest GPU, and may show as SYS from the others"
+        )
 
 
 def _note_renumbering(reading: Reading, labels: list[str]) -> None:

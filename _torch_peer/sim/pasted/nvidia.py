@@ -26,6 +26,7 @@ _REFUSALS = {
 _STATUS = "|".join(_REFUSALS)
 _LINK_CELL = rf"X|NV[1-9]\d?|{PATH}"
 _P2P_OPTION = re.compile(r"p2p(?:status)?[ =]([rwnap]{1,5})\b")
+_HOW_TO_GIVE_ACCESS = ". Add the output of 'nvidia-smi topo -p2p r' to give it"
 # No GPU has more, so a row that adds up to more goes through a switch.
 _MOST_LINKS = 18
 
@@ -33,7 +34,9 @@ _MOST_LINKS = 18
 def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
     """Returns what nvidia-smi's tables among the grids say, or None if there are none."""
     link_grids, status_grids = _sort_by_kind(grids)
-    access_grids, is_letter_shown = _grids_of_letter_r(status_grids)
+    by_letter = _by_letter(status_grids)
+    read_grids = by_letter.get("r", []) + by_letter.get("", [])
+    access_grids = read_grids or by_letter.get("p", [])
     if link_grids:
         reading = _read_links(link_grids, lines)
         labels = link_grids[0].labels
@@ -41,16 +44,22 @@ def read(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading | None:
         reading = _with_unknown_links(access_grids[0])
         labels = access_grids[0].labels
     elif status_grids:
-        raise MachineFileError("of the tables of -p2p, only that of '-p2p r' gives peer access")
+        raise MachineFileError("of the tables of -p2p, only those of r and p give peer access")
     else:
         return None
 
-    if not access_grids:
-        _assume_access(reading, left_out=status_grids)
+    if read_grids:
+        if "r" not in by_letter:
+            note = "the table of -p2p does not show its command, and is assumed to be r"
+            reading.notes.append(note)
+        _add_access(reading, _statuses(read_grids, labels))
         return reading
-    if not is_letter_shown:
-        reading.notes.append("the table of -p2p does not show its command, and is assumed to be r")
-    _add_access(reading, access_grids, labels)
+    if access_grids:
+        _add_access_over_pcie(reading, by_letter.pop("p"), by_letter.pop("n", []), labels)
+    else:
+        reading.assume_access("NVLink", _HOW_TO_GIVE_ACCESS)
+    for left_out in by_letter.values():
+        _note_left_out(reading, left_out)
     return reading
 
 
@@ -77,21 +86,16 @@ def _letters_above(grid: Grid) -> str:
     return "".join(_P2P_OPTION.findall(grid.above))
 
 
-def _grids_of_letter_r(status_grids: Sequence[Grid]) -> tuple[list[Grid], bool]:
-    """Those whose letter is r or is not shown, and whether the r of any is shown."""
-    found = []
-    is_letter_shown = False
+def _by_letter(status_grids: Sequence[Grid]) -> dict[str, list[Grid]]:
+    """The grids of each letter of `-p2p`. Those whose command is not shown have no letter."""
+    by_letter: dict[str, list[Grid]] = {}
     letters = ""
     for grid in status_grids:
         # The letters of a command go to the grids below it, one each.
         letters = _letters_above(grid) or letters
-        if letters.startswith("r"):
-            found.append(grid)
-            is_letter_shown = True
-        elif not letters:
-            found.append(grid)
+        by_letter.setdefault(letters[:1], []).append(grid)
         letters = letters[1:]
-    return found, is_letter_shown
+    return by_letter
 
 
 def _read_links(grids: Sequence[Grid], lines: Sequence[Line]) -> Reading:
@@ -156,24 +160,44 @@ def _read_statuses(grid: Grid) -> Cells:
     return grid.read(f"X|{_STATUS}", diagonal="X", is_symmetric=False)
 
 
-def _add_access(reading: Reading, access_grids: Sequence[Grid], labels: list[str]) -> None:
-    cells = one_machine([_read_statuses(grid) for grid in access_grids])
+def _statuses(copies: Sequence[Grid], labels: list[str]) -> dict[Pair, str]:
+    """The cells of one letter's table, which must be about these GPUs."""
+    cells = one_machine([_read_statuses(grid) for grid in copies])
     grid = cells.grid
     if grid.labels != labels:
         raise MachineFileError(
             f"line {grid.header.number}: the table of -p2p has {len(grid.labels)} GPUs, from "
-            f"{grid.labels[0]}, and that of links has {len(labels)}, from {labels[0]}"
+            f"{grid.labels[0]}, and another has {len(labels)}, from {labels[0]}"
         )
-    for pair, status in cells.pairs.items():
+    return cells.pairs
+
+
+def _add_access(reading: Reading, statuses: Mapping[Pair, str]) -> None:
+    for pair, status in statuses.items():
         reading.links[pair]["access"] = status == "OK"
         reading.links[pair]["refusal"] = _REFUSALS[status]
 
 
-def _assume_access(reading: Reading, left_out: Sequence[Grid]) -> None:
-    remedy = ". Add the output of 'nvidia-smi topo -p2p r' to give it"
-    reading.assume_access("NVLink", remedy)
-    for grid in left_out:
+def _add_access_over_pcie(
+    reading: Reading, p_grids: Sequence[Grid], n_grids: Sequence[Grid], labels: list[str]
+) -> None:
+    """NCCL's guide asks for p, which is about PCIe alone, and n, which is about NVLink."""
+    statuses = _statuses(p_grids, labels)
+    if n_grids:
+        over_nvlink = [pair for pair, cell in _statuses(n_grids, labels).items() if cell == "OK"]
+        sources = "the tables of '-p2p p' and '-p2p n'"
+    else:
+        over_nvlink = [pair for pair, link in reading.links.items() if link.get("count")]
+        sources = "the table of '-p2p p', which is about PCIe"
+        if over_nvlink:
+            sources += ", and is assumed over NVLink"
+    _add_access(reading, statuses | dict.fromkeys(over_nvlink, "OK"))
+    reading.notes.append(f"peer access is taken from {sources}{_HOW_TO_GIVE_ACCESS} exactly")
+
+
+def _note_left_out(reading: Reading, grids: Sequence[Grid]) -> None:
+    for grid in grids:
         reading.notes.append(
             f"the table at line {grid.header.number} is left out, as a command above it has "
-            "another letter of -p2p than r"
+            "another letter of -p2p than r or p"
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from _torch_peer.describe.machine_file import FORMAT
+from _torch_peer.sim.pasted.text import Line
 from _torch_peer.support.arguments import Pair
 
 #: Those of a device or a link in a machine file.
@@ -31,6 +32,11 @@ class Reading:
             link["access"] = _is_fast(link)
         assumed = f"it is assumed over {over}, and nowhere else"
         self.notes.append(f"the table does not give peer access, so {assumed}{remedy}")
+
+    def note_if_unfinished(self, line: Line, fact: str) -> None:
+        """Notes that a fact was taken from the input's last word, if it was."""
+        if line.is_unfinished:
+            self.notes.append(f"the text ends in {fact}, which is assumed not to be cut")
 
     def document(self) -> Fields:
         """Returns the machine file, with defaults for the devices' names and for atomics."""

@@ -4,7 +4,12 @@ import json
 import re
 from typing import NamedTuple
 
-_NEWLINE = re.compile(r"\r*\n|\r")
+from _torch_peer.errors import MachineFileError
+
+#: Of a text that is searched for tables. All of amd-smi's for 128 GPUs come to 2 MiB.
+MAX_CHARACTERS = 8 << 20
+MAX_LINES = 100_000
+
 #: A newline in HTML, or in a string of a log.
 _SPELT_NEWLINE = re.compile(r"<br ?/?>|(?:\\r)?\\n")
 _TERMINAL_ESCAPE = re.compile(
@@ -29,11 +34,25 @@ class Line(NamedTuple):
     is_unfinished: bool
 
 
-def clean_lines(data: bytes) -> list[Line]:
-    """Returns the lines of the input, without those that are blank, or only a rule or a fence."""
+def decode(data: bytes) -> str:
+    """Returns the input as text, in which every line ends in "\\n"."""
     # In the encodings of a machine file: PowerShell's `>` writes UTF-16. A table is ASCII, so
     # it does not matter what becomes of the rest of a report.
-    raw_lines = _NEWLINE.split(data.decode(json.detect_encoding(data), "replace"))
+    text = data.decode(json.detect_encoding(data), "replace")
+    # The longest is what a terminal's log becomes on Windows.
+    for newline in ("\r\r\n", "\r\n", "\r"):
+        text = text.replace(newline, "\n")
+    return text
+
+
+def clean_lines(whole: str) -> list[Line]:
+    """Returns the lines of the input, without those that are blank, or only a rule or a fence.
+
+    Raises:
+        MachineFileError: if there is too much to search quickly.
+    """
+    _check_length(whole)
+    raw_lines = whole.split("\n")
     lines = []
     for number, raw_line in enumerate(raw_lines, start=1):
         parts = _SPELT_NEWLINE.split(raw_line)
@@ -45,6 +64,15 @@ def clean_lines(data: bytes) -> list[Line]:
             is_unfinished = is_last and not text[-1].isspace()
             lines.append(Line(number, " ".join(text.split()), is_unfinished))
     return lines
+
+
+def _check_length(text: str) -> None:
+    line_ends = sum(text.count(newline) for newline in ("\n", "\\n", "<br"))
+    if len(text) > MAX_CHARACTERS or line_ends > MAX_LINES:
+        raise MachineFileError(
+            f"it is no machine file, and is over the limit of {MAX_LINES} lines or "
+            f"{MAX_CHARACTERS >> 20} MiB for a text with a table: keep only the table"
+        )
 
 
 def _without_markup(text: str) -> str:

@@ -1,0 +1,93 @@
+"""Chooses what a text stands for, and says what it passes over.
+
+A machine file has all that a table has, and faults too. So it comes first, and one that is wrong
+is an error even beside a good table.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+
+from _torch_peer.describe.machine_file import Machine
+from _torch_peer.errors import MachineFileError
+from _torch_peer.sim import pasted
+from _torch_peer.sim.pasted import report
+from _torch_peer.sim.pasted.text import decode
+
+_Parser = Callable[[bytes], Machine]
+
+#: Tells a machine file with a wrong format from a log's JSON, which may hold a table.
+_FIELD_OF_A_FILE = re.compile(r'"(?:devices|links|vendor|device_type)"\s{0,9}:')
+_MADE_UP = "names, UUIDs and rates are made up, and atomics default to fast links only"
+_NOTHING = f"it has neither the output of 'torch-peer --format json' nor a table of {pasted.TOOLS}"
+
+
+def machine_in(
+    data: bytes, parse: _Parser, file_error: MachineFileError
+) -> tuple[Machine, list[str]]:
+    """Returns the machine in a text, and notes on what was assumed or left out.
+
+    Args:
+        data: the text.
+        parse: the parser of machine files.
+        file_error: why it has refused the text as a whole.
+
+    Raises:
+        MachineFileError: if there is no machine, or several, or it is wrong.
+    """
+    text = decode(data)
+    files = report.find_files(text)
+    if files:
+        return _from_files(files, parse, file_error)
+    is_object = text.lstrip().startswith("{")
+    if is_object and _FIELD_OF_A_FILE.search(text):
+        raise file_error
+
+    reading = pasted.read(data)
+    remains = _remains_of_a_file(text)
+    if reading is None:
+        if is_object:
+            raise file_error
+        raise MachineFileError(f"{_NOTHING}: {remains}" if remains else _NOTHING)
+    if remains:
+        reading.notes.append(f"{remains}, so it is left out")
+    machine = parse(json.dumps(reading.document()).encode())
+    return machine, [*reading.notes, _MADE_UP]
+
+
+def _from_files(
+    files: Sequence[report.Found], parse: _Parser, file_error: MachineFileError
+) -> tuple[Machine, list[str]]:
+    """A report may show one file twice."""
+    first = files[0]
+    machine = _parse_found(first, parse, file_error)
+    for other in files[1:]:
+        if _parse_found(other, parse, file_error) != machine:
+            lines = f"lines {first.first_line} and {other.first_line}"
+            raise MachineFileError(f"the machine files at {lines} differ: keep one")
+    if first.is_alone:
+        return machine, []
+    lines = f"lines {first.first_line} to {first.last_line}"
+    note = f"the machine file at {lines} is replayed, and any table around it is left out"
+    return machine, [note]
+
+
+def _parse_found(found: report.Found, parse: _Parser, file_error: MachineFileError) -> Machine:
+    where = f"the machine file at line {found.first_line}"
+    if "\ufffd" in found.text:  # what a byte that is not text has become
+        if found.is_alone:
+            raise file_error
+        raise MachineFileError(f"{where} has a byte that is not text: save it as UTF-8")
+    try:
+        return parse(found.text.encode())
+    except MachineFileError as error:
+        if found.is_alone:
+            raise
+        raise MachineFileError(f"{where}: {error}") from None
+
+
+def _remains_of_a_file(text: str) -> str | None:
+    line = report.line_of_remains(text)
+    if line is None:
+        return None
+    return f"line {line} looks like part of a machine file that is cut, or whose quotes are changed"
