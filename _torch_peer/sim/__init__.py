@@ -1,6 +1,6 @@
 """The simulator's Python side: it starts programs on stand-ins for the vendors' libraries.
 
-    machines, shipped/, pasted/      find a machine: a shipped one, a file, or a pasted table
+    machines, shipped/, pasted/      find a machine: a shipped one, a file, or a pasted report or table
     launch                           runs a command on it
     pytest_plugin, marker/           run a test on it
     stand_ins, machine_words, rates  put csrc/sim's libraries in place, and tell them the machine
@@ -9,3 +9,6 @@
 
 Every pytest run loads this file, so it imports nothing.
 """
+
+#: The name of the pytest marker, which both the plug-in and its second process need.
+MARKER = "peer_machine"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-MARKER = "peer_machine"
+from _torch_peer.sim import MARKER
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pytest
 
-from _torch_peer.sim.pytest_plugin import MARKER
+from _torch_peer.sim import MARKER
 
 
 class Assignment(NamedTuple):
