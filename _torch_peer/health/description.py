@@ -1,7 +1,4 @@
-"""Finds faults in a machine's description. A link that is idle or absent by design is none.
-
-"Like" GPUs are those of the same name. What sets one apart from its likes is suspect.
-"""
+"""Finds faults in a machine's description. A link that is idle or absent by design is none."""
 
 from collections.abc import Iterator
 
@@ -13,7 +10,7 @@ from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.health import unread
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_device, of_pair
-from _torch_peer.model.topology import Device, Pcie, Topology
+from _torch_peer.model.topology import Topology
 
 _IF_INTENDED = "nothing, if that is intended"
 
@@ -22,8 +19,8 @@ def findings(node: Examination) -> Iterator[Finding]:
     """Yields the findings about the links, and then about each device."""
     topology = node.machine.topology
     vendor = node.machine.vendor
-    if node.before is None:
-        yield Finding("unread", "the driver did not give the state of the GPUs", CHECK_AGAIN)
+    if node.why_unread:
+        yield Finding("unread", node.why_unread, CHECK_AGAIN)
 
     isolated = _isolated(topology, vendor)
     for index, why in isolated.items():
@@ -34,22 +31,9 @@ def findings(node: Examination) -> Iterator[Finding]:
     for index, defect in fitness.fallen_back_to_pcie(topology).items():
         yield of_device(*defect, index)
     for device in topology.devices:
-        likes = [other for other in topology.devices if other.name == device.name]
-        yield from _narrow_pcie(device, likes)
         if vendor:
             yield from _traits(vendor, topology, device.index)
             yield from _peer_limit(vendor, topology, device.index)
-
-
-def is_narrower(link: Pcie, other: Pcie) -> bool:
-    """Whether a PCIe link has fewer lanes than another, in a way that idling cannot explain."""
-    if not link.width or not other.width or link.width >= other.width:
-        return False
-    if link.width == link.max_width:  # its slot has no more
-        return True
-    # Some cards drop lanes along with their generation.
-    awake_generation = min(link.max_generation or 0, other.generation or 0)
-    return (link.generation or 0) >= awake_generation
 
 
 def _isolated(topology: Topology, vendor: Vendor | None) -> dict[int, str]:
@@ -102,21 +86,6 @@ def _links_down(node: Examination) -> Iterator[Finding]:
             defects |= fitness.links_down(node.machine.topology, readings.switch_links)
     for index, defect in defects.items():
         yield of_device(*defect, index)
-
-
-def _narrow_pcie(device: Device, likes: list[Device]) -> Iterator[Finding]:
-    """A narrow slot lowers the maximum too, and so is not found."""
-    own = device.pcie
-    if not own or not own.width or not own.max_width or own.width >= own.max_width:
-        return
-    evidence = f"its PCIe link runs at x{own.width} of x{own.max_width}"
-    remedy = "reseat the card and any riser, and look at the slot's settings in the firmware"
-    for other in likes:
-        if other.pcie and is_narrower(own, other.pcie):
-            evidence += f", and a like GPU has x{other.pcie.width}"
-            yield of_device("pcie_narrow", evidence, remedy, device.index)
-            return
-    yield of_device("pcie_below_maximum", evidence, remedy, device.index)
 
 
 def _traits(vendor: Vendor, topology: Topology, index: int) -> Iterator[Finding]:

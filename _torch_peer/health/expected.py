@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from _torch_peer.describe.links import note_on
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.health import masks
-from _torch_peer.health.description import is_narrower
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import Finding, of_device, of_pair
+from _torch_peer.health.pcie import is_narrower
 from _torch_peer.model.topology import Device, Link, Topology
 
 #: For each of this node's devices that has one, the index of its counterpart in the good node.

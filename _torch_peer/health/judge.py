@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.drivers.link_kinds import FAST_LINKS
-from _torch_peer.health import description, expected, lost, nccl, speeds, transfers
+from _torch_peer.health import description, expected, lost, nccl, pcie, speeds, transfers
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import CHECK_AGAIN, SEVERITIES, Finding, merged
 from _torch_peer.model.topology import Topology
@@ -33,6 +33,7 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
     """Returns the findings, gravest first. With `known_good`, each difference from it is one."""
     found = list(transfers.findings(node))
     found += speeds.findings(node)
+    found += pcie.findings(node)
     if node.why_undescribed:
         found.append(Finding("unread", node.why_undescribed, CHECK_AGAIN))
     else:

@@ -83,7 +83,8 @@ def findings(node: Examination) -> Iterator[Finding]:
     if node.before and node.after:
         yield from counters.findings(node.before, node.after)
     else:
-        yield Finding("unread", "the driver did not give its error counters", CHECK_AGAIN)
+        why = node.why_unread or "the driver did not give its error counters"
+        yield Finding("unread", why, CHECK_AGAIN)
 
 
 def _speeds(node: Examination, measurements: Measurements) -> Iterator[Finding]:
