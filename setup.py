@@ -35,8 +35,8 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
 
 from torch.utils.cpp_extension import BuildExtension, CppExtension  # noqa: E402
 
-COMPILE = ["-g0", "-fvisibility=hidden", "-fno-plt"]
-
+# Torch would choose C++20, which needs a newer compiler and C++ library, and takes longer.
+COMPILE = ["-std=c++17", "-g0", "-fvisibility=hidden", "-fno-plt"]
 
 #: Set by tools/build-wheel, to a folder that holds an empty libtorch_cpu.so for the target machine.
 PORTABLE = os.environ.get("TORCH_PEER_PORTABLE_BUILD")
@@ -63,8 +63,7 @@ def without_torch(name: str, units: list[str], soname: str, *flags: str) -> Exte
         f"_torch_peer.{name}",
         units,
         py_limited_api=True,
-        # Torch would choose C++20, whose headers take half as long again.
-        extra_compile_args=[*COMPILE, "-std=c++17", *flags],
+        extra_compile_args=[*COMPILE, *flags],
         extra_link_args=link,
     )
 

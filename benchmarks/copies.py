@@ -45,7 +45,8 @@ def one_gpu() -> dict[str, tuple[float, float]]:
 
 
 def main() -> bool:
-    machine, met = nvswitch_machine(8), []
+    machine = nvswitch_machine(8)
+    met = []
     for label, measure in ("a tested machine", tested), ("one visible GPU", one_gpu):
         for name, (plain, patched) in call_on(machine, measure).items():
             figure = f"{patched:.2f} us against {plain:.2f} us: {patched / plain:.2f}x"

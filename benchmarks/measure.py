@@ -13,20 +13,25 @@ NVBANDWIDTH_BYTES = 56 * 3 * 20 * (512 << 20)
 
 
 def measured() -> tuple[list[tuple[int, int, bool, float | None]], int]:
-    result = torch_peer.measure_links()
-    moved = Path(os.environ["TORCH_PEER_SIMULATION"], "bytes").read_text().split()
-    return [(*p, result[p].staged, result[p].bandwidth) for p in result], sum(map(int, moved))
+    """Each pair's figures, and the bytes that all of them took."""
+    figures = []
+    for (device, peer), measurement in torch_peer.measure_links().items():
+        figures.append((device, peer, measurement.staged, measurement.bandwidth))
+    copies = Path(os.environ["TORCH_PEER_SIMULATION"], "bytes").read_text().split()
+    return figures, sum(int(size) for size in copies)
 
 
 def main() -> bool:
     met = []
     for name, fewer in ("hgx-h100", 3), ("pcie-8gpu", 30):
         machine = dataclasses.replace(machines.load(name), simulation={"trace": True})
-        speeds, (figures, moved) = rates.speeds(machine), call_on(machine, measured)
-        error = max(
-            abs(found / (speeds[a, b].staged_rate if staged else speeds[a, b].rate) - 1)
-            for a, b, staged, found in figures
-        )
+        speeds = rates.speeds(machine)
+        figures, moved = call_on(machine, measured)
+        error = 0.0
+        for device, peer, is_staged, found in figures:
+            speed = speeds[device, peer]
+            in_file = speed.staged_rate if is_staged else speed.rate
+            error = max(error, abs(found / in_file - 1))
         figure = f"{error:.2%} at most from its file's rates, which they only echo"
         met.append(report(f"measure_links, {name}", figure, "2%", error <= 0.02))
         ratio = NVBANDWIDTH_BYTES / moved

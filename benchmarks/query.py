@@ -1,14 +1,17 @@
 """The query beside torch.cuda.can_device_access_peer. It needs a CUDA build of torch."""
 
+import math
 import statistics
 import sys
 import tempfile
 import timeit
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import torch_peer
+from _torch_peer.describe.machine_file import Machine
 from _torch_peer.sim import machines
 from benchmarks.harness import call_on, nvswitch_machine, report, run_on
 
@@ -62,7 +65,7 @@ print([time.perf_counter() - start, resident() - memory])
 
 
 def warm() -> dict[str, float]:
-    """Nanoseconds a call: the best of 200 rounds, taken in turn so that drift hits all alike."""
+    """Nanoseconds a call, for each way to ask."""
     names = {
         "ours": torch_peer.can_device_access_peer,
         "theirs": torch.cuda.can_device_access_peer,
@@ -78,10 +81,7 @@ def warm() -> dict[str, float]:
         "ours(a, b)",
         "theirs(a, b)",
     ]
-    # Ten calls in a row, so that the figure is the call's and not the timing loop's.
-    timers = {call: timeit.Timer(f"{call};" * 10, globals=names) for call in calls}
-    rounds = [{call: timer.timeit(200) for call, timer in timers.items()} for _ in range(200)]
-    return {call: min(seconds[call] for seconds in rounds) / 2000 * 1e9 for call in calls}
+    return _best_nanoseconds(calls, names)
 
 
 def warm_to_empty() -> float:
@@ -89,53 +89,96 @@ def warm_to_empty() -> float:
     torch.version.cuda = None  # as a CPU build, on which cuda may mean either vendor
     torch.backends.cuda.is_built = lambda: False
     names = {"ours": torch_peer.can_device_access_peer, "empty": lambda device, peer: None}
-    timers = [timeit.Timer(f"{name}(0, 1);" * 10, globals=dict(names)) for name in names]
-    ours, empty = map(min, zip(*([t.timeit(200) for t in timers] for _ in range(200)), strict=True))
-    return float(ours / empty)
+    times = _best_nanoseconds(["ours(0, 1)", "empty(0, 1)"], names)
+    return times["ours(0, 1)"] / times["empty(0, 1)"]
+
+
+def _best_nanoseconds(calls: list[str], names: dict[str, Any]) -> dict[str, float]:
+    """The best of 200 rounds, taken in turn so that drift hits all calls alike."""
+    # Ten calls in a row, so that the figure is the call's and not the timing loop's.
+    timers = {call: timeit.Timer(f"{call};" * 10, globals=names) for call in calls}
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(200):
+        for call, timer in timers.items():
+            best[call] = min(best[call], timer.timeit(200) / 2000 * 1e9)
+    return best
+
+
+def _report_warm(machine: Machine) -> list[bool]:
+    times = call_on(machine, warm)
+    met = []
+    for label, our_call, their_call, target in (
+        ("warm query, ints", "ours(0, 1)", "theirs(0, 1)", 25),
+        ("warm query, torch.device", "ours(a, b)", "theirs(a, b)", 8),
+        ("torch's query after patch_torch()", "patched(0, 1)", "theirs(0, 1)", 5),
+    ):
+        ours = times[our_call]
+        theirs = times[their_call]
+        figure = f"{ours:.0f} ns against {theirs:.0f} ns: {theirs / ours:.1f}x faster"
+        met.append(report(label, figure, f"{target}x", theirs / ours >= target))
+
+    nvidia = call_on(machine, warm_to_empty)
+    amd = call_on(machines.load("mi300x"), warm_to_empty)
+    figure = f"NVIDIA {nvidia:.2f}x its time, AMD {amd:.2f}x"
+    met.append(report("warm query, to an empty function", figure, "alike", amd <= 1.15 * nvidia))
+    return met
+
+
+def _report_first_query(machine: Machine) -> list[bool]:
+    our_times = []
+    their_times = []
+    for _ in range(9):
+        our_times.append(run_on(machine, FIRST_QUERY.format("torch_peer")))
+        their_times.append(run_on(machine, FIRST_QUERY.format("torch.cuda")))
+    ours = statistics.median(our_times) * 1e3
+    theirs = statistics.median(their_times) * 1e3
+    figure = f"{ours:.2f} ms against {theirs:.2f} ms: {ours / theirs:.2f}x its time"
+    is_quick = report("first query", figure, "3x", ours <= 3 * theirs)
+
+    seconds = _median_of(machine, LOOKING_FOR_FAULTS)
+    figure = f"{seconds * 1e3:.2f} ms"
+    return [is_quick, report("  of which looking for known faults", figure, "1 ms", seconds < 1e-3)]
+
+
+def _report_entry_points(machine: Machine) -> list[bool]:
+    seconds = _median_of(machine, SWITCHED_OFF)
+    share = _median_of(machine, PYTEST_PLUG_IN)
+    figure = f"{seconds * 1e3:.2f} ms"
+    return [
+        report("entry points, without TORCH_PEER_PATCH", figure, "1 ms", seconds < 1e-3),
+        report("the pytest plug-in", f"{share:.2%} of 'import pytest'", "1%", share < 0.01),
+    ]
+
+
+def _report_import(machine: Machine, label: str, *python_path: Path) -> bool:
+    runs = [run_on(machine, IMPORT, *python_path) for _ in range(7)]
+    seconds = statistics.median(seconds for seconds, _ in runs)
+    memory = statistics.median(memory for _, memory in runs)
+    figure = f"{seconds * 1e3:.1f} ms, {memory / 1e6:.1f} MB"
+    return report(label, figure, "10 ms, 5 MB", seconds < 0.01 and memory <= 5e6)
+
+
+def _median_of(machine: Machine, code: str) -> float:
+    return float(statistics.median(run_on(machine, code) for _ in range(15)))
+
+
+def _write_packages(folder: Path, count: int) -> None:
+    for number in range(count):
+        package = folder / f"package{number}-1.dist-info"
+        package.mkdir()
+        (package / "METADATA").write_text(f"Name: package{number}\nVersion: 1\n")
+        (package / "entry_points.txt").write_text("[console_scripts]\nrun = package:main\n")
 
 
 def main() -> bool:
     if not torch.version.cuda:
         sys.exit("The query benchmark compares with torch.cuda, so it needs a CUDA build of torch.")
     machine = nvswitch_machine(8)
-    met = []
-    times = call_on(machine, warm)
-    for label, arguments, target in ("ints", "(0, 1)", 25), ("torch.device", "(a, b)", 8):
-        ours, theirs = times[f"ours{arguments}"], times[f"theirs{arguments}"]
-        figure = f"{ours:.0f} ns against {theirs:.0f} ns: {theirs / ours:.1f}x faster"
-        met.append(report(f"warm query, {label}", figure, f"{target}x", theirs / ours >= target))
-    ours, theirs = times["patched(0, 1)"], times["theirs(0, 1)"]
-    figure = f"{ours:.0f} ns against {theirs:.0f} ns: {theirs / ours:.1f}x faster"
-    met.append(report("torch's query after patch_torch()", figure, "5x", theirs / ours >= 5))
-    nvidia, amd = (call_on(m, warm_to_empty) for m in (machine, machines.load("mi300x")))
-    figure = f"NVIDIA {nvidia:.2f}x its time, AMD {amd:.2f}x"
-    met.append(report("warm query, to an empty function", figure, "alike", amd <= 1.15 * nvidia))
-
-    modules = ("torch_peer", "torch.cuda")
-    firsts = [[run_on(machine, FIRST_QUERY.format(m)) for m in modules] for _ in range(9)]
-    ours, theirs = (statistics.median(column) * 1e3 for column in zip(*firsts, strict=True))
-    figure = f"{ours:.2f} ms against {theirs:.2f} ms: {ours / theirs:.2f}x its time"
-    report("first query", figure)
-
-    seconds = statistics.median(run_on(machine, LOOKING_FOR_FAULTS) for _ in range(15))
-    figure = f"{seconds * 1e3:.2f} ms"
-    met.append(report("  of which looking for known faults", figure, "1 ms", seconds < 1e-3))
-
-    seconds = statistics.median(run_on(machine, SWITCHED_OFF) for _ in range(15))
-    figure = f"{seconds * 1e3:.2f} ms"
-    met.append(report("entry points, without TORCH_PEER_PATCH", figure, "1 ms", seconds < 1e-3))
-
-    share = statistics.median(run_on(machine, PYTEST_PLUG_IN) for _ in range(15))
-    met.append(report("the pytest plug-in", f"{share:.2%} of 'import pytest'", "1%", share < 0.01))
-
-    with tempfile.TemporaryDirectory() as name:
-        for number in range(400):
-            (package := Path(name, f"package{number}-1.dist-info")).mkdir()
-            (package / "METADATA").write_text(f"Name: package{number}\nVersion: 1\n")
-            (package / "entry_points.txt").write_text("[console_scripts]\nrun = package:main\n")
-        for label, path in ("import after torch", []), ("  with 400 more packages", [Path(name)]):
-            imports = [run_on(machine, IMPORT, *path) for _ in range(7)]
-            seconds, memory = map(statistics.median, zip(*imports, strict=True))
-            figure = f"{seconds * 1e3:.1f} ms, {memory / 1e6:.1f} MB"
-            met.append(report(label, figure, "10 ms, 5 MB", seconds < 0.01 and memory <= 5e6))
+    met = _report_warm(machine)
+    met += _report_first_query(machine)
+    met += _report_entry_points(machine)
+    met.append(_report_import(machine, "import after torch"))
+    with tempfile.TemporaryDirectory() as folder:
+        _write_packages(Path(folder), 400)
+        met.append(_report_import(machine, "  with 400 more packages", Path(folder)))
     return all(met)

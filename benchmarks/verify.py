@@ -32,7 +32,9 @@ def helpers() -> set[int]:
 def ours() -> dict[str, float]:
     start = time.perf_counter()
     assert torch_peer.verify_peer_access().ok
-    cold, created, started = time.perf_counter() - start, contexts(), helpers()
+    cold = time.perf_counter() - start
+    created = contexts()
+    started = helpers()
 
     # As another job would find it: a new process, which has only started the driver.
     code = """if True:
@@ -50,7 +52,8 @@ def ours() -> dict[str, float]:
 def pair_by_pair() -> int:
     """The contexts that it takes to ask about every pair in turn."""
     with torch_peer.patch_torch(verify=True):
-        assert all(map(torch.cuda.can_device_access_peer, *zip(*_PAIRS, strict=True)))
+        for device, peer in _PAIRS:
+            assert torch.cuda.can_device_access_peer(device, peer)
     return contexts()
 
 
@@ -83,7 +86,8 @@ def main() -> bool:
     met = []
     for gpus in (8, 16):
         machine = nvswitch_machine(gpus, context_ms=200)
-        found, peak = call_on(machine, ours), call_on(machine, peak_memory)
+        found = call_on(machine, ours)
+        peak = call_on(machine, peak_memory)
         figure = f"{found['cold']:.2f} s, {found['contexts']} contexts"
         met.append(report(f"cold, {gpus} GPUs", figure, "one per GPU", found["contexts"] == gpus))
         if gpus == 8:

@@ -67,7 +67,7 @@ int c_device_count(const char* device_type, int* count) {
 
 int c_can_access_peer(const char* device_type, int device, int peer, int* answer) {
   if (!device_type || !answer) return fail(TORCH_PEER_INVALID_ARGUMENT, "an argument is null");
-  // Python takes xpu's -1 for the current device, but may be asked on a thread that has another.
+  // Python may take -1 for the current device, but may be asked on a thread that has another.
   if ((device | peer) < 0) return fail(TORCH_PEER_INVALID_ARGUMENT, "a device index is negative");
   if (is_forked_child.load(std::memory_order_relaxed)) return refuse_forked_child();
   return answer_for(device_type, device, peer, answer);

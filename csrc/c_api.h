@@ -11,7 +11,7 @@ extern "C" {
 
 __attribute__((visibility("default"))) extern const torch_peer_table_ torch_peer_table;
 
-// As torch_peer_can_access_peer, but exactly as Python's query: it takes xpu's -1, and answers in
+// As torch_peer_can_access_peer, but exactly as Python's query: it may take -1, and answers in
 // a forked child wherever Python would.
 __attribute__((visibility("default"))) int torch_peer_operator(const char* device_type,
                                                                std::int64_t device,

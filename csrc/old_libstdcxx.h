@@ -6,10 +6,16 @@
 
 #include <bits/c++config.h>
 
-// Compile the string streams that torch's headers use, and do not import them.
-#undef _GLIBCXX_EXTERN_TEMPLATE
-#define _GLIBCXX_EXTERN_TEMPLATE 0
-
 // Set up the standard streams in the old way.
 #undef _GLIBCXX_USE_INIT_PRIORITY_ATTRIBUTE
 #define _GLIBCXX_USE_INIT_PRIORITY_ATTRIBUTE 0
+
+// These come first, and so stay imported. With private copies of a locale's facets, writing a
+// number to a stream would crash.
+#include <istream>
+#include <locale>
+#include <ostream>
+
+// Compile the string streams that torch's headers use, and do not import them.
+#undef _GLIBCXX_EXTERN_TEMPLATE
+#define _GLIBCXX_EXTERN_TEMPLATE 0

@@ -85,7 +85,10 @@ def machine(count, *links, device_type="cuda", **changes):
 
 
 def made_by(device_type):
-    return {"device_type": device_type, "vendor": {"cuda": "nvidia", "xpu": "intel"}[device_type]}
+    return {
+        "device_type": device_type,
+        "vendor": {"cuda": "nvidia", "xpu": "intel"}.get(device_type),
+    }
 
 
 def uuid(index):

@@ -12,7 +12,7 @@ from torch_peer._access import answer
 from torch_peer._backends import registry
 from torch_peer._compile import fold, operators
 from torch_peer._device import backend_of
-from torch_peer._torch_private import traced_as
+from torch_peer._torch_private import never_traced, traced_as
 
 # The statuses of torch_peer.h.
 _OK = 0
@@ -32,6 +32,7 @@ def get_include() -> str:
     return os.path.join(os.path.dirname(os.path.abspath(__file__)), "include")
 
 
+@never_traced  # C may call it after a graph break, where Dynamo still compiles each new frame
 def _resolve(spelled_type: bytes, *pair: int) -> tuple[int, int, bytes]:
     """Works out what the extension's tables do not hold, and teaches it to them."""
     device_type = spelled_type.decode(errors="replace")

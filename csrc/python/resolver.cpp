@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 #include <semaphore.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
@@ -16,6 +18,25 @@ namespace {
 constexpr int kSecondsForTheGil = 10;
 
 PyObject* resolver = nullptr;
+
+int raise_again(void* kept) {
+  PyObject* error = static_cast<PyObject*>(kept);
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error)), error);
+  Py_DECREF(error);
+  return -1;
+}
+
+// A signal handler's SystemExit or KeyboardInterrupt cannot cross the C caller, and must still end
+// the program. Handlers run only on the main thread, which gets it when it is back in Python.
+void keep_error_for_python() {
+  if (syscall(SYS_gettid) != getpid()) return;
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyErr_NormalizeException(&type, &error, &traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  if (error && Py_AddPendingCall(raise_again, error) != 0) Py_DECREF(error);
+}
 
 // The calling thread holds the GIL.
 Reply call_resolver(const Question& question) {
@@ -33,7 +54,7 @@ Reply call_resolver(const Question& question) {
   if (result && PyArg_ParseTuple(result, "iiy", &reply.status, &reply.value, &message)) {
     reply.message = message;
   } else {
-    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();  // for the caller
+    keep_error_for_python();
     reply = {TORCH_PEER_FAILED, 0, "the query was interrupted"};
   }
   Py_XDECREF(result);

@@ -94,15 +94,16 @@ def test_the_real_level_zero_loader_gives_the_same_machine(system_loader, new_lo
     simulate(shipped("intel-max", link(0, 2, access=False), link(3, 1, fault="zeros")))
     code = f"""
         import torch_peer
-        result = torch_peer.verify_peer_access([f"xpu:{{n}}" for n in range(4)])
         print(repr(torch_peer.topology("xpu").links()), torch_peer.topology("xpu").devices)
+        result = torch_peer.verify_peer_access([f"xpu:{{n}}" for n in range(4)])
         print([(pair, result[pair].status) for pair in result if result[pair].status != "verified"])
         print("{real}" in open("/proc/self/maps").read())
     """
     variables = libraries(loader=real)
     variables["LD_LIBRARY_PATH"] += f":{real.parent}"  # for the C++ library that it was built with
+    ours = torch_peer.topology("xpu")
     machine, verdicts, loaded = python(code, **variables).splitlines()
-    assert machine == f"{torch_peer.topology('xpu').links()!r} {torch_peer.topology('xpu').devices}"
+    assert machine == f"{ours.links()!r} {ours.devices}"
     assert verdicts == "[((0, 2), 'unsupported'), ((3, 1), 'corrupt')]"
     assert loaded == "True"
 

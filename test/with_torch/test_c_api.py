@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import shutil
+import signal
 import sys
 import warnings
 
@@ -13,6 +14,7 @@ from toolkit import (
     Ring,
     eventually,
     forked,
+    healthy,
     link,
     one_way,
     python,
@@ -234,3 +236,18 @@ def test_the_manuals_extension_builds_and_runs():
     folder = scratch()
     write_files_of_page("c.md", folder)
     assert run(sys.executable, "build_peers.py", cwd=folder).stdout == "[1, 2, 3, 4]\n"
+
+
+def test_a_signal_handlers_exit_outlives_a_cold_call():
+    simulate(healthy(2, calls=[{"function": "cuInit", "delay_ms": 1000}]))
+    caller = ctypes.CDLL(build())
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(143))
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    with pytest.raises(SystemExit, match="143"):
+        ask_and_carry_on(caller)
+
+
+def ask_and_carry_on(caller):
+    call(caller.ask, b"cuda", 0, 1)
+    for _ in range(100):  # Python looks for pending calls between statements
+        pass

@@ -232,9 +232,10 @@ def test_the_operator_folds_as_the_function_does(overload, dynamic):
     simulate(one_way())
     graphs = []
 
+    default = torch.ops.torch_peer.can_device_access_peer.default
+
     def step(x, device, peer):
-        operator = torch.ops.torch_peer.can_device_access_peer
-        ask = operator if overload == "packet" else operator.default
+        ask = torch.ops.torch_peer.can_device_access_peer if overload == "packet" else default
         return x + 1 if ask("cuda", device, peer_device=peer) else x - 1
 
     def backend(graph, inputs):
