@@ -11,7 +11,6 @@ from _torch_peer.errors import MachineFileError, NoDevicesError
 from _torch_peer.health import absent
 from _torch_peer.health.examine import Plan, examine
 from _torch_peer.health.judge import judge
-from _torch_peer.health.way_forward import way_forward
 from _torch_peer.support.deadline import Deadline
 
 _SECONDS = 60.0
@@ -42,7 +41,7 @@ def _report(options: argparse.Namespace, open_backend: choice.Opener) -> HealthR
             raise
         return HealthReport(findings, node=None, way=None)
 
-    plan = Plan(verify=not options.passive, measure=options.measure, take_readings=True)
+    plan = Plan(verify=True, measure=options.measure, take_readings=True, passive=options.passive)
     with console.progress_line() as show_progress:
         limit = deadline.with_reserve(_SECONDS_TO_SEARCH)
         node = examine(backend, indices, plan, limit, show_progress)
@@ -51,6 +50,8 @@ def _report(options: argparse.Namespace, open_backend: choice.Opener) -> HealthR
     has_fault = any(finding.severity == "fault" for finding in findings)
     way = None
     if not options.passive and (has_fault or options.format == "json"):
+        from _torch_peer.health.way_forward import way_forward  # a passive check must be quick
+
         way = way_forward(node, deadline)
     return HealthReport(findings, node, way)
 

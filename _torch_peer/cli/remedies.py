@@ -1,12 +1,17 @@
 """The sections of a report that say what is wrong, and what to do about it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from _torch_peer.cli.layout import Section, listed, titled, wrap
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import Finding
-from _torch_peer.health.way_forward import WayForward
 from _torch_peer.support import ranges
+
+if TYPE_CHECKING:
+    from _torch_peer.health.way_forward import WayForward
 
 
 def findings(found: Iterable[Finding]) -> Section:

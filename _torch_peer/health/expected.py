@@ -10,7 +10,7 @@ from _torch_peer.health import masks
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import Finding, of_device, of_pair
 from _torch_peer.health.pcie import is_narrower
-from _torch_peer.model.topology import Device, Link, Topology
+from _torch_peer.model.topology import Device, Link, Pcie, Topology
 
 #: For each of this node's devices that has one, the index of its counterpart in the good node.
 _Partners = dict[int, int]
@@ -30,7 +30,9 @@ def findings(node: Examination, expected: Topology) -> Iterator[Finding]:
     yield from _device_count(actual, expected, partners, least)
     for index, partner in partners.items():
         yield from _name(actual.device(index), expected.device(partner))
-        yield from _pcie(actual.device(index), expected.device(partner))
+        if index not in node.integrated:
+            link = node.loaded_pcie.get(index, actual.device(index).pcie)
+            yield from _pcie(index, link, expected.device(partner).pcie)
     unsure = _with_unknown_fabric(node) | _with_unknown_expected_fabric(expected, partners)
     yield from _fabrics(actual, expected, partners, unsure)
     yield from _fabric_handles(actual, expected, partners, vendor)
@@ -91,24 +93,22 @@ def _name(device: Device, wanted: Device) -> Iterator[Finding]:
         yield of_device("unexpected_gpus", evidence, _REMEDY, device.index)
 
 
-def _pcie(device: Device, wanted: Device) -> Iterator[Finding]:
-    ours = device.pcie
-    theirs = wanted.pcie
+def _pcie(index: int, ours: Pcie | None, theirs: Pcie | None) -> Iterator[Finding]:
     if not theirs:
         return
     if not ours or (theirs.width and not ours.width):
         remedy = "make sure that /sys/bus/pci can be read"
-        yield of_device("unread", "its PCIe link could not be read", remedy, device.index)
+        yield of_device("unread", "its PCIe link could not be read", remedy, index)
         return
     if is_narrower(ours, theirs) or is_narrower(theirs, ours):
         evidence = f"its PCIe width is x{ours.width}, and expected to be x{theirs.width}"
-        yield of_device("unexpected_pcie", evidence, _REMEDY, device.index)
+        yield of_device("unexpected_pcie", evidence, _REMEDY, index)
     if _both_known_and_unequal(ours.max_generation, theirs.max_generation):
         evidence = (
             f"its highest PCIe generation is {ours.max_generation}, "
             f"and expected to be {theirs.max_generation}"
         )
-        yield of_device("unexpected_pcie", evidence, _REMEDY, device.index)
+        yield of_device("unexpected_pcie", evidence, _REMEDY, index)
 
 
 def _with_unknown_fabric(node: Examination) -> set[int]:
