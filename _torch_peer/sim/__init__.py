@@ -1,6 +1,6 @@
 """The simulator's Python side: it starts programs on stand-ins for the vendors' libraries.
 
-    machines, shipped/, pasted/      find a machine: a shipped one, a file, or a pasted report or table
+    machines, shipped/, pasted/      find a machine: a shipped one, a file, or a pasted text
     launch                           runs a command on it
     pytest_plugin, marker/           run a test on it
     stand_ins, machine_words, rates  put csrc/sim's libraries in place, and tell them the machine
