@@ -5,7 +5,7 @@ from typing import NamedTuple
 from _torch_peer.describe import fitness
 from _torch_peer.errors import PeerError
 from _torch_peer.evidence.rules import Cause
-from _torch_peer.health import lost
+from _torch_peer.health import gpus, lost
 from _torch_peer.health.examine import Examination
 from _torch_peer.protect import limits
 from _torch_peer.selection.choose import Chooser
@@ -55,16 +55,34 @@ def way_forward(node: Examination, deadline: Deadline) -> WayForward:
 
 
 def _tried(node: Examination) -> set[int]:
-    return {device.index for device in node.machine.topology.devices}
+    """Returns the devices that have shown that they work."""
+    tried = {index for index, outcome in node.gpus.items() if outcome.cause is Cause.PASSED}
+    for pair in node.verified:
+        tried.update(pair)
+    if node.gpus or node.verification is None:
+        return tried
+    # No GPU had a trial of its own. A pair's checks begin only once its accessor has worked.
+    for (accessor, _), outcome in node.outcomes.items():
+        if outcome.checks:
+            tried.add(accessor)
+    return tried
 
 
 def _unfit(node: Examination) -> set[int]:
-    lost_devices: set[int] = set()
-    for loss in lost.findings(node):
-        lost_devices.update(loss.devices)
-    switch_links = node.before.switch_links if node.before else {}
+    """Returns the devices that are unfit by any reading, before a measurement or after it."""
+    lost_or_broken: set[int] = set()
+    for finding in lost.findings(node):
+        lost_or_broken.update(finding.devices)
     machine = node.machine
-    return set(fitness.unfit(machine.vendor, machine.topology, switch_links, lost_devices, {}))
+    unfit = set(fitness.unfit(machine.vendor, machine.topology, {}, lost_or_broken, node.gpus))
+    for readings in (node.before, node.after):
+        if readings:
+            unfit.update(readings.lost)
+            unfit.update(fitness.links_down(machine.topology, readings.switch_links))
+    # Without a trial of each GPU, only its pairs tell that one is broken.
+    indices = [device.index for device in machine.topology.devices]
+    unfit.update(gpus.broken_in_pairs(node.backend, indices, list(node.outcomes.values())))
+    return unfit
 
 
 def _mask_if_any(node: Examination, group: tuple[int, ...]) -> str | None:
@@ -83,9 +101,9 @@ def _nccl_setting(node: Examination) -> str | None:
     topology = node.machine.topology
     avoidable = set()
     for device, peer in node.faulty:
-        # Whether a pair is used is not a matter of NCCL's level once its GPU is lost.
-        is_lost = node.outcomes[device, peer].cause is Cause.LOST_GPU
-        if not is_lost and topology.link(device, peer).access:
+        # Whether a pair is used is not a matter of NCCL's level once its GPU is lost or broken.
+        is_of_gpu = node.outcomes[device, peer].cause in (Cause.LOST_GPU, Cause.BROKEN_GPU)
+        if not is_of_gpu and topology.link(device, peer).access:
             avoidable.add((device, peer))
     needed = limits.against(vendor, topology, avoidable, node.verified)
     return limits.as_text(limits.variables(vendor, needed)) or None

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from _torch_peer.describe import fitness
-from _torch_peer.describe.links import describe
+from _torch_peer.describe.links import describe_fully
 from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.links import wiring_of
-from _torch_peer.errors import DriverError
+from _torch_peer.drivers.interface.unread import Subject
 from _torch_peer.evidence import known
 from _torch_peer.evidence.rules import Outcome
 from _torch_peer.model.topology import Topology
@@ -26,37 +26,45 @@ class Survey(NamedTuple):
     gpu_faults: dict[int, Outcome]
     #: How many of a device's live links lead to a switch, if any do.
     switch_links: dict[int, int]
-    off_the_bus: set[int]
+    #: The devices that are lost, although the topology may not say so.
+    lost: set[int]
     #: Why a device's state could not be read, which leaves open whether it is fit.
-    unread: dict[int, DriverError]
+    unread: dict[int, str]
 
     def unfit(self, tried: Mapping[int, Outcome]) -> dict[int, fitness.Defect]:
         """Returns the unfit devices, given what is known of single GPUs."""
         vendor = self.backend.vendor
-        return fitness.unfit(vendor, self.topology, self.switch_links, self.off_the_bus, tried)
+        return fitness.unfit(vendor, self.topology, self.switch_links, self.lost, tried)
 
 
 def survey(backend: Backend, among: Sequence[int]) -> Survey:
     """Asks the driver, sysfs and the evidence about these devices alone. It makes no context."""
     pair_faults = known.faults(backend, among)
-    topology = describe(backend, among, pair_faults)
+    description = describe_fully(backend, among, pair_faults)
+    topology = description.topology
+    failures = list(description.unread)
+    lost = _off_the_bus(backend, topology)
     switch_links = {}
+    on_switch = [index for index in among if fitness.peers_on_switch(topology, index)]
+    if on_switch:
+        with wiring_of(backend.vendor, {each: backend.identity(each) for each in among}) as wiring:
+            for index in on_switch:
+                if count := wiring.switch_links(index):
+                    switch_links[index] = count
+            lost |= wiring.lost
+            failures += wiring.unread()
+
     unread = {}
-    identities = {index: backend.identity(index) for index in among}
-    with wiring_of(backend.vendor, identities) as wiring:
-        for index in among:
-            failure = wiring.failure(index)
-            if failure and not failure.is_not_offered:
-                unread[index] = failure
-            if fitness.peers_on_switch(topology, index) and (count := wiring.switch_links(index)):
-                switch_links[index] = count
+    for failure in failures:
+        if failure.subject in (Subject.STATE, Subject.LINK_DETAIL):
+            unread |= dict.fromkeys(failure.devices, failure.why)
     return Survey(
         backend=backend,
         topology=topology,
         pair_faults=pair_faults,
         gpu_faults=known.gpu_faults(backend, among),
         switch_links=switch_links,
-        off_the_bus=_off_the_bus(backend, topology),
+        lost=lost,
         unread=unread,
     )
 

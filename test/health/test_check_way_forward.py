@@ -2,12 +2,16 @@ import pytest
 from node_checks import check, healthy
 from toolkit import (
     between,
+    case,
     cli,
     link,
     on,
+    simulate,
     simulated,
     with_fields,
 )
+
+from _torch_peer.health.way_forward import WayForward
 
 pytestmark = simulated
 
@@ -73,3 +77,42 @@ def test_remedies_that_need_no_root(vendor, links, setting, groups):
     assert report["verified_groups"][0]["mask"] in text
     assert setting in text
     assert "torch-peer run -- COMMAND" in text
+
+
+def groups_of(report):
+    return [group["devices"] for group in report["verified_groups"]]
+
+
+def test_a_gpu_that_fell_back_to_pcie_leaves_a_way_forward():
+    simulate(case("fallback-no-way-forward"))
+    groups = check(status=1)["verified_groups"]
+    assert groups == [{"devices": [0, 1, 3], "mask": "CUDA_VISIBLE_DEVICES=0,1,3"}]
+    assert "[0-1,3]  CUDA_VISIBLE_DEVICES=0,1,3" in cli("check", status=1)
+
+
+def test_a_gpu_that_was_not_tried_is_in_no_group():
+    simulate(healthy(3, traits={1: "busy"}))
+    assert groups_of(check(status=3)) == [[0, 2]]
+
+
+def test_a_broken_gpu_without_peers_is_in_no_group():
+    simulate(case("no-context-no-peers"))
+    assert groups_of(check(status=1)) == [[0], [1]]
+
+
+def test_single_gpus_share_one_line():
+    alone = WayForward({(0,): "MASK=0", (1,): "MASK=1", (3,): "MASK=3"}, None)
+    assert not alone.groups_of_several
+    assert alone.line_on_singles == "Only single GPUs are left: 0-1,3 (such as MASK=0)"
+    mixed = WayForward({(0, 1): None, (2,): None}, None)
+    assert mixed.groups_of_several == {(0, 1): None}
+    assert mixed.line_on_singles == "Single GPUs also work: 2"
+    assert WayForward({(0, 1): None}, None).line_on_singles is None
+
+
+def test_the_report_of_a_test_leaves_a_broken_gpu_out_too():
+    simulate(case("no-context"))
+    text = cli("--verify", status=1)
+    assert "[1-3]  CUDA_VISIBLE_DEVICES=1,2,3" in text
+    assert "Single GPUs" not in text
+    assert "NCCL_P2P" not in text
