@@ -73,7 +73,7 @@ else:  # hidden from type checkers, which would take it to allow any name
         if name not in (*__all__, "compat", "distributed", "sim"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _unforkable("an import"):
-            from torch_peer._model import load
+            from torch_peer._lazy import load
         globals()[name] = load(name)
         return globals()[name]
 

@@ -52,6 +52,7 @@ def can_device_access_peer(
     .. note:: The first call starts the driver, which a forked child can then no longer use.
         ``topology(fork_safe=True)`` gives the same answers and leaves fork usable.
     """
+    # By that name, `fold` calls `answer`, below. Under Dynamo it makes the result a constant.
     result: bool = fold("can_device_access_peer", (device, given_peer(peer_device, peer)))
     return result
 
@@ -80,13 +81,15 @@ def answer(devices: Sequence[object], device_type: object) -> bool:
         faults = standing_faults(backend, (device, peer))
         result = _answer_for_indices(backend, (device, peer), faults, epoch)
 
-    given_device, given_peer = devices
-    device_name, device_index = parse_device(given_device)
-    peer_name, peer_index = parse_device(given_peer)
+    device_spelling, peer_spelling = devices
+    device_name, device_index = parse_device(device_spelling)
+    peer_name, peer_index = parse_device(peer_spelling)
     # An argument that means the current device may mean another one next time.
     if (device_index, peer_index) == (device, peer):
         are_bare_ints = device_type is None and device_name is None and peer_name is None
-        _C.remember(epoch, name, device, peer, result, given_device, given_peer, are_bare_ints)
+        _C.remember(
+            epoch, name, device, peer, result, device_spelling, peer_spelling, are_bare_ints
+        )
     return result
 
 
@@ -110,7 +113,9 @@ def _answer_for_indices(
         result = False
     else:
         result = backend.remembered_claim(device, peer)
-    _C.remember(epoch, name, device, peer, result, f"{name}:{device}", f"{name}:{peer}", False)
+    are_bare_ints = False
+    spellings = f"{name}:{device}", f"{name}:{peer}"
+    _C.remember(epoch, name, device, peer, result, *spellings, are_bare_ints)
     return result
 
 

@@ -18,7 +18,7 @@ from torch_peer._access import can_device_access_peer, peer_access_matrix
 from torch_peer._backends import choice
 from torch_peer._describe import topology
 from torch_peer._patch import unpatched
-from torch_peer._torch_private import is_built_for
+from torch_peer._torch_private import has_support_for
 
 
 class _Comparison(NamedTuple):
@@ -70,7 +70,7 @@ def compare(backend: Backend) -> tuple[list[str], cli.Exit]:
 def _why_torch_has_no_answers(backend: Backend) -> str | None:
     device_type = backend.device_type
     module = getattr(torch, device_type, None)
-    if not hasattr(module, "can_device_access_peer") or not is_built_for(device_type):
+    if not hasattr(module, "can_device_access_peer") or not has_support_for(device_type):
         return f"this build of torch has no {device_type} support"
     if backend.vendor and not backend.vendor.serves(vars(torch.version)):
         return f"this build of torch is not for {backend.vendor.name}"

@@ -12,7 +12,7 @@ from _torch_peer.support.fork import unforkable
 from torch_peer._access import answer
 from torch_peer._compile import untraced
 from torch_peer._device import DeviceLike, as_tuple, resolve_set_within, resolve_within
-from torch_peer._model import publish
+from torch_peer._lazy import publish
 
 if TYPE_CHECKING:
     from _torch_peer.drivers.backend import Backend

@@ -21,7 +21,7 @@ from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.support import settings
 from _torch_peer.support.deadline import Background, Deadline
-from _torch_peer.trials.driver import run_test
+from _torch_peer.trials.run import run_test
 from _torch_peer.trials.verify import judge_pairs, no_test_for
 
 #: More pairs than this with one verdict are only counted.

@@ -1,1 +1,12 @@
-"""What tests have found, the rules for judging by it, and how it is kept and explained."""
+"""What tests have found, the rules for judging by it, and how it is kept and explained.
+
+rules    what an outcome is, which ones veto, and when a fault ends
+request  the terms on which one call wants pairs judged
+store    all that this process knows: its own outcomes, and those in the cache
+cache    outcomes on disk
+notices  whether any fault stands on this host, told at almost no cost
+known    the faults that stand, for callers that do not test
+explain  outcomes as verdicts and warnings
+advice   what to try about a fault
+causes   one wording for the outcomes that have one cause
+"""

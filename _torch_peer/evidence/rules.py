@@ -28,6 +28,8 @@ from _torch_peer.model.verdicts import LARGE_CHECK, Status
 AnyPair = TypeVar("AnyPair")
 
 TEN_MINUTES = 600.0
+#: An outcome that is dated further ahead than this was found before the clock was set back.
+_CLOCK_SLACK = 1.0
 
 
 class Cause(str, enum.Enum):
@@ -273,26 +275,36 @@ def standing(history: History, request: Request, now: float, others_hang: bool) 
 
     fault = live_fault(history)
     last = _last_attempt(history)
-    # Another process has tried the pair during this very call, which serves even a refresh.
-    is_news = request.began <= last.found_at <= now + 1 and not last.rule.needs_more_time
-    if is_news and (fault or not last.is_fault):
-        return fault or last
+    if _was_tried_during(request, last, now):  # by another process, which serves even a refresh
+        if fault:
+            return fault
+        if not last.is_fault:
+            return last
     if request.refresh:
         return None
-
     if fault:
-        is_due = last.found_at <= now - fault.rule.trusted_for and not fault.is_of_measurement
-        return None if is_due and request.retries_faults else fault
+        return None if request.retries_faults and _is_due(fault, last, now) else fault
 
     evidence = _latest(each for each in history.values() if each.rule.trusted_for)
     if evidence.cause is Cause.PASSED:
         return evidence
+    return _recent_crowding(history, now) if others_hang and request.is_repeated else None
 
-    # A veto that rests on other pairs' hangs is no evidence, and lapses.
+
+def _was_tried_during(request: Request, last: Outcome, now: float) -> bool:
+    is_recent = request.began <= last.found_at <= now + _CLOCK_SLACK
+    return is_recent and not last.rule.needs_more_time
+
+
+def _is_due(fault: Outcome, last: Outcome, now: float) -> bool:
+    """Whether a faulty pair is worth another transfer test."""
+    return last.found_at <= now - fault.rule.trusted_for and not fault.is_of_measurement
+
+
+def _recent_crowding(history: History, now: float) -> Outcome | None:
+    """A veto that rests on other pairs' hangs is no evidence, and lapses."""
     crowded = history.get(Cause.CROWDED_OUT, NEVER)
-    if others_hang and request.is_repeated and crowded.found_at > now - TEN_MINUTES:
-        return crowded
-    return None
+    return crowded if crowded.found_at > now - TEN_MINUTES else None
 
 
 def permits(outcomes: Iterable[Outcome]) -> bool:

@@ -22,7 +22,7 @@ from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence, evidence_for
 from _torch_peer.group import local, unfit
-from _torch_peer.group.domains import Standing
+from _torch_peer.group.domains import FabricPlace
 from _torch_peer.group.exchange import OUT_OF_STEP, Reports, Round, name_ranks, run_round
 from _torch_peer.group.fabric_test import FabricTest
 from _torch_peer.group.local import Member, OwnLinks
@@ -144,7 +144,7 @@ class _Call:
 
         # Only a call that tests sets these.
         self._evidence: Evidence | None = None
-        self._tested_standing: Standing | None = None
+        self._tested_place: FabricPlace | None = None
 
     def take_steps(self) -> Reports:
         """Returns every rank's `Summary`."""
@@ -153,10 +153,11 @@ class _Call:
         if self._verify:
             # The ranks leave that step together, so each can say how long it has left from now.
             together = time.monotonic()
-            has_fabric = self._round.all_gather(self._share_claims, self._deadline.left())
-            # The rank that came first runs out first.
-            self._deadline = Deadline(self._deadline.timeout, together + has_fabric.least)
-            if any(has_fabric.distinct):
+            reports = self._round.all_gather(self._share_claims, self._deadline.left())
+            least_time_left = reports.least  # the rank that came first runs out first
+            self._deadline = Deadline(self._deadline.timeout, together + least_time_left)
+            some_rank_has_fabric = any(reports.distinct)
+            if some_rank_has_fabric:
                 self._test_fabric()
             self._round.all_gather(self._test_host)
 
@@ -234,7 +235,7 @@ class _Call:
             has_more = self._round.all_gather(test.offer)
             while any(has_more.distinct):
                 has_more = self._round.all_gather(test.take_turn)
-            self._tested_standing = test.standing
+            self._tested_place = test.place
 
     def _test_host(self) -> None:
         """Tests the host's pairs that fall to this rank, and posts their outcomes."""
@@ -254,10 +255,10 @@ class _Call:
         untested = self._settle_links()
         self._veto_unfit()
         me = self._me
-        standing = self._tested_standing or _standing_without_a_test(self._rank, self._on_fabric)
+        place = self._tested_place or _place_without_a_test(self._rank, self._on_fabric)
         fabric_doubt = None
-        if standing.doubt:
-            doubt = self._impersonal(standing.doubt)
+        if place.doubt:
+            doubt = self._impersonal(place.doubt)
             untested.append(doubt)
             fabric_doubt = explain.verdict_of(doubt, self._remedies).reason
         elif me.fabric and not self._verify:
@@ -274,10 +275,10 @@ class _Call:
             links=[self._links.by_peer.get(key) for _, key in gpus],
             why_hidden=self._links.why_hidden,
             fabric_step=step_back(self._rank, self._on_fabric) if me.fabric else None,
-            domain_step=step_back(self._rank, standing.domain) if standing.domain else None,
-            fabric_problem=me.fabric_problem or standing.problem,
+            domain_step=step_back(self._rank, place.domain) if place.domain else None,
+            fabric_problem=me.fabric_problem or place.problem,
             fabric_doubt=fabric_doubt,
-            fabric_split=standing.split,
+            fabric_split=place.split,
             is_unset=self._shares_gpu_by_default(),
             untested=list(dict.fromkeys(obstacles)),
             model=list(models.values()).index(me.model),
@@ -381,7 +382,7 @@ def _with_outcome(link: Link, outcome: Outcome, remedies: explain.Remedies) -> L
     return replace(link, reason=reason)
 
 
-def _standing_without_a_test(rank: int, on_fabric: _FabricPosts) -> Standing:
+def _place_without_a_test(rank: int, on_fabric: _FabricPosts) -> FabricPlace:
     """Returns a rank's place on its fabric, going by the faults that earlier tests left.
 
     Both ends of such a fault lose the fabric, as only a test tells which is to blame.
@@ -400,5 +401,5 @@ def _standing_without_a_test(rank: int, on_fabric: _FabricPosts) -> Standing:
 
     if rank in at_fault:
         problem = f"is in a pair that failed an earlier fabric test: {at_fault[rank].reason}"
-        return Standing(domain=(), problem=problem)
-    return Standing(domain=[member for member in on_fabric if member not in at_fault])
+        return FabricPlace(domain=(), problem=problem)
+    return FabricPlace(domain=[member for member in on_fabric if member not in at_fault])

@@ -22,7 +22,7 @@ _UNREACHED = Outcome(Cause.OBSTRUCTED, "no rank of the rest of the fabric could 
 _PASSES = (Cause.PASSED, Cause.PARTLY_PASSED)
 
 
-class Standing(NamedTuple):
+class FabricPlace(NamedTuple):
     """One rank's place on its fabric."""
 
     #: The ranks with which it shares handles. There are none if it is at fault.
@@ -109,7 +109,7 @@ class Domains:
                 pieces = self._pieces(pair)
                 self._parents[max(pieces)] = min(pieces)
 
-    def standing(self, rank: int) -> Standing:
+    def place(self, rank: int) -> FabricPlace:
         """Returns a rank's place on the fabric, once the turns are over."""
         refusals = self._refusals()
         at_fault = self._at_fault(refusals)
@@ -117,7 +117,7 @@ class Domains:
             failed = "failed the fabric test"
             if fault.found_at:
                 failed = "has failed an earlier fabric test, and not passed it since"
-            return Standing(domain=(), problem=f"{failed}: {fault.reason}")
+            return FabricPlace(domain=(), problem=f"{failed}: {fault.reason}")
 
         own_pod = self._pod_of[rank]
         piece_of = {other: self._piece(pod) for other, pod in self._pod_of.items()}
@@ -128,7 +128,7 @@ class Domains:
             if own_pod not in self._ready:
                 why = self._obstacles[rank].reason
                 problem = f"could not be tested, where other imports were refused: {why}"
-                return Standing(domain, problem=problem)
+                return FabricPlace(domain, problem=problem)
             split = next(iter(refusals.values())).reason
             is_joined = True
         else:
@@ -139,7 +139,7 @@ class Domains:
         doubt = None
         if any(self._pod_of[other] != own_pod for other in domain):
             doubt = self._doubt(rank, is_joined=is_joined)
-        return Standing(domain, doubt=doubt, split=split)
+        return FabricPlace(domain, doubt=doubt, split=split)
 
     def _ring(self) -> list[Pair]:
         """Returns the pairs between each pod and the next."""

@@ -12,7 +12,7 @@ from typing import Any
 from _torch_peer.drivers import vendors
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence
-from _torch_peer.group.domains import Domains, Standing
+from _torch_peer.group.domains import Domains, FabricPlace
 from _torch_peer.group.exchange import Round
 from _torch_peer.group.fabric_evidence import FabricEvidence
 from _torch_peer.group.local import Member
@@ -27,7 +27,7 @@ class FabricTest:
     """One rank's part in the fabric test.
 
     Run `offer` as one step of the round, and then `take_turn` as a step for as long as any rank's
-    last step returned True. Then read `standing`, and call `close`.
+    last step returned True. Then read `place`, and call `close`.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class FabricTest:
         self._deadline = deadline
         self._turn = 0
         #: None until the end, and for a rank whose fabric has no other pod.
-        self.standing: Standing | None = None
+        self.place: FabricPlace | None = None
 
         # `offer` sets these, if there is anything to test.
         self._gpu: FabricGpu | None = None
@@ -76,7 +76,7 @@ class FabricTest:
 
     def take_turn(self) -> bool:
         """Reads the last step's posts, and makes the next visits. It returns False at the end."""
-        if self._gpu is None or self.standing:
+        if self._gpu is None or self.place:
             return False
         if self._turn == 0:
             self._read_offers()
@@ -84,7 +84,7 @@ class FabricTest:
             self._read_outcomes()
         pairs = next(self._turns, None)
         if pairs is None:
-            self.standing = self._domains.standing(self._rank)
+            self.place = self._domains.place(self._rank)
             return False
 
         self._turn += 1

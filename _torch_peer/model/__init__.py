@@ -1,4 +1,4 @@
-"""What the library returns: a topology, verdicts and measurements.
+"""What the library returns: `topology`, `verdicts` and `measurements`.
 
 The classes take milliseconds to make, so each module is imported only by those who need it.
 """

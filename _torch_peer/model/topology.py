@@ -90,11 +90,27 @@ class Link:
 
     def granted(self, atomics: bool | None) -> "Link":
         """The same path, with access."""
-        return Link(True, atomics, self.kind, self.count, self.pcie_path, None, self.bandwidth)
+        return Link(
+            access=True,
+            atomics=atomics,
+            kind=self.kind,
+            count=self.count,
+            pcie_path=self.pcie_path,
+            reason=None,
+            bandwidth=self.bandwidth,
+        )
 
     def refused(self, reason: str, refusal: str | None = None) -> "Link":
         """The same path, on which the driver gives no access."""
-        return Link(False, False, self.kind, self.count, self.pcie_path, reason, None, refusal)
+        return Link(
+            access=False,
+            atomics=False,
+            kind=self.kind,
+            count=self.count,
+            pcie_path=self.pcie_path,
+            reason=reason,
+            _refusal=refusal,
+        )
 
     def vetoed(self, reason: str) -> "Link":
         """The same path, known to be faulty. A link without access keeps its own reason."""
@@ -110,7 +126,15 @@ def bare_link(
     bandwidth: float | None = None,
 ) -> Link:
     """A physical path, which is the same both ways. The driver has yet to grant or refuse it."""
-    return Link(False, None, kind, count, pcie_path, None, bandwidth)
+    return Link(
+        access=False,
+        atomics=None,
+        kind=kind,
+        count=count,
+        pcie_path=pcie_path,
+        reason=None,
+        bandwidth=bandwidth,
+    )
 
 
 @dataclass(frozen=True, repr=False)

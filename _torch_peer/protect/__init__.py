@@ -5,4 +5,5 @@
 - `environment` compares limits with this process's settings, and sets what is missing.
 - `gpus` tests a job's GPUs on one host, and describes their links for `limits`.
 - `job` takes the ranks of a job through all that together.
+- `handover` gives the faults that `torch-peer run` has found to the command that it becomes.
 """

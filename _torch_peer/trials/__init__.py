@@ -3,14 +3,14 @@
 What every kind shares:
 
     trial          what a kind of trial over pairs fills in
-    driver         runs such a trial: survey, helpers, pairs, advice
+    run            runs such a trial: survey, helpers, pairs, advice
     survey         what a trial should know about its GPUs before it touches them
     checks         the judge of bytes, and the outcome of a step that failed
     ask            what the evidence and the driver say of pairs, before any trial
 
 The kinds:
 
-    transfers      the transfer test of one pair
+    transfers      the transfer test of one pair, with sharing_worker for its descriptors
       verify       its entry points, which test only what the evidence leaves open
     timing         the measurement of one pair, with timing_worker for the helper's side
       measure      its entry point
@@ -19,7 +19,17 @@ The kinds:
     multicast      whether some GPUs can form a multicast team
     fabric         one GPU's part in the fabric test; group/fabric_test.py takes the turns
 
-To add a kind of trial over pairs, subclass `trial.Trial`: say what it `needs` of each GPU, and
-write the `procedure` for one pair. Then pass an instance to `driver.run_trial`. A trial that is not
-over the pairs of one host runs its steps in a `helper.session.Session`, as multicast.py does.
+To add a kind of trial over pairs (test/trials/test_run_trial.py has a small whole one):
+
+1. Subclass `trial.Trial`: say what it `needs` of each GPU, and write the `procedure` for one pair.
+2. Write its entry point, as measure.py is. Name each GPU by `backend.key(index)`, and take the
+   terms from `Request.within(deadline)`. `run.run_trial(trial, pairs, {}, request)` then yields
+   results by pair as they come. A pair that could not be tried gets an `Outcome` in their place.
+3. If its faults should veto pairs, record them through `evidence.store.evidence_for(backend)`.
+4. To make it public, add a module beside torch_peer/_measure.py, and list its function and its
+   result's class in torch_peer/_lazy.py and torch_peer/__init__.py. Call `publish` on that class
+   in the new module, so that it pickles under its public name.
+
+A trial that is not over the pairs of one host runs its steps in a `helper.session.Session`, as
+multicast.py does.
 """

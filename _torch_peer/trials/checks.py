@@ -57,7 +57,7 @@ class PlannedStep(NamedTuple):
     begun: tuple[str, ...]
 
 
-class Plan:
+class CheckSteps:
     """The steps of one ordered pair's checks, in order. The trial that makes it also runs them."""
 
     def __init__(self, accessor_key: str, accessor_id: int) -> None:

@@ -22,7 +22,7 @@ from _torch_peer.helper.patterns import Pattern
 from _torch_peer.helper.session import Session
 from _torch_peer.helper.steps import Step, StepError, engine_step, preparing_step
 from _torch_peer.support.deadline import Deadline
-from _torch_peer.trials.checks import CHECK_BYTES, Plan, Transfer, outcome_of, usable_checks
+from _torch_peer.trials.checks import CHECK_BYTES, CheckSteps, Transfer, outcome_of, usable_checks
 
 #: The first check of a visit.
 IMPORT_CHECK = "fabric_import"
@@ -122,12 +122,12 @@ class FabricGpu:
         self._prepare()
         self._is_spoilt = False
 
-    def _plan(self, offer: Offer, position: int, visitors: int) -> Plan:
+    def _plan(self, offer: Offer, position: int, visitors: int) -> CheckSteps:
         room_for_each = (_BUFFER_BYTES - CHECK_BYTES) // visitors
         write_bytes = min(CHECK_BYTES, room_for_each - room_for_each % _WORD_BYTES)
         write_offset = CHECK_BYTES + position * write_bytes
 
-        plan = Plan(self._key, _BUFFER_ID)
+        plan = CheckSteps(self._key, _BUFFER_ID)
         call = worker.map_from_fabric, (_BUFFER_ID, offer.handle)
         importing = Step("importing a fabric handle", call, Pace.OPTIONAL, crosses_link=True)
         plan.add_mapping(IMPORT_CHECK, importing)

@@ -91,8 +91,8 @@ class _GpuJudging(Judging):
 
     def _start(self, pairs: Sequence[KeyPair]) -> Generator[Mapping[KeyPair, Outcome], None, None]:
         with unforkable("an import"):  # a cached answer needs none of this
-            from _torch_peer.trials.driver import run_trial
             from _torch_peer.trials.gpu_test import GpuTest
+            from _torch_peer.trials.run import run_trial
 
         trial = GpuTest(self._backend, self._cards, self.links)
         return run_trial(trial, pairs, self._addresses, self._testing)

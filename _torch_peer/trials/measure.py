@@ -17,7 +17,7 @@ from _torch_peer.support import settings
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Deadline
 from _torch_peer.trials.ask import Asked, ask
-from _torch_peer.trials.driver import run_trial
+from _torch_peer.trials.run import run_trial
 from _torch_peer.trials.timing import LinkTimer, Timing
 from _torch_peer.trials.timing_worker import PIECE
 from _torch_peer.trials.verify import no_test_for

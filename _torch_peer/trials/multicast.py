@@ -27,6 +27,14 @@ _NO_ROOM = Outcome(Cause.LINK_ERROR, "the switches have no room for another mult
 _outcomes: dict[frozenset[str], Outcome] = {}
 
 
+class _Team(NamedTuple):
+    """Some GPUs for which the driver claims multicast."""
+
+    keys: list[str]
+    #: A faulty pair among them, in words, and its reason.
+    veto: tuple[str, str] | None
+
+
 class _Attempt(NamedTuple):
     """What one trial of a team came to."""
 
@@ -43,27 +51,24 @@ def forms_team(backend: Backend, indices: Sequence[int], deadline: Deadline) -> 
     """
     if not isinstance(backend, NativeBackend) or len(indices) < 2:
         return False
-    keys, veto = Background(lambda: _keys_and_veto(backend, indices)).result(deadline)
-    if veto:
-        ends, reason = veto
+    team = Background(lambda: _team_if_claimed(backend, indices)).result(deadline)
+    if team is None:
+        return False
+    if team.veto:
+        ends, reason = team.veto
         explain.warn_of_veto(ends, reason)
         return False
-    if not keys:
-        return False
-    outcome = _outcome_for(backend.vendor, keys, deadline)
+    outcome = _outcome_for(backend.vendor, team.keys, deadline)
     explain.warn_untested([outcome], explain.BY_VARIABLE, "multicast rests on the driver's word")
     return not outcome.rule.vetoes
 
 
-def _keys_and_veto(
-    backend: NativeBackend, indices: Sequence[int]
-) -> tuple[list[str], tuple[str, str] | None]:
-    """Returns no keys unless the driver claims multicast. A veto is a pair, and its reason."""
+def _team_if_claimed(backend: NativeBackend, indices: Sequence[int]) -> _Team | None:
     for index in indices:
         if not _C.claims_multicast(backend.vendor.name, backend.handles[index]):
-            return [], None
+            return None
     keys = [backend.key(index) or "" for index in indices]
-    return keys, usable.first_veto(usable.topology(backend, indices))
+    return _Team(keys, usable.first_veto(usable.topology(backend, indices)))
 
 
 def _outcome_for(vendor: Vendor, keys: Sequence[str], deadline: Deadline) -> Outcome:

@@ -18,7 +18,7 @@ from _torch_peer.helper.process import Call
 from _torch_peer.helper.steps import Step, StepError, filling_step
 from _torch_peer.model.verdicts import LARGE_CHECK
 from _torch_peer.trials import checks, sharing_worker
-from _torch_peer.trials.checks import CHECK_BYTES, CHECKS, Check, Plan, Transfer, outcome_of
+from _torch_peer.trials.checks import CHECK_BYTES, CHECKS, Check, CheckSteps, Transfer, outcome_of
 from _torch_peer.trials.trial import Trial
 
 _RESIDENCY_CHECK = "make_resident"
@@ -46,7 +46,7 @@ class TransferTest(Trial[Outcome]):
 
     def procedure(self, accessor: Endpoint, owner: Endpoint) -> Procedure[Outcome]:
         transfers = self._new_transfers(accessor)
-        plan = Plan(accessor.key, accessor.buffer_id)
+        plan = CheckSteps(accessor.key, accessor.buffer_id)
         try:
             shared = yield from self._share(owner, transfers)
             if self._set_up.shares_by_descriptor:
@@ -109,7 +109,7 @@ class TransferTest(Trial[Outcome]):
             calls.append((worker.evict, (accessor.buffer_id, owner.buffer_id)))
         return [Step("releasing the owner's memory", call, Pace.QUICK) for call in calls]
 
-    def _add_large_copy(self, plan: Plan, accessor: Endpoint, owner: Endpoint) -> None:
+    def _add_large_copy(self, plan: CheckSteps, accessor: Endpoint, owner: Endpoint) -> None:
         # Each accessor has one pattern for all its owners, so nothing is filled for each pair.
         # A target has held only other accessors' patterns, so stale bytes cannot pass.
         pattern = self._seed + 1, accessor.buffer_id, _LARGE_BYTES
@@ -121,7 +121,7 @@ class TransferTest(Trial[Outcome]):
         plan.add_check(transfer, owner.buffer_id)
 
 
-def _pass_descriptor(plan: Plan, accessor: Endpoint, owner: Endpoint, shared: bytes) -> None:
+def _pass_descriptor(plan: CheckSteps, accessor: Endpoint, owner: Endpoint, shared: bytes) -> None:
     """Takes the descriptor that the owner's helper has sent to the accessor's.
 
     Receiving it must be the plan's first step, or a failure could leave it for the next pair.
@@ -137,7 +137,7 @@ def _pass_descriptor(plan: Plan, accessor: Endpoint, owner: Endpoint, shared: by
     plan.add(step)
 
 
-def _add_residency(plan: Plan, accessor: Endpoint, owner: Endpoint) -> None:
+def _add_residency(plan: CheckSteps, accessor: Endpoint, owner: Endpoint) -> None:
     """Adds the mapping that a job of one process makes, for which this helper needs both GPUs."""
     plan.add(owner.preparation)
     call = worker.make_resident, (accessor.buffer_id, owner.buffer_id)
@@ -145,7 +145,7 @@ def _add_residency(plan: Plan, accessor: Endpoint, owner: Endpoint) -> None:
     plan.add_mapping(_RESIDENCY_CHECK, Step(action, call, crosses_link=True))
 
 
-def _follow(plan: Plan, accessor: Endpoint, owner: Endpoint) -> Generator[Batch, Any, None]:
+def _follow(plan: CheckSteps, accessor: Endpoint, owner: Endpoint) -> Generator[Batch, Any, None]:
     """Runs the plan in as few batches as it can, since each costs a round trip to a helper."""
 
     def endpoint_of(planned: checks.PlannedStep) -> Endpoint:

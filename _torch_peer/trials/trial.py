@@ -1,4 +1,4 @@
-"""What a kind of trial over pairs fills in. `driver.run_trial` does the rest."""
+"""What a kind of trial over pairs fills in. `run.run_trial` does the rest."""
 
 import abc
 from collections.abc import Sequence

@@ -154,7 +154,7 @@ class Judging:
     def _start(self, pairs: Sequence[KeyPair]) -> Generator[Mapping[KeyPair, Outcome], None, None]:
         """Starts the transfer test."""
         with unforkable("an import"):  # a cached answer needs none of this
-            from _torch_peer.trials.driver import run_test
+            from _torch_peer.trials.run import run_test
 
         return run_test(self._backend, pairs, self._addresses, self._testing)
 

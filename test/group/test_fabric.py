@@ -149,7 +149,7 @@ def test_a_pair_that_failed_before_is_tried_though_the_ring_passes_it_by():
 
 
 def settle(domain_of_pod, pod_size, bad=None):
-    """Each rank's standing and the number of visits, where a visit's result follows from these."""
+    """Each rank's place and the number of visits, where a visit's result follows from these."""
     pods = [range(n * pod_size, (n + 1) * pod_size) for n in range(len(domain_of_pod))]
     domains = Domains(pods, {}, {})
     visits = 0
@@ -162,15 +162,15 @@ def settle(domain_of_pod, pod_size, bad=None):
     for pairs in domains.turns():
         visits += len(pairs)
         domains.record({pair: result(*pair) for pair in pairs})
-    return [domains.standing(rank) for rank in range(len(pods) * pod_size)], visits
+    return [domains.place(rank) for rank in range(len(pods) * pod_size)], visits
 
 
 def test_two_bad_accessors_are_not_excused_by_their_common_owner():
     domains = Domains([[0], [1], [2], [3]], {}, {})
     for pairs in domains.turns():
         domains.record({(a, b): CORRUPT if a in (0, 2) else PASSED for a, b in pairs})
-    assert domains.standing(0).problem
-    assert domains.standing(2).problem
+    assert domains.place(0).problem
+    assert domains.place(2).problem
 
 
 def test_ranks_that_share_a_gpu_share_its_fault():
@@ -178,25 +178,25 @@ def test_ranks_that_share_a_gpu_share_its_fault():
     domains = Domains([[0, 1, 2, 3], [4, 5, 6, 7]], {}, {(0, 6): CORRUPT}, gpus)
     for pairs in domains.turns():
         domains.record({pair: CORRUPT if pair == (0, 6) else PASSED for pair in pairs})
-    assert [rank for rank in range(8) if domains.standing(rank).problem] == [0, 4, 6]
+    assert [rank for rank in range(8) if domains.place(rank).problem] == [0, 4, 6]
 
 
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(0, 5), min_size=2, max_size=12), st.integers(1, 3))
 def test_domains_never_join_wrongly_and_a_few_are_found_exactly(domain_of_pod, pod_size):
-    standings, visits = settle(domain_of_pod, pod_size)
-    assert visits <= 2 * (1 + MAX_STARS) * len(standings)
-    for a, b in itertools.permutations(range(len(standings)), 2):
+    places, visits = settle(domain_of_pod, pod_size)
+    assert visits <= 2 * (1 + MAX_STARS) * len(places)
+    for a, b in itertools.permutations(range(len(places)), 2):
         truth = domain_of_pod[a // pod_size] == domain_of_pod[b // pod_size]
-        found = b in standings[a].domain
+        found = b in places[a].domain
         if found or len(set(domain_of_pod)) <= MAX_STARS:
             assert found == truth
-    assert not any(standing.doubt for standing in standings)
-    assert not any(standing.problem for standing in standings)
+    assert not any(place.doubt for place in places)
+    assert not any(place.problem for place in places)
 
 
 @pytest.mark.parametrize(("pods", "pod_size"), [(2, 2), (2, 4), (3, 1), (18, 4)])
 def test_one_bad_gpu_takes_no_other_with_it(pods, pod_size):
     for bad in (0, pod_size):
-        standings, _ = settle([0] * pods, pod_size, bad)
-        assert [rank for rank, standing in enumerate(standings) if standing.problem] == [bad]
+        places, _ = settle([0] * pods, pod_size, bad)
+        assert [rank for rank, place in enumerate(places) if place.problem] == [bad]

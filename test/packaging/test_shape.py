@@ -25,7 +25,7 @@ CORE_LAYERS = [
     "cli",
 ]
 TORCH_LAYERS = [
-    "_extension _torch_private _warm _model sim",
+    "_extension _torch_private _warm _lazy sim",
     "_backends",
     "_device",
     "_saved",
@@ -142,6 +142,15 @@ def test_no_modules_import_each_other_in_a_circle():
             if module in modules and module not in (name, "torch_peer"):
                 graph[name].add(module)
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+@pytest.mark.parametrize(
+    "init", sorted(ROOT.glob("_torch_peer/*/__init__.py")), ids=lambda p: p.parent.name
+)
+def test_each_folders_map_names_all_its_files(init):
+    mapped = re.findall(r"\w+", ast.get_docstring(ast.parse(init.read_text())))
+    files = {path.stem for path in init.parent.glob("*.py")} - {"__init__"}
+    assert files - set(mapped) == set()
 
 
 def test_vendor_names_stay_in_their_files():

@@ -217,7 +217,7 @@ def test_a_cached_answer_loads_nothing_that_runs_a_test():
         print(*sorted(name for name in sys.modules if name.startswith("_torch_peer.")))
     """).split()
     assert [name for name in loaded if ".helper." in name] == ["_torch_peer.helper.pace"]
-    assert "_torch_peer.trials.driver" not in loaded
+    assert "_torch_peer.trials.run" not in loaded
 
 
 @pytest.mark.parametrize("error", [711, 807, 810])

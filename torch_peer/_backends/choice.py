@@ -17,7 +17,7 @@ from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError, Un
 from _torch_peer.support import log, settings
 from _torch_peer.support.fork import unforkable
 from torch_peer._backends.registry import opened, registered
-from torch_peer._torch_private import is_built_for
+from torch_peer._torch_private import has_support_for
 
 
 def backend_for(device_type: str) -> Backend:
@@ -143,6 +143,6 @@ def vendors_for_helper(device_type: str | None) -> list[Vendor]:
         to_try += own_vendors
     for vendor in to_try:
         selection = vendor.selection_by_torch()
-        if selection and is_built_for(vendor.device_type):
+        if selection and has_support_for(vendor.device_type):
             raise PeerError(f"fork_safe=True cannot apply {selection}")
     return to_try

@@ -6,14 +6,14 @@ from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.native import NativeBackend, all_handles
 from _torch_peer.errors import UnservedError
 from torch_peer._backends.through_torch import start_through_torch, vendor_errors
-from torch_peer._torch_private import is_built_for
+from torch_peer._torch_private import has_support_for
 
 
 class XpuBackend(NativeBackend):
     """On a build of torch without XPU, the driver alone answers."""
 
     def __init__(self, vendor: Vendor) -> None:
-        self._in_torch = is_built_for("xpu")
+        self._in_torch = has_support_for("xpu")
         super().__init__(vendor, _torch_handles(vendor) if self._in_torch else None)
 
     def current_device(self) -> int:

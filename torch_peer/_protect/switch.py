@@ -18,7 +18,7 @@ _WRAPPERS = {
     "new_group": groups.wrap_new_group,
 }
 
-_guards = [CopyGuard(name) for name in ("cuda", "xpu") if _torch_private.is_built_for(name)]
+_guards = [CopyGuard(name) for name in ("cuda", "xpu") if _torch_private.has_support_for(name)]
 #: Each is an owner, the name of one of its functions, and torch's own function.
 _replaced: list[tuple[Any, str, Any]] = []
 _is_on = False

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def is_built_for(device_type: str) -> bool:
+def has_support_for(device_type: str) -> bool:
     """Whether this build of torch can use a device type. One from another package always can."""
     module = getattr(torch, device_type)
     return not hasattr(module, "_is_compiled") or bool(module._is_compiled())

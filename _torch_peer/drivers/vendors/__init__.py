@@ -13,6 +13,8 @@ from _torch_peer.drivers.interface.vendor import ALL_PARTS, Vendor
 
 
 class Nvidia(Vendor):
+    """Through the CUDA driver, with NVML for the links."""
+
     name = "nvidia"
     device_type = "cuda"
     torch_build = "cuda"
@@ -24,6 +26,8 @@ class Nvidia(Vendor):
 
 
 class Amd(Vendor):
+    """Through HIP, with sysfs for the links. Torch calls its devices cuda too."""
+
     name = "amd"
     device_type = "cuda"
     torch_build = "hip"
@@ -47,6 +51,8 @@ def torch_has_loaded_hip() -> bool:
 
 
 class Intel(Vendor):
+    """Through Level Zero."""
+
     name = "intel"
     device_type = "xpu"
     torch_build = "xpu"
@@ -70,7 +76,8 @@ def listed_by_torch(gpus: Sequence[tuple[int, bool]]) -> list[int]:
 
     It takes the discrete ones of the first platform that has any, and integrated ones otherwise.
     """
-    chosen = min(gpus, key=lambda gpu: gpu[::-1])
+    discrete = [(platform, is_integrated) for platform, is_integrated in gpus if not is_integrated]
+    chosen = min(discrete or gpus)
     return [handle for handle, gpu in enumerate(gpus) if gpu == chosen]
 
 

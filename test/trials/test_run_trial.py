@@ -1,4 +1,4 @@
-"""The one driver runs a new kind of trial, which fills in only what `Trial` requires."""
+"""`run_trial` runs a new kind of trial, which fills in only what `Trial` requires."""
 
 from toolkit import healthy, simulate, simulated
 
@@ -10,7 +10,7 @@ from _torch_peer.helper import worker
 from _torch_peer.helper.procedure import Batch, Needs
 from _torch_peer.helper.steps import Step
 from _torch_peer.support.deadline import Deadline
-from _torch_peer.trials.driver import run_trial
+from _torch_peer.trials.run import run_trial
 from _torch_peer.trials.trial import Trial
 
 pytestmark = simulated
