@@ -24,6 +24,7 @@ _LEAST_SHARE_OF_HOST = 0.8
 
 _MEASURE_AGAIN = "measure again with the GPUs idle"
 _HOST_PATH_ADVICE = "look at the width and generation of the GPUs' PCIe links under load"
+_NO_HOST_RATE = "its path through the host could not be measured, so the two were not compared"
 _UNJUDGED = "it was measured, and there is neither a nominal rate nor a like pair to judge it by"
 
 
@@ -79,6 +80,8 @@ def findings(node: Examination) -> Iterator[Finding]:
     for pair, measurement in node.measurements.items():
         if measurement.reason and pair not in faulty:
             yield of_pair("unmeasured", measurement.reason, CHECK_AGAIN, pair)
+        elif measurement.bandwidth and not measurement.staged and not measurement.host_bandwidth:
+            yield of_pair("unmeasured", _NO_HOST_RATE, CHECK_AGAIN, pair)
     yield from _speeds(node, node.measurements)
     if node.before and node.after:
         yield from counters.findings(node.before, node.after)

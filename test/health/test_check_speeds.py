@@ -166,3 +166,9 @@ def test_nothing_is_slow_on_a_link_that_is_unread():
 def test_xgmi_at_its_usable_rate_is_well_clear_of_the_floor(nominal, rate, status):
     on("amd", healthy(2, between((0, 1), kind="xgmi", count=1, bandwidth=nominal, rate=rate)))
     assert set(found("--measure", status=status)) == ({"below_nominal"} if status else set())
+
+
+def test_a_host_path_that_could_not_be_measured_is_said():
+    calls = [{"function": "hipHostMalloc", "error": 999}]
+    on("amd", healthy(2, between((0, 1), kind="xgmi", count=1), calls=calls))
+    assert found("--measure", status=3) == {"unmeasured": [0, 1]}
