@@ -28,6 +28,13 @@ Fact = TypeVar("Fact")
 #: It is told the activity, the pairs that are done, and how many there are.
 ShowProgress = Callable[[str, int, int], None]
 
+#: Where a measurement follows, the shares of the timeout for the transfer test and the readings.
+_SHARE_FOR_TEST = 0.5
+_SHARE_FOR_READINGS = 0.1
+#: The most that is kept for the readings after a measurement.
+_SECONDS_TO_READ_AGAIN = 2.0
+#: The helper that tries fabric handles gives up so much earlier than the rest of the description.
+_SECONDS_AFTER_HANDLES = 0.5
 #: The most that the test of the pairs leaves for that of single GPUs.
 _SECONDS_FOR_GPUS = 6.0
 
@@ -68,6 +75,8 @@ class Examination:
     loaded_pcie: dict[int, Pcie] = dataclasses.field(default_factory=dict)
     #: The devices whose link is below its maximum only because they share a chip with the CPU.
     integrated: set[int] = dataclasses.field(default_factory=set)
+    #: Whether the driver was not asked about access, since that would have moved bytes.
+    is_access_assumed: bool = False
 
     @property
     def faulty(self) -> set[Pair]:
@@ -122,7 +131,7 @@ class _Examiner:
 
         before = after = measurements = None
         if reading:
-            before = self._if_in_time(reading, self._deadline_before_measuring(share=0.1))
+            before = self._if_in_time(reading, self._deadline_before_measuring(_SHARE_FOR_READINGS))
         if self.plan.measure:
             measurements, news = self._measure()
             self.outcomes |= news
@@ -148,6 +157,8 @@ class _Examiner:
             why_undescribed = str(error)
         topology = with_losses(self.backend, machine.topology, [*of_pairs, *self.of_gpus.values()])
 
+        vendor = self.backend.vendor
+        query_moves_bytes = vendor is not None and vendor.transfers.query_crosses_link
         return Examination(
             backend=self.backend,
             machine=dataclasses.replace(machine, topology=topology),
@@ -161,15 +172,17 @@ class _Examiner:
             gpus=self.of_gpus,
             loaded_pcie=self.loaded_pcie,
             integrated=integrated,
+            is_access_assumed=self.plan.passive and query_moves_bytes,
         )
 
     def _describe(self) -> tuple[Machine, set[int]]:
         """Returns the machine, and its integrated devices if the plan judges links."""
         self.test_has_begun.wait(self.deadline.timeout / 2)
-        deadline = self.deadline.with_reserve(0.5)
+        deadline = self.deadline.with_reserve(_SECONDS_AFTER_HANDLES)
         if self.plan.passive:
-            # Some drivers answer about a pair by trying it, which a faulty one must be spared.
-            machine = snapshot(self.backend, deadline, faulty=self.outcomes, try_handles=False)
+            # A driver that answers about a pair by trying it is not asked about these.
+            spared = set(itertools.permutations(self.indices, 2))
+            machine = snapshot(self.backend, deadline, faulty=spared, try_handles=False)
         else:
             machine = snapshot(self.backend, deadline)
         if not self.plan.take_readings:
@@ -206,7 +219,7 @@ class _Examiner:
     def _test(self) -> None:
         from _torch_peer.trials.verify import judge_pairs  # a passive check needs no trial
 
-        request = self._request("Testing", self._deadline_before_measuring(share=0.5))
+        request = self._request("Testing", self._deadline_before_measuring(_SHARE_FOR_TEST))
         request = request._replace(refresh=True)  # a health check must not be stale
         pairs = list(itertools.permutations(self.indices, 2))
         if not self.plan.take_readings:
@@ -226,7 +239,7 @@ class _Examiner:
         """Returns the figures, and those outcomes that take the place of the transfer test's."""
         from _torch_peer.trials.measure import measure
 
-        request = self._request("Measuring", self.deadline.with_reserve(2))
+        request = self._request("Measuring", self.deadline.with_reserve(_SECONDS_TO_READ_AGAIN))
         remedies = explain.BY_FLAG._replace(after_a_fix=explain.BY_VARIABLE.after_a_fix)
         measurements, outcomes = measure(self.backend, self.indices, request, remedies)
         decisive = {}

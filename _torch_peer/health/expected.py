@@ -36,6 +36,11 @@ def findings(node: Examination, expected: Topology) -> Iterator[Finding]:
     unsure = _with_unknown_fabric(node) | _with_unknown_expected_fabric(expected, partners)
     yield from _fabrics(actual, expected, partners, unsure)
     yield from _fabric_handles(actual, expected, partners, vendor)
+    if node.is_access_assumed:
+        evidence = "access was not compared, as this driver moves bytes to answer about it"
+        yield Finding("not_compared", evidence, "check without --passive")
+    else:
+        yield from _access(actual, expected, partners)
     yield from _links(actual, expected, partners)
     yield from _not_compared(actual, expected, partners)
     if not partners and least <= len(actual.devices) < len(expected.devices):
@@ -177,6 +182,18 @@ def _fabric_in_words(mates: int | None) -> str:
     return f"on a fabric with {mates} of the other GPUs"
 
 
+def _access(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+    for device, peer in itertools.permutations(partners, 2):
+        link = actual.link(device, peer)
+        wanted = expected.link(partners[device], partners[peer])
+        if link.access and not wanted.access:
+            evidence = "it has access, and was expected to have none"
+            yield of_pair("unexpected_access", evidence, _REMEDY, (device, peer))
+        elif wanted.access and not link.access:
+            evidence = f"it was expected to have access: {link.reason}"
+            yield of_pair("unexpected_access", evidence, _REMEDY, (device, peer))
+
+
 def _links(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
     in_like_slots = set()
     for index, partner in partners.items():
@@ -187,12 +204,6 @@ def _links(actual: Topology, expected: Topology, partners: _Partners) -> Iterato
         pair = (device, peer)
         link = actual.link(device, peer)
         wanted = expected.link(partners[device], partners[peer])
-        if link.access and not wanted.access:
-            evidence = "it has access, and was expected to have none"
-            yield of_pair("unexpected_access", evidence, _REMEDY, pair)
-        elif wanted.access and not link.access:
-            evidence = f"it was expected to have access: {link.reason}"
-            yield of_pair("unexpected_access", evidence, _REMEDY, pair)
         if _differs(link, wanted, has_like_slots=in_like_slots.issuperset(pair)):
             evidence = (
                 f"the link is {_link_in_words(link)}, and expected to be {_link_in_words(wanted)}"

@@ -57,6 +57,8 @@ def move_to_private_cache(backend: NativeBackend, outcomes: Mapping[KeyPair, Out
     evidence = evidence_for(backend)
     # With the faults of hidden GPUs, which the program would have read in the old folder.
     known = {**outcomes, **evidence.faults}
+    for key, fault in evidence.gpu_faults.items():
+        known[key, key] = fault
     cache = Cache(evidence.scope)
     if cache.post_notice() and cache.write(known.items()):
         return folder

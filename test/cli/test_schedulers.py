@@ -16,11 +16,13 @@ from toolkit import (
     events,
     forked,
     link,
+    one_way,
     processes,
     run,
     scratch,
     simulate,
     simulated,
+    vendor_calls,
     write_files_of_page,
 )
 
@@ -110,12 +112,21 @@ def test_a_pipe_with_no_writer_is_given_up():
     )
 
 
-@pytest.mark.parametrize("machine", ["hgx-h100", "gb200", "mi300x"])
+@pytest.mark.parametrize("machine", ["hgx-h100", "gb200", "mi300x", "intel-max"])
 def test_a_passive_check_makes_no_context_and_starts_no_helper(machine):
     simulate(machine)
     assert "with no test" in check("--passive", status=0)["headline"]
     assert not events("context_created")
     assert not processes()
+
+
+def test_a_passive_check_spares_a_driver_that_moves_bytes_to_answer():
+    document = one_way("xpu", trace=True)
+    path = saved(document)
+    simulate(document)
+    report = check("--passive", "--expect", path, status=0)
+    assert [finding["code"] for finding in report["findings"]] == ["not_compared"]
+    assert vendor_calls()["zeDeviceCanAccessPeer"] <= 3  # each device, about itself
 
 
 def test_a_passive_check_judges_what_can_be_read():

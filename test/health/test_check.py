@@ -95,7 +95,7 @@ def test_what_is_so_by_design_raises_no_alarm(document, mask):
             0,
             {"pcie_below_maximum": [0]},
         ),
-        (with_fields(healthy(2), {0: GEN_4, 1: NARROW_AND_IDLE}), 0, {"pcie_below_maximum": [1]}),
+        (with_fields(healthy(2), {0: GEN_4, 1: NARROW_AND_IDLE}), 1, {"pcie_narrow": [1]}),
         (
             with_fields(
                 healthy(2), {0: {"pcie": {"generation": 1, "width": 16}}, 1: NARROW_AND_IDLE}
