@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 import warnings
@@ -97,6 +98,8 @@ class Build(BuildExtension):
     """Compiles each unit once, all side by side, and then links."""
 
     def run(self) -> None:
+        if not os.environ.get("CXX", "").strip():  # torch would try to run an empty name
+            os.environ.pop("CXX", None)
         compiler = os.environ.get("CXX", "c++").split()[0]
         if not shutil.which(compiler):
             sys.exit(
@@ -109,7 +112,7 @@ class Build(BuildExtension):
             )
         try:
             super().run()
-        except (CCompilerError, ExecError, RuntimeError) as error:
+        except (CCompilerError, ExecError, RuntimeError, subprocess.CalledProcessError) as error:
             sys.exit(
                 f"torch_peer could not be built with '{compiler}' ({error!s:.100}). The "
                 "compiler's own messages are above. It needs g++ 9 or newer, or a clang as new: "

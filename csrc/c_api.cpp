@@ -25,17 +25,18 @@ int fail(int status, const char* message) {
 int refuse_forked_child() {
   return fail(TORCH_PEER_FAILED,
               "this process was forked, and cannot use its parent's GPU driver or Python: use the "
-              "'spawn' start method, or ask before the fork");
+              "'spawn' start method, or pass the answer to the child");
 }
 
 // Not catch (...): at exit, Python ends a thread that wants the GIL by unwinding its stack.
 __attribute__((noinline)) int resolve(const char* device_type, bool is_about_count,
-                                      std::int64_t device, std::int64_t peer, int* value) try {
+                                      std::int64_t device, std::int64_t peer, bool is_from_operator,
+                                      int* value) try {
   const Resolver resolver = current_resolver;
   if (!resolver) {
     return fail(TORCH_PEER_NOT_IMPORTED, "run 'import torch_peer' in this process first");
   }
-  const Reply reply = resolver({device_type, is_about_count, device, peer});
+  const Reply reply = resolver({device_type, is_about_count, device, peer, is_from_operator});
   if (reply.status != TORCH_PEER_OK) return fail(reply.status, reply.message.c_str());
   *value = reply.value;
   return TORCH_PEER_OK;
@@ -44,14 +45,14 @@ __attribute__((noinline)) int resolve(const char* device_type, bool is_about_cou
 }
 
 inline int answer_for(const char* device_type, std::int64_t device, std::int64_t peer,
-                      int* answer) {
+                      bool is_from_operator, int* answer) {
   if (const AnswerTable* table = AnswerTable::find(device_type)) {
     if (const auto known = table->get(device, peer)) {
       *answer = *known;
       return TORCH_PEER_OK;
     }
   }
-  return resolve(device_type, false, device, peer, answer);
+  return resolve(device_type, false, device, peer, is_from_operator, answer);
 }
 
 int c_device_count(const char* device_type, int* count) {
@@ -62,7 +63,7 @@ int c_device_count(const char* device_type, int* count) {
     *count = known;
     return TORCH_PEER_OK;
   }
-  return resolve(device_type, true, 0, 0, count);
+  return resolve(device_type, true, 0, 0, /*is_from_operator=*/false, count);
 }
 
 int c_can_access_peer(const char* device_type, int device, int peer, int* answer) {
@@ -70,7 +71,7 @@ int c_can_access_peer(const char* device_type, int device, int peer, int* answer
   // Python may take -1 for the current device, but may be asked on a thread that has another.
   if ((device | peer) < 0) return fail(TORCH_PEER_INVALID_ARGUMENT, "a device index is negative");
   if (is_forked_child.load(std::memory_order_relaxed)) return refuse_forked_child();
-  return answer_for(device_type, device, peer, answer);
+  return answer_for(device_type, device, peer, /*is_from_operator=*/false, answer);
 }
 
 const char* c_last_error() { return last_message; }
@@ -92,5 +93,5 @@ const torch_peer_table_ torch_peer_table = {TORCH_PEER_API_VERSION, torch_peer::
 
 int torch_peer_operator(const char* device_type, std::int64_t device, std::int64_t peer,
                         int* answer) {
-  return torch_peer::answer_for(device_type, device, peer, answer);
+  return torch_peer::answer_for(device_type, device, peer, /*is_from_operator=*/true, answer);
 }

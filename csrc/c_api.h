@@ -26,6 +26,8 @@ struct Question {
   bool is_about_count = false;
   std::int64_t device = 0;
   std::int64_t peer = 0;
+  // It may mean the calling thread's current device, and may wait for the GIL as any operator does.
+  bool is_from_operator = false;
 };
 
 struct Reply {

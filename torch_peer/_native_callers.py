@@ -58,13 +58,20 @@ def _resume_in_child() -> None:
 
 
 def _operator_when_compiled(device_type: str, device: int, peer_device: int) -> bool:
+    if not (
+        isinstance(device_type, str) and isinstance(device, int) and isinstance(peer_device, int)
+    ):
+        raise RuntimeError("the operator takes a device type as a string, and two indices")
     result: bool = fold("can_device_access_peer", (device, peer_device), device_type)
     return result
 
 
+@never_traced
 def _operator_under_a_mode(device_type: str, device: int, peer: int) -> bool:
     if torch.compiler.is_exporting():  # too late to record a check of the answer
-        raise PeerError("the operator cannot be exported: call torch_peer.can_device_access_peer")
+        raise PeerError(
+            "the operator cannot be exported this way: call torch_peer.can_device_access_peer"
+        )
     return answer((device, peer), device_type)
 
 

@@ -1,5 +1,6 @@
 #include "resolver.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <sys/syscall.h>
@@ -85,9 +86,9 @@ void* run_errand(void* argument) {
   return nullptr;
 }
 
-// A thread that Python does not know is often awaited by one that holds the GIL, as in
-// at::parallel_for. Waiting for the GIL there would never end.
-Reply resolve_for_foreign_thread(const Question& question) {
+// A thread without the GIL is often awaited by one that holds it, as in at::parallel_for, so it
+// must not wait for good. Nor may it be the one that Python unwinds at exit for wanting the GIL.
+Reply resolve_on_own_thread(const Question& question) {
   const auto errand = std::make_shared<Errand>(question);
   auto handed_over = std::make_unique<std::shared_ptr<Errand>>(errand);
   pthread_t thread;
@@ -113,9 +114,17 @@ Reply resolve_for_foreign_thread(const Question& question) {
   return errand->reply;
 }
 
+bool holds_gil() {
+  // Every CPython has this, but the stable ABI does not promise it, so it is not linked.
+  static const auto check = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"));
+  return check == nullptr || check();
+}
+
 Reply resolve_in_python(const Question& question) {
   if (!Py_IsInitialized()) return {TORCH_PEER_FAILED, 0, "Python has shut down"};
-  if (!PyGILState_GetThisThreadState()) return resolve_for_foreign_thread(question);
+  const bool is_known_to_python = PyGILState_GetThisThreadState() != nullptr;
+  const bool asks_here = is_known_to_python && (question.is_from_operator || holds_gil());
+  if (!asks_here) return resolve_on_own_thread(question);
   const PyGILState_STATE gil = PyGILState_Ensure();
   const Reply reply = call_resolver(question);
   PyGILState_Release(gil);

@@ -42,6 +42,24 @@ void ask_on_threads(struct Call* calls, int number) {
   for (int n = 0; n < number; ++n) pthread_join(threads[n], NULL);
 }
 
+/* One thread asks once another tells it to, and that other waits for the answer. */
+enum Stage { NOT_BEGUN, WAITING, TOLD, ANSWERED };
+static volatile enum Stage stage = NOT_BEGUN;
+
+void ask_when_told(struct Call* call) {
+  stage = WAITING;
+  while (stage != TOLD) usleep(1000);
+  ask(call);
+  stage = ANSWERED;
+}
+
+int is_waiting_to_be_told(void) { return stage == WAITING; }
+
+void tell_and_wait(void) {
+  stage = TOLD;
+  while (stage != ANSWERED) usleep(1000);
+}
+
 /* In a child that Python knows nothing of. */
 void ask_after_fork(struct Call* call) {
   int ends[2];

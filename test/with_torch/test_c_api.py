@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import warnings
 
 import pytest
@@ -108,6 +109,22 @@ def test_a_thread_that_is_awaited_under_the_gil_gets_warm_answers_and_does_not_h
     assert (calls[0].status, calls[0].value) == (OK, 1)
     assert (calls[1].status, calls[1].value) == (FAILED, -1)
     assert b"GIL" in calls[1].message
+
+
+@pytest.mark.slow
+def test_a_thread_that_has_let_go_of_the_gil_does_not_hang_either():
+    simulate(one_way())
+    library = build()
+    result = Call(b"cuda", 0, 1, -1, -1)
+    thread = threading.Thread(
+        target=ctypes.CDLL(library).ask_when_told, args=[ctypes.byref(result)]
+    )
+    thread.start()
+    eventually(ctypes.CDLL(library).is_waiting_to_be_told)
+    ctypes.PyDLL(library).tell_and_wait()
+    thread.join()
+    assert result.status == FAILED
+    assert b"GIL" in result.message
 
 
 def check_elsewhere():
@@ -240,7 +257,7 @@ def test_the_manuals_extension_builds_and_runs():
 
 def test_a_signal_handlers_exit_outlives_a_cold_call():
     simulate(healthy(2, calls=[{"function": "cuInit", "delay_ms": 1000}]))
-    caller = ctypes.CDLL(build())
+    caller = ctypes.PyDLL(build())
     signal.signal(signal.SIGALRM, lambda *_: sys.exit(143))
     signal.setitimer(signal.ITIMER_REAL, 0.3)
     with pytest.raises(SystemExit, match="143"):

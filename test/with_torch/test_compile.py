@@ -226,6 +226,15 @@ def test_patching_again_and_again_does_not_recompile(verify):
     assert plain_counter.frame_count == routed_counter.frame_count == 1
 
 
+def test_the_compiled_operator_takes_no_more_than_its_schema():
+    simulate(one_way())
+    ask = torch.compile(
+        lambda: torch.ops.torch_peer.can_device_access_peer("cuda", "cuda:0", 1), backend="eager"
+    )
+    with pytest.raises(RuntimeError, match="device type as a string|Expected a value of type"):
+        ask()
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("overload", ["packet", "default"])
 def test_the_operator_folds_as_the_function_does(overload, dynamic):
