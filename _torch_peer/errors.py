@@ -40,7 +40,7 @@ class _Private(type):
         cls.__module__ = "torch_peer"
 
 
-def _private_error(name: str) -> object:
+def _private_error(name: str) -> Any:
     return globals()[name]
 
 

@@ -74,7 +74,7 @@ class Chooser:
     def groups(self, among: Iterable[int], deadline: Deadline) -> list[tuple[int, ...]]:
         """Splits the devices into the largest set, the largest of the rest, and so on."""
         deadline = deadline.at_most(_SECONDS_FOR_LARGEST)
-        found = []
+        found: list[tuple[int, ...]] = []
         left = set(among)
         while left:
             group = self.largest(left, deadline).devices

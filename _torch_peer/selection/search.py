@@ -187,16 +187,17 @@ class _Search:
         """Takes the vertex that gains most, at best in a NUMA node in use, until it has enough."""
         chosen = [start]
         gains = self._weights[start]
-        candidates = self._graph[start]
+        candidates = list(members(self._graph[start]))
+        used = {self._numa_nodes[start]}
         while candidates and len(chosen) < self._size:
-            used = self._numa_nodes_of(chosen)
-            _, _, vertex = min(
-                (-gains[each], self._numa_nodes[each] not in used, each)
-                for each in members(candidates)
-            )
+            most = max(map(gains.__getitem__, candidates))
+            best = [each for each in candidates if gains[each] == most]
+            vertex = next((each for each in best if self._numa_nodes[each] in used), best[0])
             chosen.append(vertex)
+            used.add(self._numa_nodes[vertex])
             gains = self._gains_with(vertex, gains)
-            candidates &= self._graph[vertex]
+            neighbours = self._graph[vertex]
+            candidates = [each for each in candidates if neighbours >> each & 1]
         if len(chosen) == self._size:
             self._best = min(self._best, self._rank(chosen))
 

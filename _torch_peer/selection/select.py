@@ -20,7 +20,7 @@ from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.support.fork import unforkable
 
 #: What a test leaves of the caller's time, at most, for the search that follows it.
-_SECONDS_TO_SEARCH = 1.0
+_SECONDS_TO_SEARCH = 2.0
 
 
 class Selection(NamedTuple):
@@ -153,7 +153,7 @@ class _Choice:
         if left_out:
             problem += f", without {' and '.join(left_out)}"
 
-        largest, is_proved = chooser.largest(self._fit, deadline)
+        largest, is_proved = chooser.largest(self._fit, deadline.with_reserve(0.5))
         if not largest:
             return f"{problem}; none of them works"
         subject = "the largest set" if is_proved else "the largest set that was found in time"

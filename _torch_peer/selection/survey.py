@@ -54,7 +54,7 @@ def survey(backend: Backend, among: Sequence[int]) -> Survey:
             lost |= wiring.lost
             failures += wiring.unread()
 
-    unread = {}
+    unread: dict[int, str] = {}
     for failure in failures:
         if failure.subject in (Subject.STATE, Subject.LINK_DETAIL):
             unread |= dict.fromkeys(failure.devices, failure.why)
