@@ -166,6 +166,8 @@ def check_nothing_is_left(call, function):
 
 def faulty_run(machine, call, function, skip, expected):
     code, error_name = (6, "failed with 6") if "hiprtc" in function else ERRORS[function[:2]]
+    if re.match("ze.*Fabric", function):  # an ordinary error, since "lost" would end access
+        code, error_name = 0x7FFFFFFE, "0x7ffffffe"
     fault = {"function": function, "error": code, "skip": skip, "times": 1}
     simulate(changed(machine, calls=[fault]))
     try:
