@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from _torch_peer.cli.layout import Section, listed, titled, wrap
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import Finding
 from _torch_peer.support import ranges
+from _torch_peer.support.arguments import Pair
 
 if TYPE_CHECKING:
     from _torch_peer.health.way_forward import WayForward
+
+_MOST_CHARACTERS_OF_PAIRS = 800
 
 
 def findings(found: Iterable[Finding]) -> Section:
@@ -20,13 +23,22 @@ def findings(found: Iterable[Finding]) -> Section:
     for finding in found:
         heading = f"{finding.severity} {finding.code}"
         if finding.pairs:
-            heading += f": pairs {listed(finding.pairs)}"
+            heading += f": pairs {_some_of(finding.pairs)}"
         elif finding.devices:
             heading += f": devices {ranges.as_text(finding.devices)}"
         lines += wrap(heading, indent=2)
         lines += wrap(finding.evidence, indent=4)
         lines += wrap(f"To try: {finding.remedy}", indent=4)
     return titled("Findings", lines)
+
+
+def _some_of(pairs: Sequence[Pair]) -> str:
+    """On a large node, thousands of pairs may have one finding."""
+    text = listed(pairs)
+    if len(text) <= _MOST_CHARACTERS_OF_PAIRS:
+        return text
+    first_few, _, _ = text[:_MOST_CHARACTERS_OF_PAIRS].rpartition("  ")
+    return f"{first_few}  ... ({len(pairs)} in all, which --format json lists)"
 
 
 def without_root(node: Examination, way: WayForward) -> Section:

@@ -21,12 +21,14 @@ _LOST_NOTE = "has stopped responding or fallen off the bus: read the kernel log,
 
 
 class Description(NamedTuple):
-    """A topology, and what only a health check needs to know of how it was read."""
+    """A topology, and what it takes besides to judge the GPUs."""
 
     topology: Topology
     unread: tuple[Unread, ...]
     #: The devices that have a link without a rate, and of which `Wiring.is_in_even_mesh` holds.
     in_even_mesh: frozenset[int]
+    #: How many of a device's live links lead to a switch, if any do.
+    switch_links: dict[int, int]
 
 
 def describe(backend: Backend, indices: Sequence[int], faulty: Collection[Pair] = ()) -> Topology:
@@ -63,10 +65,23 @@ def describe_fully(
                 pair = device, peer
                 row.append(reader.link(device, peer, routes[pair], is_faulty=pair in faulty))
             rows.append(tuple(row))
+        switch_links = _switch_links(wiring, routes)
         traits = tuple(wiring.traits(index) for index in indices)
         in_even_mesh = frozenset(filter(wiring.is_in_even_mesh, _with_unrated_links(routes)))
     topology = Topology(backend.device_type, devices, tuple(rows), traits)
-    return Description(topology, wiring.unread(), in_even_mesh)
+    return Description(topology, wiring.unread(), in_even_mesh, switch_links)
+
+
+def _switch_links(wiring: Wiring, routes: Mapping[Pair, Link]) -> dict[int, int]:
+    """Finding the routes has read these already, so this asks the driver nothing more."""
+    on_fast_links = {
+        device for (device, _), route in routes.items() if route.kind not in COMMON_KINDS
+    }
+    counts = {}
+    for device in sorted(on_fast_links):
+        if count := wiring.switch_links(device):
+            counts[device] = count
+    return counts
 
 
 def _with_unrated_links(routes: Mapping[Pair, Link]) -> set[int]:

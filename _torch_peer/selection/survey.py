@@ -7,7 +7,6 @@ from _torch_peer.describe import fitness
 from _torch_peer.describe.links import describe_fully
 from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.drivers.interface.links import wiring_of
 from _torch_peer.drivers.interface.unread import Subject
 from _torch_peer.evidence import known
 from _torch_peer.evidence.rules import Outcome
@@ -42,20 +41,9 @@ def survey(backend: Backend, among: Sequence[int]) -> Survey:
     pair_faults = known.faults(backend, among)
     description = describe_fully(backend, among, pair_faults)
     topology = description.topology
-    failures = list(description.unread)
-    lost = _off_the_bus(backend, topology)
-    switch_links = {}
-    on_switch = [index for index in among if fitness.peers_on_switch(topology, index)]
-    if on_switch:
-        with wiring_of(backend.vendor, {each: backend.identity(each) for each in among}) as wiring:
-            for index in on_switch:
-                if count := wiring.switch_links(index):
-                    switch_links[index] = count
-            lost |= wiring.lost
-            failures += wiring.unread()
 
     unread: dict[int, str] = {}
-    for failure in failures:
+    for failure in description.unread:
         if failure.subject in (Subject.STATE, Subject.LINK_DETAIL):
             unread |= dict.fromkeys(failure.devices, failure.why)
     return Survey(
@@ -63,8 +51,8 @@ def survey(backend: Backend, among: Sequence[int]) -> Survey:
         topology=topology,
         pair_faults=pair_faults,
         gpu_faults=known.gpu_faults(backend, among),
-        switch_links=switch_links,
-        lost=lost,
+        switch_links=description.switch_links,
+        lost=_off_the_bus(backend, topology),
         unread=unread,
     )
 
