@@ -34,6 +34,7 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
     found = list(transfers.findings(node))
     found += speeds.findings(node)
     found += pcie.findings(node)
+    found += lost.untested_gpus(node)
     if node.why_undescribed:
         found.append(Finding("unread", node.why_undescribed, CHECK_AGAIN))
     else:

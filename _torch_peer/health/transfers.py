@@ -14,6 +14,7 @@ _CODE_OF_FAULT = {
     Cause.LINK_ERROR: "transfer_failed",
     Cause.HUNG: "transfer_hung",
     Cause.LOST_GPU: "gpu_lost",
+    Cause.BROKEN_GPU: "gpu_broken",
 }
 _AFTER_AN_OBSTACLE = "remove what the evidence names, or wait for idle GPUs, and check again"
 

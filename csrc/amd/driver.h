@@ -43,4 +43,9 @@ class OnDevice {
   int before_ = 0;
 };
 
+// For a call that crosses a link. Failing to get that far is no evidence about the link.
+inline OnDevice before_crossing(int device) {
+  return off_the_link([&] { return OnDevice(device); });
+}
+
 }  // namespace torch_peer::amd

@@ -73,7 +73,7 @@ class AmdMemory final : public Memory {
 
   std::vector<double> time_copies(int device, int, Address target, Address source,
                                   std::vector<CopyRun> runs) override {
-    const OnDevice hip(device);
+    const OnDevice hip = before_crossing(device);
     Owned stream(hip->hipStreamDestroy);
     off_the_link([&] { hip->hipStreamCreate(&stream.handle); });
     return time_with_events(
@@ -112,14 +112,14 @@ class AmdMemory final : public Memory {
     constexpr unsigned kThreads = 256;  // as the kernel assumes
     auto words = static_cast<unsigned>(size / 4);
     void* parameters[] = {&target, &source, &words};
-    const OnDevice hip(device);
+    const OnDevice hip = before_crossing(device);
     hip->hipModuleLaunchKernel(pointer(kernel), (words + kThreads - 1) / kThreads, 1, 1, kThreads,
                                1, 1, 0, nullptr, parameters, nullptr);
     hip->hipDeviceSynchronize();
   }
 
   static void run_copy(int device, void* target, const void* source, std::size_t size, int kind) {
-    const OnDevice hip(device);
+    const OnDevice hip = before_crossing(device);
     hip->hipMemcpy(target, source, size, kind);
     hip->hipDeviceSynchronize();  // a copy within device memory may return before it has run
   }

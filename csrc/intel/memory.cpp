@@ -153,7 +153,7 @@ class IntelMemory final : public Memory {
                                   std::vector<CopyRun> runs) override {
     // In this form of the properties, the resolution is ticks per second.
     auto clock = zeroed<ze_device_properties_t>(ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2);
-    driver().zeDeviceGetProperties(gpu(device).handle, &clock);
+    off_the_link([&] { driver().zeDeviceGetProperties(gpu(device).handle, &clock); });
     const Address memory = off_the_link(
         [&] { return allocate_on_host(device, (runs.size() + 1) * sizeof(std::uint64_t)); });
     auto* stamps = static_cast<std::uint64_t*>(pointer(memory));
@@ -198,9 +198,11 @@ class IntelMemory final : public Memory {
                    std::uint64_t size) override {
     const Driver& ze = driver();
     const auto words = static_cast<std::uint32_t>(size / 4);
-    ze.zeKernelSetArgumentValue(pointer(kernel), 0, sizeof target, &target);
-    ze.zeKernelSetArgumentValue(pointer(kernel), 1, sizeof source, &source);
-    ze.zeKernelSetArgumentValue(pointer(kernel), 2, sizeof words, &words);
+    off_the_link([&] {
+      ze.zeKernelSetArgumentValue(pointer(kernel), 0, sizeof target, &target);
+      ze.zeKernelSetArgumentValue(pointer(kernel), 1, sizeof source, &source);
+      ze.zeKernelSetArgumentValue(pointer(kernel), 2, sizeof words, &words);
+    });
     const ze_group_count_t groups{(words + kGroupSize - 1) / kGroupSize, 1, 1};
     ze.zeCommandListAppendLaunchKernel(queue(device).commands, pointer(kernel), &groups, nullptr, 0,
                                        nullptr);

@@ -103,9 +103,9 @@ class NvidiaBackend final : public Backend {
   }
 
   bool enable_peer(int device, int peer) override {
-    const PrimaryContext owner(peer);
-    return OnDevice(device)->cuCtxEnablePeerAccess.unless(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
-                                                          owner.get(), 0);
+    const PrimaryContext owner = context_before_crossing(peer);
+    return before_crossing(device)->cuCtxEnablePeerAccess.unless(
+        CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, owner.get(), 0);
   }
 
   bool disable_peer(int device, int peer) override {

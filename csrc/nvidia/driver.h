@@ -47,4 +47,13 @@ class OnDevice {
   PrimaryContext context_;
 };
 
+// For a call that crosses a link. Failing to get that far is no evidence about the link.
+inline OnDevice before_crossing(int device) {
+  return off_the_link([&] { return OnDevice(device); });
+}
+
+inline PrimaryContext context_before_crossing(int device) {
+  return off_the_link([&] { return PrimaryContext(device); });
+}
+
 }  // namespace torch_peer::nvidia

@@ -30,7 +30,7 @@ class NvidiaMemory final : public Memory {
   }
 
   void copy(int device, Address target, Address source, std::uint64_t size) override {
-    const OnDevice cu(device);
+    const OnDevice cu = before_crossing(device);
     cu->cuMemcpyDtoD_v2(target, source, size);
     cu->cuCtxSynchronize();
   }
@@ -45,7 +45,8 @@ class NvidiaMemory final : public Memory {
     CUipcMemHandle handle{};
     std::copy_n(bytes.begin(), std::min(bytes.size(), sizeof handle), handle.reserved);
     CUdeviceptr address = 0;
-    OnDevice(device)->cuIpcOpenMemHandle_v2(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    before_crossing(device)->cuIpcOpenMemHandle_v2(&address, handle,
+                                                   CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     return address;
   }
 
@@ -56,8 +57,9 @@ class NvidiaMemory final : public Memory {
   // Where the pair is not enabled, the driver stages these through the host.
   std::vector<double> time_copies(int device, int owner, Address target, Address source,
                                   std::vector<CopyRun> runs) override {
-    const PrimaryContext from(device), to(owner);
-    const OnDevice cu(device);
+    const PrimaryContext from = context_before_crossing(device);
+    const PrimaryContext to = context_before_crossing(owner);
+    const OnDevice cu = before_crossing(device);
     Owned stream(cu->cuStreamDestroy_v2);
     off_the_link([&] { cu->cuStreamCreate(&stream.handle, CU_STREAM_NON_BLOCKING); });
     return time_with_events(
@@ -95,7 +97,7 @@ class NvidiaMemory final : public Memory {
     constexpr unsigned kThreads = 256;
     auto words = static_cast<unsigned>(size / 4);
     void* parameters[] = {&target, &source, &words};
-    const OnDevice cu(device);
+    const OnDevice cu = before_crossing(device);
     cu->cuLaunchKernel(reinterpret_cast<CUfunction>(kernel), (words + kThreads - 1) / kThreads, 1,
                        1, kThreads, 1, 1, 0, nullptr, parameters, nullptr);
     cu->cuCtxSynchronize();

@@ -27,7 +27,10 @@ pytestmark = simulated
 @pytest.mark.parametrize("name", sorted(set(SHIPPED) - {"acs-hang", "iommu-corrupt", "mi300x-cpx"}))
 def test_healthy_shipped_machines_pass(name, options):
     simulate(name)
-    notes = {"pcie-10gpu": {"peer_limit"}, "intel-max": {"host_path_faster"} if options else set()}
+    notes = {"pcie-10gpu": {"peer_limit"}}
+    if options:
+        notes["intel-max"] = {"host_path_faster"}
+        notes["mi250x"] = notes["radeon-pair"] = {"speed_unjudged"}
     assert set(found(*options, status=0)) == notes.get(name, set())
 
 
