@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
 import os
-import threading
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -126,7 +126,8 @@ def watch(backend: Backend) -> None:
     entry = os.getpid(), backend
     if isinstance(backend, NativeBackend) and entry not in _watched:
         _watched.add(entry)
-        threading.Thread(target=_watch, args=(backend,), name="torch_peer", daemon=True).start()
+        # A daemon, like `threading`'s. That one would hold the first query up until it had begun.
+        _thread.start_new_thread(_watch, (backend,))
 
 
 def _watch(backend: NativeBackend) -> None:
