@@ -104,7 +104,8 @@ def with_handles_tried(
                 machine = machine.with_trait(LOST, [device.index])
     # A report has no findings, so this is where its reader learns of them.
     for why in dict.fromkeys(each.why for each in unread):
-        log.logger().warning("Fabric handles could not be tried on every GPU: %s", why)
+        message = "Fabric handles could not be tried on every GPU: %s. It may be that a GPU %s"
+        log.logger().warning(message, why, note_on(vendor, [vendor.links.fabric.no_handles]))
     return machine, unread
 
 

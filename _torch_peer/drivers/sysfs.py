@@ -70,6 +70,11 @@ def entries(address: str, below: str = "") -> list[str] | None:
     return _names_in(f"{_folder(address)}/{below}")
 
 
+def may_read(address: str, file: str) -> bool:
+    """Whether a device has this file, and this user is allowed to read it."""
+    return os.access(f"{_folder(address)}/{file}", os.R_OK)
+
+
 def number(address: str, file: str, label: str = "") -> int | None:
     """Returns the number that a device's file holds, or that follows a label in it. -1 is None."""
     found = re.search(rf"(?m)^{label} *(0x[0-9a-f]+|0|[1-9][0-9]*)$", _text(address, file))

@@ -38,8 +38,13 @@ def is_narrower(link: Pcie, other: Pcie) -> bool:
     if link.width == link.max_width:  # its slot has no more
         return True
     # Some cards drop lanes along with their generation.
-    awake_generation = min(link.max_generation or 0, other.generation or 0)
-    return (link.generation or 0) >= awake_generation
+    awake = [generation for generation in (link.max_generation, other.generation) if generation]
+    return link.generation is None or link.generation >= min(awake, default=0)
+
+
+def _has_hidden_slot(link: Pcie) -> bool:
+    """In a virtual machine, the maximum width is the card's own, and the slot may have less."""
+    return link.generation is not None and link.max_generation is None
 
 
 def _known(links: Sequence[Pcie | None]) -> list[Pcie]:
@@ -58,7 +63,7 @@ def _under_load(index: int, own: Pcie, likes: Sequence[Pcie]) -> Iterator[Findin
 
     widest = max(link.width or 0 for link in likes)
     newest = max(link.generation or 0 for link in likes)
-    if is_narrow(own) and widest > (own.width or 0):
+    if is_narrow(own) and not _has_hidden_slot(own) and widest > (own.width or 0):
         yield of_device("pcie_narrow", f"{evidence}, and a like GPU has x{widest}", _REMEDY, index)
     elif is_slow(own) and newest > (own.generation or 0):
         evidence += f", and a like GPU has generation {newest}"
@@ -72,7 +77,7 @@ def _at_rest(index: int, own: Pcie, likes: Sequence[Pcie]) -> Iterator[Finding]:
         return
     evidence = f"its PCIe link runs at x{own.width} of x{own.max_width}"
     for other in likes:
-        if is_narrower(own, other):
+        if is_narrower(own, other) and not _has_hidden_slot(own):
             evidence += f", and a like GPU has x{other.width}"
             yield of_device("pcie_narrow", evidence, _REMEDY, index)
             return

@@ -253,6 +253,7 @@ struct ze_group_count_t {
   X(zeMemGetIpcHandle, ze_context_handle_t, const void*, ze_ipc_mem_handle_t*)                     \
   X(zeMemOpenIpcHandle, ze_context_handle_t, ze_device_handle_t, ze_ipc_mem_handle_t,              \
     std::uint32_t, void**)                                                                         \
+  X(zeMemGetAddressRange, ze_context_handle_t, const void*, void**, std::size_t*)                  \
   X(zeMemCloseIpcHandle, ze_context_handle_t, const void*)                                         \
   X(zeMemAllocDevice, ze_context_handle_t, const ze_device_mem_alloc_desc_t*, std::size_t,         \
     std::size_t, ze_device_handle_t, void**)

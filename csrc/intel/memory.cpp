@@ -77,12 +77,27 @@ void run_between_timestamps(int device, void* target, const void* source,
   ze.zeCommandQueueSynchronize(runner.handle, UINT64_MAX);
 }
 
-Address open_handle(int device, const Bytes& bytes) {
+// A card of several tiles may split a buffer between them, and its one handle then names only the
+// first part. Using the rest would fault over the best of links.
+void close_unless_whole(int device, void* memory, std::uint64_t size) {
+  void* start = nullptr;
+  std::size_t mapped = 0;
+  const ze_context_handle_t context = queue(device).context;
+  if (!driver().zeMemGetAddressRange.quietly(context, memory, &start, &mapped)) return;
+  if (mapped >= size) return;
+  driver().zeMemCloseIpcHandle.quietly(context, memory);
+  throw Error(Kind::kBusy,
+              "the driver shares only one tile's part of the buffer: test the tiles, with "
+              "ZE_FLAT_DEVICE_HIERARCHY=FLAT");
+}
+
+Address open_handle(int device, const Bytes& bytes, std::uint64_t size) {
   ze_ipc_mem_handle_t handle;
   if (bytes.size() != sizeof handle) throw Error(Kind::kOther, "this is not an IPC handle");
   std::memcpy(&handle, bytes.data(), sizeof handle);
   void* memory = nullptr;
   driver().zeMemOpenIpcHandle(queue(device).context, gpu(device).handle, handle, 0, &memory);
+  close_unless_whole(device, memory, size);
   const auto address = reinterpret_cast<Address>(memory);
   const std::lock_guard lock(queues.mutex);
   queues.opened.insert(address);
@@ -130,7 +145,7 @@ class IntelMemory final : public Memory {
   }
 
   Address map(int device, Bytes handle, std::uint64_t size) override {
-    if (handle.size() != sizeof(Address)) return open_handle(device, handle);
+    if (handle.size() != sizeof(Address)) return open_handle(device, handle, size);
     Address address = 0;
     std::memcpy(&address, handle.data(), sizeof address);
     driver().zeContextMakeMemoryResident(queue(device).context, gpu(device).handle,

@@ -23,6 +23,8 @@ constexpr int kRefusingBuild = 37020;
 constexpr int kRepeatingBuild = 38308;
 
 constexpr std::uint8_t kDeviceMemory = 0;
+constexpr const char* kFileName = "simulated-dma-buf-";
+constexpr const char* kSplit = "-split";
 
 struct [[gnu::packed]] PlainHandle {
   std::uint64_t file;
@@ -77,6 +79,12 @@ int file_named_by(const ze_ipc_mem_handle_t& given) {
   return dup(int(handle.file));
 }
 
+std::string name_of(int file) {
+  const std::string path = "/proc/self/fd/" + std::to_string(file);
+  char name[64] = {};
+  return readlink(path.c_str(), name, sizeof name - 1) > 0 ? name : "";
+}
+
 void* map_file(int device, int file) {
   const int owner = ze_owner_of_file(file);
   require_to_open(owner >= 0);
@@ -84,7 +92,10 @@ void* map_file(int device, int file) {
   require_to_open(link.fault != "ipc_refused" && (device == owner || link.access));
   struct stat status = {};
   fstat(file, &status);
-  void* address = ze_add_block({std::size_t(status.st_size), owner, -1, device, {device}}, file);
+  // As on a kernel without buffer chunking, where each tile's part needs a handle of its own.
+  const bool is_split = name_of(file).find(kSplit) != std::string::npos;
+  const auto size = std::size_t(is_split ? status.st_size / 2 : status.st_size);
+  void* address = ze_add_block({size, owner, -1, device, {device}}, file);
   log_event("ipc_opened", device, owner);
   return address;
 }
@@ -92,20 +103,17 @@ void* map_file(int device, int file) {
 }  // namespace
 
 // The file's name says whose memory it is, since a descriptor is all that an importer gets.
-int ze_new_file(int device, std::size_t size) {
-  const std::string name = "simulated-dma-buf-" + std::to_string(device);
+// It also says whether the buffer is split between two tiles.
+int ze_new_file(int device, std::size_t size, bool is_split) {
+  const std::string name = kFileName + std::to_string(device) + (is_split ? kSplit : "");
   const int file = memfd_create(name.c_str(), MFD_CLOEXEC);
   require(file >= 0 && ftruncate(file, off_t(size)) == 0, ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY);
   return file;
 }
 
 int ze_owner_of_file(int file) {
-  const std::string path = "/proc/self/fd/" + std::to_string(file);
-  char name[64] = {};
   int owner = -1;
-  if (readlink(path.c_str(), name, sizeof name - 1) > 0) {
-    std::sscanf(name, "/memfd:simulated-dma-buf-%d", &owner);
-  }
+  std::sscanf(name_of(file).c_str(), "/memfd:simulated-dma-buf-%d", &owner);
   return owner;
 }
 

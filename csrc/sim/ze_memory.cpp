@@ -91,9 +91,19 @@ SIM_API int zeMemAllocDevice(ze_context_handle_t context,
     require(size > 0 && size <= kLargestAllocation, ZE_RESULT_ERROR_UNSUPPORTED_SIZE);
     require((alignment & (alignment - 1)) == 0, ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT);
     require(size <= room_on(device, ze_state().blocks), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
-    const int file = ze_new_file(device, size);
+    const int file = ze_new_file(device, size, root_at(handle).whole_card);
     *out = ze_add_block({size, device, file, -1, {device}}, file);
     log_event("allocated", device);
+  });
+}
+
+SIM_API int zeMemGetAddressRange(ze_context_handle_t context, const void* address, void** start,
+                                 std::size_t* size) {
+  return in_ze(__func__, [&] {
+    const ZeBlock& block = device_block(context, address, 0);
+    const auto after = ze_state().blocks.upper_bound(static_cast<const unsigned char*>(address));
+    if (start) *start = const_cast<unsigned char*>(std::prev(after)->first);
+    if (size) *size = block.size;
   });
 }
 

@@ -63,7 +63,7 @@ ZeState& ze_state();
 const RootDevice& root_at(void* handle);
 // A new file for device memory, and the device of such a file. The latter is negative for any
 // other.
-int ze_new_file(int device, std::size_t size);
+int ze_new_file(int device, std::size_t size, bool is_split);
 int ze_owner_of_file(int file);
 // Maps the file, and returns the block's address.
 void* ze_add_block(const ZeBlock& block, int file);

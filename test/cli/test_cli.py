@@ -213,7 +213,7 @@ Problems
     on the PCIe bridges (ACSCtl in 'sudo lspci -vvv'), and turn it off; another driver release
 
 Without root
-  Only single GPUs are left: 0-2 (such as CUDA_VISIBLE_DEVICES=0)
+  Only single GPUs are left: 0-1 (such as CUDA_VISIBLE_DEVICES=0)
   Or, to use all GPUs and keep torch's copies and NCCL off the faulty pairs:
     torch-peer run -- COMMAND
   For NCCL, that sets NCCL_P2P_DISABLE=1 NCCL_WIN_ENABLE=0

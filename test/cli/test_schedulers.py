@@ -5,6 +5,7 @@ import json
 import os
 import re
 import socket
+import sys
 import time
 
 import pytest
@@ -155,8 +156,12 @@ def run_script(name, document, status):
         (folder / tool).write_text(f'#!/bin/sh\nprintf "%s\\n" {tool} "$@" >> {calls}\n')
         (folder / tool).chmod(0o755)
     path = saved(GOOD)
-    simulate(document, GOOD=path, SLURMD_NODENAME="node7", PATH=f"{folder}:{os.environ['PATH']}")
-    output = run("sh", folder / name, status=status).stdout
+    script = folder / name
+    installed = f"{folder}:{os.path.dirname(sys.executable)}"
+    script.write_text(script.read_text().replace("/opt/torch-peer/bin", installed))
+    simulate(document, GOOD=path, SLURMD_NODENAME="node7")
+    del os.environ["PATH"]  # as Slurm has it
+    output = run("/bin/sh", script, status=status).stdout
     return output, calls.read_text().splitlines()
 
 

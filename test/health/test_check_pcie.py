@@ -65,11 +65,12 @@ def test_the_placeholder_link_of_a_system_on_a_chip_is_no_finding():
     assert found(status=0) == {}
 
 
-def test_a_virtual_machine_does_not_know_how_fast_its_slot_is():
-    on("nvidia", without_peers(SLOW, AWAKE))
+@pytest.mark.parametrize(("link", "findings"), [(SLOW, {}), (NARROW, {"pcie_below_maximum": [0]})])
+def test_a_virtual_machine_does_not_know_how_fast_or_wide_its_slot_is(link, findings):
+    on("nvidia", without_peers(link, AWAKE))
     for folder in Path(os.environ["TORCH_PEER_SIMULATION"]).glob("sys/devices/pci*/*:*:*"):
         (folder / "vendor").write_text("0x1b36\n")
-    assert found(status=0) == {}
+    assert found(status=0) == findings
 
 
 @pytest.mark.parametrize(

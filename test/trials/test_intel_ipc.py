@@ -163,3 +163,10 @@ def test_a_descriptor_may_arrive_under_the_number_that_it_left_with(build):
     handle, _ = transfers.attach_descriptor(handle, descriptor)
     assert read_through(handle) == b"data"
     assert events("descriptor_taken") == []
+
+
+def test_a_buffer_that_is_shared_only_in_part_is_no_fault_of_the_link():
+    simulate("intel-max", ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE")
+    verdict = torch_peer.verify_peer_access(["xpu:0", "xpu:1"])[0, 1]
+    assert verdict.status == "inconclusive"
+    assert "ZE_FLAT_DEVICE_HIERARCHY=FLAT" in verdict.reason

@@ -121,8 +121,8 @@ def test_command_line():
 --format['text', 'json', 'dot']
 --verbose
 simulate: -h|--help MACHINE --verbose
-selfcheck: -h|--help --verbose
-check: -h|--help --expect --measure --timeout --format['text', 'json'] --verbose
+selfcheck: -h|--help --timeout --verbose
+check: -h|--help --expect --measure --passive --timeout --format['text', 'json'] --verbose
 select: -h|--help COUNT --verify --timeout --verbose
 run: -h|--help --timeout --verbose
 OK=0

@@ -1,5 +1,6 @@
 """Error counters, and how those in sysfs are read."""
 
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ def sum_in_sysfs(
 ) -> ErrorCount | None:
     """Sums the numbers in those of some files that exist. It is None if none does.
 
+    A file that only root may read is not offered to others, and counts as absent for them.
+
     Args:
         files: each as a PCI address, and a path below that device's folder.
         label: as for `sysfs.number`.
@@ -36,9 +39,8 @@ def sum_in_sysfs(
         if value is not None:
             values.append(value)
             continue
-        folder, _, name = file.rpartition("/")
-        if name in (sysfs.entries(address, folder) or ()):
-            raise DriverError(f"the file {name} in sysfs gives no number")
+        if sysfs.may_read(address, file):
+            raise DriverError(f"the file {os.path.basename(file)} in sysfs gives no number")
     if not values:
         return None
     return ErrorCount(sum(values), tolerance, parts=len(values))

@@ -15,7 +15,8 @@ from _torch_peer.errors import DriverError
 
 #: GB/s of one link, by NVML's number for its version. Version 5 has links of more than one speed.
 _SPEEDS_BY_VERSION = {1: 20.0, 2: 25.0, 3: 25.0, 4: 25.0, 6: 25.0, 7: 50.0}
-#: Each counter's fields for a whole GPU, its fields for one link, and DCGM's tolerance for it.
+#: Each counter's fields for a whole GPU, its fields for one link, and its tolerance. That is
+#: DCGM's, except for effective errors.
 #: A GPU has the fields of its own generation.
 COUNTERS = {
     "NVLink replays": ((52,), (161,), 0),
