@@ -7,7 +7,7 @@ from _torch_peer.cli.exit_codes import Exit, UsageError
 from _torch_peer.cli.health_report import HealthReport
 from _torch_peer.describe import machine_file
 from _torch_peer.describe.machine_file import Machine
-from _torch_peer.errors import MachineFileError, NoDevicesError
+from _torch_peer.errors import MachineFileError, PeerError
 from _torch_peer.health import absent
 from _torch_peer.health.examine import Plan, examine
 from _torch_peer.health.judge import judge
@@ -35,8 +35,8 @@ def _report(options: argparse.Namespace, open_backend: choice.Opener) -> HealthR
 
     try:
         backend, indices = choice.open_within(deadline, open_backend)
-    except NoDevicesError as error:
-        findings = list(absent.findings(str(error), known_good))
+    except PeerError as error:
+        findings = list(absent.findings(error, known_good))
         if not findings:
             raise
         return HealthReport(findings, node=None, way=None)

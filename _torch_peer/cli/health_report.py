@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from _torch_peer.cli import measured, no_answer, remedies, text
 from _torch_peer.cli.exit_codes import Exit, worst_of
-from _torch_peer.cli.labels import counted
+from _torch_peer.cli.labels import counted, printable
 from _torch_peer.cli.layout import page
 from _torch_peer.describe.json_layout import one_per_line
 from _torch_peer.health.examine import Examination
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 _STATUS_OF_SEVERITY = {"fault": Exit.FAULT, "inconclusive": Exit.INCONCLUSIVE, "note": Exit.OK}
 _STATUS_WORDS = {Exit.OK: "healthy", Exit.FAULT: "faulty", Exit.INCONCLUSIVE: "inconclusive"}
+#: In characters, of a finding whose evidence stands in the headline.
+_MOST_EVIDENCE = 120
 _NOT_COVERED = "not Xid, ECC history or throttling"
 
 
@@ -74,14 +77,23 @@ class HealthReport:
         """Names each code that has the report's own severity, with its GPUs."""
         if self.status is Exit.OK:
             return []
-        devices_by_code: dict[str, set[int]] = {}
+        by_code: dict[str, list[Finding]] = {}
         for finding in self._findings:
             if _STATUS_OF_SEVERITY[finding.severity] is self.status:
-                devices_by_code.setdefault(finding.code, set()).update(finding.devices)
+                by_code.setdefault(finding.code, []).append(finding)
         parts = []
-        for code, devices in devices_by_code.items():
-            noun = "GPUs" if len(devices) > 1 else "GPU"
-            parts.append(f"{code} on {noun} {ranges.as_text(devices)}" if devices else code)
+        for code, findings in by_code.items():
+            devices: set[int] = set()
+            for finding in findings:
+                devices |= _suspects(finding)
+            if devices:
+                noun = "GPUs" if len(devices) > 1 else "GPU"
+                parts.append(f"{code} on {noun} {ranges.as_text(devices)}")
+            else:  # as for a GPU that is missing, and so has no index
+                evidence = textwrap.shorten(
+                    findings[0].evidence, _MOST_EVIDENCE, placeholder=" ..."
+                )
+                parts.append(f"{code} ({printable(evidence)})")
         return parts
 
     def _what_was_covered(self) -> list[str]:
@@ -96,6 +108,14 @@ class HealthReport:
         if claimed:
             parts.append(f"{len(node.verified)} of the {claimed} pairs with access are verified")
         return [*parts, f"covers links and peer transfers, {_NOT_COVERED}"]
+
+
+def _suspects(finding: Finding) -> set[int]:
+    """Returns a finding's devices, or only the one that is in all of its pairs, if one is."""
+    in_every_pair = set(finding.devices)
+    for pair in finding.pairs:
+        in_every_pair.intersection_update(pair)
+    return in_every_pair or set(finding.devices)
 
 
 def _device_fields(device: Device) -> dict[str, object]:

@@ -45,7 +45,8 @@ def without_root(node: Examination, way: WayForward) -> Section:
     """Says how a user who cannot mend a faulty node can still work on it."""
     lines = []
     groups = way.groups_of_several
-    if groups:
+    is_whole_node = any(len(group) == len(node.machine.topology.devices) for group in groups)
+    if groups and not is_whole_node:
         lines.append("  These groups have only verified pairs:")
         for group, mask in groups.items():
             lines.append(f"    [{ranges.as_text(group)}]  {mask or ''}".rstrip())

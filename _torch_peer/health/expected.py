@@ -2,10 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from _torch_peer.describe import fitness
 from _torch_peer.describe.links import note_on
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.describe.machine_file import Machine
 from _torch_peer.health import masks
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import Finding, of_device, of_pair
@@ -15,19 +16,51 @@ from _torch_peer.model.topology import Device, Link, Pcie, Topology
 #: For each of this node's devices that has one, the index of its counterpart in the good node.
 _Partners = dict[int, int]
 
+_WITHOUT_PASSIVE = "check without --passive"
 _REMEDY = (
     "read the kernel log, and look at the card and its settings; if the change is intended, save a "
     "new file with 'torch-peer --format json'"
 )
 
 
-def findings(node: Examination, expected: Topology) -> Iterator[Finding]:
-    """Yields a finding for each difference from `expected`, and a note of what was not compared."""
+def findings(node: Examination, known_good: Machine) -> Iterator[Finding]:
+    """Yields a finding for each difference from `known_good`, and notes what was not compared."""
+    if why := _why_counts_may_differ(node.machine, known_good):
+        remedy = "save the file without a mask, and with this node's other settings"
+        yield Finding("unread", f"the node cannot be compared with the file: {why}", remedy)
+        return
     actual = node.machine.topology
-    vendor = node.machine.vendor
-    partners = _partners(actual, expected)
-    least = masks.least_visible(vendor, len(expected.devices))
+    expected = known_good.topology
+    partners = {} if node.why_undescribed else _partners(actual, expected)
+    least = masks.least_visible(node.machine.vendor, len(expected.devices))
     yield from _device_count(actual, expected, partners, least)
+    if partners:
+        yield from _of_devices(node, expected, partners)
+        yield from _of_pairs(node, expected, partners)
+        yield from _not_compared(actual, expected, partners)
+    elif not node.why_undescribed and least <= len(actual.devices) < len(expected.devices):
+        evidence = "the visible GPUs are in other slots than the file's, so none was compared"
+        yield Finding("not_compared", evidence, "check again without the mask")
+
+
+def _why_counts_may_differ(ours: Machine, theirs: Machine) -> str | None:
+    """Returns the setting, if any, that explains why the two have unlike numbers of devices."""
+    surplus = len(ours.topology.devices) - len(theirs.topology.devices)
+    if ours.vendor is None or not surplus:
+        return None
+    if surplus > 0 and masks.hiding(theirs.vendor, theirs.masks):
+        return "it was saved under a mask"
+    cards = {device.pci_address for device in ours.topology.devices}
+    has_all_cards = cards >= {device.pci_address for device in theirs.topology.devices}
+    # The other variables decide what counts as one device.
+    for name in set(ours.vendor.masks) - ours.vendor.masking.unmask().keys():
+        if has_all_cards and ours.masks.get(name) != theirs.masks.get(name):
+            return f"it was saved under another value of {name}"
+    return None
+
+
+def _of_devices(node: Examination, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+    actual = node.machine.topology
     for index, partner in partners.items():
         yield from _name(actual.device(index), expected.device(partner))
         if index not in node.integrated:
@@ -35,17 +68,47 @@ def findings(node: Examination, expected: Topology) -> Iterator[Finding]:
             yield from _pcie(index, link, expected.device(partner).pcie)
     unsure = _with_unknown_fabric(node) | _with_unknown_expected_fabric(expected, partners)
     yield from _fabrics(actual, expected, partners, unsure)
-    yield from _fabric_handles(actual, expected, partners, vendor)
+    yield from _fabric_handles(node, expected, partners)
+    if len(partners) == 1 and node.before:  # or its pairs show as much
+        yield from _switch_links(node.before.switch_links, expected, partners)
+
+
+def _of_pairs(node: Examination, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+    actual = node.machine.topology
+    whole = _on_whole_cards(actual, expected, partners)
+    if len(whole) < len(partners):
+        evidence = "only a part of its card is visible, so its links were not compared"
+        for index in partners.keys() - whole.keys():
+            yield of_device("not_compared", evidence, "check again without the mask", index)
     if node.is_access_assumed:
         evidence = "access was not compared, as this driver moves bytes to answer about it"
-        yield Finding("not_compared", evidence, "check without --passive")
+        yield Finding("not_compared", evidence, _WITHOUT_PASSIVE)
     else:
-        yield from _access(actual, expected, partners)
-    yield from _links(actual, expected, partners)
-    yield from _not_compared(actual, expected, partners)
-    if not partners and least <= len(actual.devices) < len(expected.devices):
-        evidence = "the visible GPUs are in other slots than the file's, so none was compared"
-        yield Finding("not_compared", evidence, "check again without the mask")
+        yield from _access(actual, expected, whole)
+    yield from _links(actual, expected, whole)
+
+
+def _on_whole_cards(actual: Topology, expected: Topology, partners: _Partners) -> _Partners:
+    """Where some of a card's tiles are hidden, there is no telling which are left."""
+    ours = Counter(device.pci_address for device in actual.devices)
+    theirs = Counter(device.pci_address for device in expected.devices)
+    whole = {}
+    for index, partner in partners.items():
+        address = actual.device(index).pci_address
+        if address is None or ours[address] >= theirs[expected.device(partner).pci_address]:
+            whole[index] = partner
+    return whole
+
+
+def _switch_links(
+    counts: Mapping[int, int], expected: Topology, partners: _Partners
+) -> Iterator[Finding]:
+    for index, partner in partners.items():
+        peers = fitness.peers_on_switch(expected, partner)
+        wanted = max((expected.link(partner, peer).count or 0 for peer in peers), default=0)
+        if 0 < counts.get(index, 0) < wanted:
+            evidence = f"it has {counts[index]} links to its switch, and {wanted} are expected"
+            yield of_device("unexpected_link", evidence, _REMEDY, index)
 
 
 def _partners(actual: Topology, expected: Topology) -> _Partners:
@@ -139,14 +202,18 @@ def _with_unknown_expected_fabric(expected: Topology, partners: _Partners) -> se
 
 
 def _fabric_handles(
-    actual: Topology, expected: Topology, partners: _Partners, vendor: Vendor | None
+    node: Examination, expected: Topology, partners: _Partners
 ) -> Iterator[Finding]:
+    actual = node.machine.topology
+    vendor = node.machine.vendor
     if vendor is None or vendor.links.fabric is None:
         return
     no_handles = vendor.links.fabric.no_handles
     for index, partner in partners.items():
         should_work = expected.device(partner).fabric and no_handles not in expected.traits(partner)
-        if should_work and no_handles in actual.traits(index):
+        if should_work and node.verification is None:
+            yield Finding("not_compared", "fabric handles were not tried", _WITHOUT_PASSIVE)
+        elif should_work and no_handles in actual.traits(index):
             evidence = f"the GPU {note_on(vendor, [no_handles])}. It is expected to use them"
             yield of_device("unexpected_fabric", evidence, _REMEDY, index)
 

@@ -27,6 +27,12 @@ _CONSEQUENCES_OVER_PCIE = {
     "pcie_narrow": {"unexpected_pcie", "unexpected_link"} | _SLOW,
     "pcie_slow": {"unexpected_pcie", "unexpected_link"} | _SLOW,
 }
+#: What else is found about a pair because of each of these findings about that same pair.
+_CONSEQUENCES_FOR_A_PAIR = {
+    "fast_link_no_access": {"unexpected_access", "speed_unjudged"},
+    "unexpected_link": {"unexpected_access", "speed_unjudged"},
+    "untested": {"unmeasured"},
+}
 
 
 def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
@@ -39,8 +45,8 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
         found.append(Finding("unread", node.why_undescribed, CHECK_AGAIN))
     else:
         found += description.findings(node)
-        if known_good:
-            found += expected.findings(node, known_good.topology)
+    if known_good:
+        found += expected.findings(node, known_good)
     if node.machine.vendor:
         found += nccl.findings(node.machine.vendor)
 
@@ -53,12 +59,17 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
 
 def _without_consequences(found: Sequence[Finding], topology: Topology) -> list[Finding]:
     causes = []
+    explained_pairs = set()
     for finding in found:
+        for code in _CONSEQUENCES_FOR_A_PAIR.get(finding.code, ()):
+            explained_pairs.update((code, pair) for pair in finding.pairs)
         is_known_cause = finding.code in _CONSEQUENCES or finding.code in _CONSEQUENCES_OVER_PCIE
         if is_known_cause and not finding.pairs:
             causes.append(finding)
     kept = []
     for finding in found:
+        if any((finding.code, pair) in explained_pairs for pair in finding.pairs):
+            continue
         if not any(_explains(cause, finding, topology) for cause in causes):
             kept.append(finding)
     return kept

@@ -1,18 +1,21 @@
 """How many of a node's GPUs the masks in force should leave visible."""
 
+import itertools
 import os
+import re
+from collections.abc import Mapping
 
 from _torch_peer.drivers.interface.vendor import Vendor
 
-#: An entry of a mask that is at least this long is a UUID, or the start of one.
-_SHORTEST_UUID = 8
+_PART_OF_A_UUID = re.compile(r"-[0-9a-fA-F]{8}")
 
 
-def hiding(vendor: Vendor | None) -> list[str]:
-    """Returns the values of the variables in force that hide some of a vendor's GPUs."""
+def hiding(vendor: Vendor | None, variables: Mapping[str, str] = os.environ) -> list[str]:
+    """Returns the values of those of these variables that hide some of a vendor's GPUs."""
     if vendor is None:
         return []
-    return [os.environ[name] for name in vendor.masking.unmask() if name in os.environ]
+    values = [variables[name] for name in vendor.masking.unmask() if name in variables]
+    return [value for value in values if value or vendor.masking.empty_mask_hides_all]
 
 
 def least_visible(vendor: Vendor | None, total: int) -> int:
@@ -20,18 +23,24 @@ def least_visible(vendor: Vendor | None, total: int) -> int:
 
     It errs low, since a mask that is odd is no fault of the node's.
     """
-    values = hiding(vendor)
-    if not values:
-        return total
-    if len(values) > 1:  # one counts among what another leaves
-        return 0
+    least = total
+    # One mask counts among the devices that another leaves, so every order is tried.
+    for values in itertools.permutations(hiding(vendor)):
+        left = total
+        for value in values:
+            left = _named_by(value, left)
+        least = min(least, left)
+    return least
+
+
+def _named_by(mask: str, total: int) -> int:
     named: set[str] = set()
-    for entry in values[0].split(","):
-        is_uuid = len(entry) >= _SHORTEST_UUID
-        is_index = not is_uuid and entry.isdecimal() and int(entry) < total
+    for word in mask.split(","):
+        entry = word.strip()
+        is_index = entry.isdecimal() and len(entry) < 10 and int(entry) < total
         if entry in named:  # some drivers then show nothing
             return 0
-        if not (is_uuid or is_index):  # most drivers read no further
+        if not (is_index or _PART_OF_A_UUID.search(entry)):  # most drivers read no further
             break
         named.add(entry)
     return min(len(named), total)

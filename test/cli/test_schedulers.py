@@ -11,6 +11,7 @@ import time
 import pytest
 from node_checks import check, healthy, on_switch
 from toolkit import (
+    between,
     case,
     changed,
     cli,
@@ -21,6 +22,7 @@ from toolkit import (
     processes,
     run,
     scratch,
+    shipped,
     simulate,
     simulated,
     vendor_calls,
@@ -88,6 +90,20 @@ def test_a_driver_that_never_starts_gives_json_that_names_the_call(command):
     assert "cuInit has not returned" in report["headline"]
 
 
+def test_the_headline_names_the_one_gpu_that_every_faulty_pair_has():
+    faults = [between((3, peer), fault="zeros") for peer in range(3)]
+    simulate(on_switch(4, *faults))
+    assert check(status=1)["headline"].startswith("FAULTY: transfer_corrupt on GPU 3; ")
+
+
+@pytest.mark.parametrize(
+    ("error", "traits", "code"), [(999, {1: "lost"}, "gpu_lost"), (214, {}, "gpu_broken")]
+)
+def test_a_driver_that_cannot_start_hides_no_broken_hardware(error, traits, code):
+    simulate(shipped("gb200", traits=traits, calls=[{"function": "cuInit", "error": error}]))
+    assert check(status=1)["headline"].startswith(f"FAULTY: {code} (")
+
+
 def test_a_node_whose_gpus_have_all_gone_is_faulty():
     path = saved(GOOD)
     simulate(ALL_GONE)
@@ -95,7 +111,7 @@ def test_a_node_whose_gpus_have_all_gone_is_faulty():
     assert [finding["code"] for finding in report["findings"]] == ["unexpected_gpus"]
 
 
-@pytest.mark.parametrize("mask", ["", "-1", "7"])
+@pytest.mark.parametrize("mask", ["", "-1", "7", "NoDevFiles"])
 def test_a_mask_that_hides_every_gpu_is_no_fault(mask):
     path = saved(GOOD)
     simulate(GOOD, CUDA_VISIBLE_DEVICES=mask)

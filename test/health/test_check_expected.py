@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from node_checks import GEN_4, check, found, healthy
+from node_checks import GEN_4, check, found, healthy, on_switch
 from toolkit import (
     ROOT,
     between,
@@ -17,6 +17,8 @@ from toolkit import (
 )
 
 pytestmark = simulated
+
+ALL_EIGHT = "0,1,2,3,4,5,6,7"
 
 
 def known_good(document):
@@ -111,9 +113,10 @@ def test_a_difference_is_found_under_a_mask():
     assert found("--expect", path, status=1) == {"unexpected_gpus": [0]}
 
 
-def test_a_gpu_that_the_mask_names_must_be_there():
+@pytest.mark.parametrize("mask", ["1,2", "0, 1, 2"])
+def test_a_gpu_that_the_mask_names_must_be_there(mask):
     path = known_good(GOOD)
-    simulate(changed(GOOD, traits={2: "hidden"}), CUDA_VISIBLE_DEVICES="1,2")
+    simulate(changed(GOOD, traits={2: "hidden"}), CUDA_VISIBLE_DEVICES=mask)
     assert found("--expect", path, status=1) == {"unexpected_gpus": []}
 
 
@@ -137,3 +140,50 @@ def test_a_local_file_comes_before_a_shipped_machine(monkeypatch):
     monkeypatch.chdir(path.parent)
     simulate(GOOD)
     assert "reading the file ./gb200" in cli("check", "--expect", "gb200", status=0)
+
+
+@pytest.mark.parametrize(
+    ("machine", "variables"),
+    [
+        ("mi210", {"ROCR_VISIBLE_DEVICES": ALL_EIGHT, "CUDA_VISIBLE_DEVICES": ALL_EIGHT}),
+        ("intel-max", {"ZE_AFFINITY_MASK": ""}),
+    ],
+)
+def test_masks_that_hide_nothing_excuse_no_missing_gpu(machine, variables):
+    path = known_good(shipped(machine))
+    simulate(shipped(machine, traits={2: "hidden", 3: "hidden"}), **variables)
+    assert "unexpected_gpus" in found("--passive", "--expect", path, status=1)
+
+
+def test_single_tiles_are_not_taken_for_other_tiles():
+    path = known_good(shipped("intel-max"))
+    simulate("intel-max", ZE_AFFINITY_MASK="0,3")
+    assert found("--expect", path, status=0) == {"not_compared": [0, 1]}
+
+
+def test_another_way_of_counting_devices_is_no_fault():
+    path = known_good(shipped("intel-max"))
+    simulate("intel-max", ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE")
+    (finding,) = check("--passive", "--expect", path, status=3)["findings"]
+    assert "another value of ZE_FLAT_DEVICE_HIERARCHY" in finding["evidence"]
+
+
+def test_a_gpu_that_is_visible_alone_must_have_all_its_links():
+    path = known_good(on_switch(3))
+    down = on_switch(3, between((0, 1), count=12), between((0, 2), count=12))
+    simulate(down, CUDA_VISIBLE_DEVICES="0")
+    assert found("--expect", path, status=1) == {"unexpected_link": [0]}
+
+
+def test_a_missing_gpu_is_found_although_the_description_sticks():
+    path = known_good(GOOD)
+    stuck = {"function": "nvmlInit*", "delay_ms": 600_000}
+    simulate(changed(GOOD, traits={2: "hidden"}, calls=[stuck]))
+    report = check("--passive", "--timeout", "2", "--expect", path, status=1)
+    assert report["headline"].startswith("FAULTY: unexpected_gpus (there are 2 cuda devices, and 3")
+
+
+def test_a_dead_link_is_one_finding():
+    path = known_good(GOOD)
+    simulate(with_fields(healthy(3, between((0, 1), access=False)), dict.fromkeys(range(3), GEN_4)))
+    assert found("--expect", path, status=1) == {"unexpected_link": [0, 1]}

@@ -21,6 +21,9 @@ class Masking(Part):
     A mask is one of the variables in `Vendor.masks`. No method changes this process's environment.
     """
 
+    #: Whether a mask that is set to nothing leaves no GPU. Otherwise it counts as unset.
+    empty_mask_hides_all = True
+
     # For helper processes.
 
     def unmask(self) -> Changes:

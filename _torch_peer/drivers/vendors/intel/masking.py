@@ -14,6 +14,8 @@ MASK = "ZE_AFFINITY_MASK"
 class IntelMasking(Masking):
     """The mask selects devices, and never reorders them. There are no physical ids."""
 
+    empty_mask_hides_all = False
+
     def unmask(self) -> Changes:
         # The hierarchy stays: it decides what a device is, and so its UUID.
         return {MASK: None}
