@@ -103,9 +103,11 @@ def with_handles_tried(
             if result.kind == ErrorKind.LOST:
                 machine = machine.with_trait(LOST, [device.index])
     # A report has no findings, so this is where its reader learns of them.
-    for why in dict.fromkeys(each.why for each in unread):
-        message = "Fabric handles could not be tried on every GPU: %s. It may be that a GPU %s"
-        log.logger().warning(message, why, note_on(vendor, [vendor.links.fabric.no_handles]))
+    errors = {str(result): result for result in results if isinstance(result, DriverError)}
+    for why, error in errors.items():
+        if not _could_not_try(error) and error.kind != ErrorKind.LOST:
+            why += f". It may be that a GPU {note_on(vendor, [vendor.links.fabric.no_handles])}"
+        log.logger().warning("Fabric handles could not be tried on every GPU: %s", why)
     return machine, unread
 
 

@@ -8,6 +8,7 @@ from _torch_peer.health import description, expected, lost, nccl, pcie, speeds, 
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import CHECK_AGAIN, SEVERITIES, Finding, merged
 from _torch_peer.model.topology import Topology
+from _torch_peer.support.arguments import Pair
 
 _SLOW = {"below_nominal", "below_like_pairs", "slower_than_host", "host_path_faster"}
 _NOT_LOOKED_AT = {"untested", "unmeasured", "unread", "speed_unjudged"}
@@ -59,7 +60,7 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
 
 def _without_consequences(found: Sequence[Finding], topology: Topology) -> list[Finding]:
     causes = []
-    explained_pairs = set()
+    explained_pairs: set[tuple[str, Pair]] = set()
     for finding in found:
         for code in _CONSEQUENCES_FOR_A_PAIR.get(finding.code, ()):
             explained_pairs.update((code, pair) for pair in finding.pairs)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from toolkit import case, cli, healthy, simulate, simulated
 
 pytestmark = simulated
@@ -30,6 +31,7 @@ def test_a_stuck_query_is_named():
     assert "cuDeviceCanAccessPeer has not returned" in cli("--timeout", "2", status=4)
 
 
+@pytest.mark.slow
 def test_selfcheck_goes_on_after_a_part_that_sticks():
     simulate(case("stuck-nvml"))
     output = cli("selfcheck", "--timeout", "9", status=3)

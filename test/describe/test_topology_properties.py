@@ -53,6 +53,7 @@ def test_json_round_trips():
 
 @thorough
 @given(st.sampled_from(FIXTURES).flatmap(mutations))
+@pytest.mark.slow
 def test_a_mutated_machine_file_loads_or_is_explained(data):
     try:
         loaded = machines.parse(data)

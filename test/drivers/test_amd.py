@@ -249,6 +249,7 @@ def test_with_every_gpu_masked_the_error_names_hip():
 
 
 @pytest.mark.parametrize("trouble", [{"error": 6}, {"delay_ms": 600_000}], ids=["fails", "sticks"])
+@pytest.mark.slow
 def test_copies_are_judged_without_hiprtc(trouble):
     on_amd(healthy(2, link(0, 1, fault="zeros"), calls=[{"function": "hiprtcComp*", **trouble}]))
     # A stuck compiler gets half of the timeout. The rest must do for starting each helper twice.

@@ -127,6 +127,7 @@ def test_what_could_not_be_tested_is_tried_again():
     assert processes() > started
 
 
+@pytest.mark.slow
 def test_eight_ranks_starting_together_run_one_probe_even_with_a_hang():
     simulate(changed(healthy(3), link(0, 1, fault="hang")))
     ranks = [Fork(lambda: repr(verify())) for _ in range(8)]

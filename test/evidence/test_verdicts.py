@@ -152,6 +152,7 @@ def test_a_default_socket_timeout_does_no_harm():
     assert torch_peer.topology(fork_safe=True)
 
 
+@pytest.mark.slow
 def test_a_slow_first_open_is_no_hang():
     simulate(case("slow-first-open"))
     assert verify().ok
@@ -163,6 +164,7 @@ def test_an_open_that_outlasts_a_short_timeout_is_no_hang_either():
     assert with_warnings(lambda: vllm._can_p2p(0, 4))[0]
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_slow_at_everything_gets_more_patience():
     simulate(healthy(2, calls=[{"function": "cuMemcpyDtoD_v2", "delay_ms": 1600, "device": 0}]))
     assert verify(timeout=9).ok

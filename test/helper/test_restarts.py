@@ -1,11 +1,13 @@
 """A helper that is started again must not cost the others their time."""
 
+import pytest
 from toolkit import healthy, link, on, simulated
 
 import torch_peer
 
 
 @simulated
+@pytest.mark.slow
 def test_a_restart_after_a_stuck_compiler_leaves_time_to_find_corruption():
     stuck_compiler = {"function": "hiprtcComp*", "delay_ms": 600_000}
     # So the second GPU's compiler is still being waited for when the first GPU starts again.

@@ -116,6 +116,7 @@ def test_a_child_of_a_process_where_someone_else_started_cuda():
     assert forked(right_or_names_fork, lambda: query(0, 1), True) == "refused"
 
 
+@pytest.mark.slow
 def test_children_forked_at_any_moment_never_hang():
     simulate(shipped("dgx1-v100", calls=[{"function": "cuInit", "delay_ms": 20, "times": 1}]))
     calls = [

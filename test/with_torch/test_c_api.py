@@ -101,6 +101,7 @@ def test_threads_that_python_does_not_know_race_on_the_first_call():
     assert [(each.status, each.value, each.message) for each in calls[1:]] == expected
 
 
+@pytest.mark.slow
 def test_a_thread_that_is_awaited_under_the_gil_gets_warm_answers_and_does_not_hang_on_others():
     simulate(one_way())
     assert torch_peer.can_device_access_peer(0, 1)

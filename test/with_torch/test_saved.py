@@ -172,6 +172,7 @@ def test_an_answer_that_could_not_be_checked_is_not_exported(ask):
         torch.export.export(Branching(), (X,))
 
 
+@pytest.mark.slow
 def test_a_new_process_compiles_and_checks_functions_that_it_has_not_loaded_yet():
     simulate("hgx-h100")
     record = '["torch.can_device_access_peer", [0, 1], "cuda", true]'
