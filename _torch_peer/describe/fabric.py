@@ -103,9 +103,9 @@ def with_handles_tried(
             if result.kind == ErrorKind.LOST:
                 machine = machine.with_trait(LOST, [device.index])
     # A report has no findings, so this is where its reader learns of them.
-    errors = {str(result): result for result in results if isinstance(result, DriverError)}
-    for why, error in errors.items():
-        if not _could_not_try(error) and error.kind != ErrorKind.LOST:
+    failures = {str(result): result for result in results if isinstance(result, DriverError)}
+    for why, failure in failures.items():
+        if not _could_not_try(failure) and failure.kind != ErrorKind.LOST:
             why += f". It may be that a GPU {note_on(vendor, [vendor.links.fabric.no_handles])}"
         log.logger().warning("Fabric handles could not be tried on every GPU: %s", why)
     return machine, unread
