@@ -7,9 +7,10 @@ from _torch_peer.describe.snapshot import unread_in
 from _torch_peer.drivers.interface.unread import Subject, Unread
 from _torch_peer.evidence.advice import FOR_A_LOST_GPU
 from _torch_peer.health.examine import Examination
-from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_device
+from _torch_peer.health.findings import Finding, of_device
 
 _LOST = "the GPU has stopped responding, or fallen off the bus"
+_REMEDY = "mend what the evidence names, and check again; --verbose may say more"
 
 
 def failures(node: Examination) -> list[Unread]:
@@ -45,7 +46,7 @@ def findings(node: Examination, isolated: Collection[int]) -> Iterator[Finding]:
         evidence = f"{_subjects_in_words(group)} could not be read: {why}"
         for each in group:
             pairs = _both_ways(each.devices)
-            yield Finding("unread", evidence, CHECK_AGAIN, each.devices, pairs)
+            yield Finding("unread", evidence, _REMEDY, each.devices, pairs)
 
 
 def _subjects_in_words(group: list[Unread]) -> str:
