@@ -169,7 +169,7 @@ def test_a_trial_of_fabric_handles_that_shows_nothing_is_unread(call, reason):
     report = cli("check", "--timeout", "4", status=3)
     assert "whether fabric handles work could not be read" in words(report)
     assert reason in words(report)
-    assert "imex" not in report
+    assert "fabric_handles" not in report  # the finding that they do not work
 
 
 def test_a_snapshot_can_be_taken_without_a_helper():
