@@ -1,5 +1,6 @@
 """A saved program checks the answers that it holds. Each side is a process of its own."""
 
+import importlib
 import os
 
 import pytest
@@ -59,12 +60,17 @@ def save_package(path):
     torch._inductor.aoti_compile_and_package(torch.export.export(Model(), (X,)), package_path=path)
 
 
+def load_package(path):
+    importlib.import_module("torch._inductor.codecache")  # torch 2.10 uses it, and forgets to
+    return torch._inductor.aoti_load_package(path)
+
+
 SAVERS = {
     "export": exported(False),
     "strict export": exported(True),
     "aot_compile": (save_ahead_of_time, load_ahead_of_time),
     "precompile cache": (save_precompiled, load_precompiled),
-    "AOTInductor": (save_package, lambda path: torch._inductor.aoti_load_package(path)),
+    "AOTInductor": (save_package, load_package),
 }
 
 
@@ -72,6 +78,8 @@ SAVERS = {
     "saver", [pytest.param(n, marks=[pytest.mark.slow] * ("export" not in n)) for n in SAVERS]
 )
 def test_it_runs_where_its_answers_hold_and_raises_elsewhere(saver):
+    if saver == "precompile cache" and torch.__version__ < (2, 11):
+        pytest.skip("this torch cannot load a cached function that has used a default argument")
     save, load = SAVERS[saver]
     path = str(scratch() / "program.pt2")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch())
