@@ -24,6 +24,7 @@ from torch_peer._torch_private import (
     guarded_value,
     is_compiling_for_later,
     is_dynamo_loaded,
+    is_packaging_without_errors,
     never_traced,
 )
 
@@ -165,6 +166,11 @@ def _record_of(name: str, devices: Devices, device_type: Any, result: object) ->
 
 def _check_answer(record: str) -> None:
     """The operator that a saved program holds in place of guards."""
+    if is_packaging_without_errors():
+        raise PeerError(
+            "before torch 2.13, an AOTInductor package would go on with an answer that no longer "
+            "holds: upgrade torch, or ask outside the program and pass the answer in"
+        )
     with unforkable("an import"):
         from torch_peer import _saved
     _saved.check(record, questions, registry.generation)

@@ -1,6 +1,5 @@
 """A saved program checks the answers that it holds. Each side is a process of its own."""
 
-import importlib
 import os
 
 import pytest
@@ -61,7 +60,6 @@ def save_package(path):
 
 
 def load_package(path):
-    importlib.import_module("torch._inductor.codecache")  # torch 2.10 uses it, and forgets to
     return torch._inductor.aoti_load_package(path)
 
 
@@ -98,6 +96,10 @@ def test_it_runs_where_its_answers_hold_and_raises_elsewhere(saver):
         assert torch_peer.can_device_access_peer(0, 1)  # so that the next call is warm
         save(path)
 
+    if saver == "AOTInductor" and torch.__version__ < "2.13":
+        with pytest.raises(AssertionError, match="an AOTInductor package would go on"):
+            on("hgx-h100", ask_and_save)
+        return
     on("hgx-h100", ask_and_save)
     assert on("dgx1-v100", outcome) == [1, 1]
     assert "can_device_access_peer([0, 1]) was True, and here it is False" in on("rtx4090", outcome)

@@ -33,6 +33,13 @@ def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_packaging_without_errors() -> bool:
+    """Whether AOTInductor is compiling, in a torch whose packages ignore an operator's error."""
+    state = sys.modules.get("torch._inductor.virtualized")
+    is_packaging = state is not None and state.V.aot_compilation is True
+    return is_packaging and bool(torch.__version__ < "2.13")
+
+
 def graph_break(message: str) -> None:
     """Breaks the graph being traced, which under fullgraph is an error with this message."""
     torch._dynamo.graph_break(msg=message)
