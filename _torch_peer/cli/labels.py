@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.model.topology import ECHO, Link
+from _torch_peer.support import figures
 
 #: The labels that any vendor may have, in the legend's order.
 _COMMON_MEANINGS = {
@@ -58,20 +59,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
-def rounded(value: float, digits: int = 3) -> str:
-    """Writes a number to so many significant digits: "900", where the format alone has "9e+02"."""
-    nearest = float(f"{value:.{digits}g}")
-    return f"{nearest:g}"
-
-
 def span(values: Iterable[float | None], digits: int = 3) -> str:
     """Writes the range of the values that are known: "24 to 48", "24", or nothing."""
     known = [value for value in values if value]
-    if not known:
-        return ""
-    least = rounded(min(known), digits)
-    most = rounded(max(known), digits)
-    return least if least == most else f"{least} to {most}"
+    return figures.span(known, digits) if known else ""
 
 
 def rates_title(title: str, *, is_simulated: bool) -> str:

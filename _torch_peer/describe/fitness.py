@@ -40,7 +40,7 @@ class Defect(NamedTuple):
     remedy: str
 
 
-_LOST = Defect("gpu_lost", "the GPU has stopped responding, or fallen off the bus", FOR_A_LOST_GPU)
+LOSS = Defect("gpu_lost", "the GPU has stopped responding, or fallen off the bus", FOR_A_LOST_GPU)
 
 
 def unfit(
@@ -68,14 +68,14 @@ def unfit(
             found[index] = defect_of(outcome)
     for device in topology.devices:
         if device.index in lost or topology.is_lost(device.index):
-            found[device.index] = _LOST
+            found[device.index] = LOSS
     return dict(sorted(found.items()))
 
 
 def defect_of(fault: Outcome) -> Defect:
     """Returns what a fault of a single GPU makes of that GPU."""
     if fault.cause is Cause.LOST_GPU:
-        return _LOST
+        return LOSS
     evidence = fault.calling_its_gpu("the GPU").reason or "the GPU failed its trial"
     return Defect("gpu_broken", evidence, fault.advice or FOR_A_LOST_GPU)
 
@@ -83,7 +83,7 @@ def defect_of(fault: Outcome) -> Defect:
 def defect_in(vendor: Vendor | None, traits: Sequence[str]) -> Defect | None:
     """Returns the gravest defect that a GPU's own traits show, if they show any."""
     if LOST in traits:
-        return _LOST
+        return LOSS
     defects = []
     for name in traits:
         trait = vendor.links.traits.get(name) if vendor else None
@@ -98,7 +98,7 @@ def fabric_faults(vendor: Vendor | None, topology: Topology) -> dict[int, Defect
     found = {}
     for device in topology.devices:
         defect = defect_in(vendor, topology.traits(device.index))
-        if defect and defect is not _LOST:
+        if defect and defect is not LOSS:
             found[device.index] = defect
     return found
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from _torch_peer.describe import fitness
 from _torch_peer.evidence import explain
 from _torch_peer.evidence.advice import FOR_A_LOST_GPU
 from _torch_peer.evidence.rules import Cause
@@ -29,13 +30,11 @@ def findings(node: Examination) -> Iterator[Finding]:
         yield Finding(code, evidence, FOR_A_LOST_GPU)
 
     if lost:
-        evidence = "the GPU has stopped responding, or fallen off the bus"
-        yield Finding("gpu_lost", evidence, FOR_A_LOST_GPU, devices=tuple(lost))
+        yield Finding(*fitness.LOSS, devices=tuple(lost))
 
     for index, outcome in node.gpus.items():
         if outcome.cause is Cause.BROKEN_GPU and index not in lost:
-            evidence = str(outcome.calling_its_gpu("the GPU").reason)
-            yield of_device("gpu_broken", evidence, outcome.advice or FOR_A_LOST_GPU, index)
+            yield of_device(*fitness.defect_of(outcome), index)
 
 
 def untested_gpus(node: Examination) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ Each pair is held to a few yardsticks in turn, and only the first that it misses
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from _torch_peer.describe.snapshot import Snapshot
@@ -16,6 +16,7 @@ from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_pair
 from _torch_peer.model.measurements import Measurement, Measurements
 from _torch_peer.model.topology import Link
 from _torch_peer.support.arguments import Pair
+from _torch_peer.support.figures import span
 
 #: Healthy links reach 74 to 96% of nominal, and like pairs differ by up to a quarter.
 _LEAST_SHARE = 0.7
@@ -251,17 +252,9 @@ def _slow_with_all_peers(compared: Collection[Pair], missed: Collection[Pair]) -
 
 def _evidence(yardstick: _Yardstick, group: Collection[_Comparison]) -> str:
     """Words a whole group's figures once, so that its findings merge."""
-    rates = _span(each.rate for each in group)
-    references = _span(each.reference for each in group)
+    rates = span([each.rate for each in group])
+    references = span([each.reference for each in group])
     return yardstick.wording.format(rates, references)
-
-
-def _span(figures: Iterable[float]) -> str:
-    # By way of a float, so that 1800 is not written with an exponent.
-    rounded = [float(f"{figure:.3g}") for figure in figures]
-    least = min(rounded)
-    most = max(rounded)
-    return f"{least:g}" if least == most else f"{least:g} to {most:g}"
 
 
 def _remedy(yardstick: _Yardstick, link: Link) -> str:

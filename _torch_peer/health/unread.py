@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from _torch_peer.describe import fitness
 from _torch_peer.describe.snapshot import unread_in
 from _torch_peer.drivers.interface.unread import Subject, Unread
-from _torch_peer.evidence.advice import FOR_A_LOST_GPU
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import Finding, of_device
 
-_LOST = "the GPU has stopped responding, or fallen off the bus"
 _REMEDY = "mend what the evidence names, and check again; --verbose may say more"
 
 
@@ -34,7 +33,7 @@ def findings(node: Examination, isolated: Collection[int]) -> Iterator[Finding]:
         if readings:
             lost |= readings.lost
     for index in lost:
-        yield of_device("gpu_lost", _LOST, FOR_A_LOST_GPU, index)
+        yield of_device(*fitness.LOSS, index)
 
     by_cause = defaultdict(list)
     for each in failures(node):

@@ -8,5 +8,6 @@ fork       keeps a child from hanging after a fork, or outliving its parent
 locks      locks between processes and threads
 log        the one logger, and warnings
 host       which machine this is
+figures    rates and times, to a few significant digits
 ranges     lists of numbers, as in "0-3,8"
 """
