@@ -13,7 +13,7 @@ from benchmarks.harness import call_on, nvswitch_machine, report
 _COPIES = {"between GPUs": ("cuda:1", "cuda:0"), "from the host": ("cuda:0", "cpu")}
 
 
-def _microseconds(names: list[str]) -> dict[str, tuple[float, float]]:
+def microseconds(names: list[str]) -> dict[str, tuple[float, float]]:
     """Without and with the patch: the best of 100 rounds, taken in turn."""
     warnings.simplefilter("error", torch_peer.PeerWarning)
     best = {}
@@ -31,17 +31,17 @@ def _microseconds(names: list[str]) -> dict[str, tuple[float, float]]:
 
 
 def untested() -> dict[str, tuple[float, float]]:
-    return _microseconds(list(_COPIES))
+    return microseconds(list(_COPIES))
 
 
 def tested() -> dict[str, tuple[float, float]]:
     assert torch_peer.verify_peer_access().ok
-    return _microseconds(list(_COPIES))
+    return microseconds(list(_COPIES))
 
 
 def one_gpu() -> dict[str, tuple[float, float]]:
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-    return _microseconds(["from the host"])
+    return microseconds(["from the host"])
 
 
 def main() -> bool:

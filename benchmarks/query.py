@@ -64,23 +64,23 @@ print([time.perf_counter() - start, resident() - memory])
 """
 
 
-def warm() -> dict[str, float]:
-    """Nanoseconds a call, for each way to ask."""
+def warm(peer: int = 1) -> dict[str, float]:
+    """Nanoseconds a call, for each way to ask whether device 0 reaches `peer`."""
     names = {
         "ours": torch_peer.can_device_access_peer,
         "theirs": torch.cuda.can_device_access_peer,
         "a": torch.device("cuda:0"),
-        "b": torch.device("cuda:1"),
+        "b": torch.device("cuda", peer),
     }
     torch_peer.patch_torch()
     names["patched"] = torch.cuda.can_device_access_peer
-    calls = [
-        "ours(0, 1)",
-        "patched(0, 1)",
-        "theirs(0, 1)",
-        "ours(a, b)",
-        "theirs(a, b)",
-    ]
+    calls = {
+        "ours": f"ours(0, {peer})",
+        "patched": f"patched(0, {peer})",
+        "theirs": f"theirs(0, {peer})",
+        "ours, devices": "ours(a, b)",
+        "theirs, devices": "theirs(a, b)",
+    }
     return _best_nanoseconds(calls, names)
 
 
@@ -89,39 +89,41 @@ def warm_to_empty() -> float:
     torch.version.cuda = None  # as a CPU build, on which cuda may mean either vendor
     torch.backends.cuda.is_built = lambda: False
     names = {"ours": torch_peer.can_device_access_peer, "empty": lambda device, peer: None}
-    times = _best_nanoseconds(["ours(0, 1)", "empty(0, 1)"], names)
-    return times["ours(0, 1)"] / times["empty(0, 1)"]
+    times = _best_nanoseconds({"ours": "ours(0, 1)", "empty": "empty(0, 1)"}, names)
+    return times["ours"] / times["empty"]
 
 
-def _best_nanoseconds(calls: list[str], names: dict[str, Any]) -> dict[str, float]:
+def _best_nanoseconds(calls: dict[str, str], names: dict[str, Any]) -> dict[str, float]:
     """The best of 200 rounds, taken in turn so that drift hits all calls alike."""
     # Ten calls in a row, so that the figure is the call's and not the timing loop's.
-    timers = {call: timeit.Timer(f"{call};" * 10, globals=names) for call in calls}
+    timers = {label: timeit.Timer(f"{call};" * 10, globals=names) for label, call in calls.items()}
     best = dict.fromkeys(calls, math.inf)
     for _ in range(200):
-        for call, timer in timers.items():
-            best[call] = min(best[call], timer.timeit(200) / 2000 * 1e9)
+        for label, timer in timers.items():
+            best[label] = min(best[label], timer.timeit(200) / 2000 * 1e9)
     return best
 
 
-def _report_warm(machine: Machine) -> list[bool]:
-    times = call_on(machine, warm)
+def report_warm(times: dict[str, float]) -> list[bool]:
+    """Prints the result of `warm`, and returns whether each target is met."""
     met = []
     for label, our_call, their_call, target in (
-        ("warm query, ints", "ours(0, 1)", "theirs(0, 1)", 25),
-        ("warm query, torch.device", "ours(a, b)", "theirs(a, b)", 8),
-        ("torch's query after patch_torch()", "patched(0, 1)", "theirs(0, 1)", 5),
+        ("warm query, ints", "ours", "theirs", 25),
+        ("warm query, torch.device", "ours, devices", "theirs, devices", 8),
+        ("torch's query after patch_torch()", "patched", "theirs", 5),
     ):
         ours = times[our_call]
         theirs = times[their_call]
         figure = f"{ours:.0f} ns against {theirs:.0f} ns: {theirs / ours:.1f}x faster"
         met.append(report(label, figure, f"{target}x", theirs / ours >= target))
+    return met
 
+
+def _report_vendors(machine: Machine) -> bool:
     nvidia = call_on(machine, warm_to_empty)
     amd = call_on(machines.load("mi300x"), warm_to_empty)
     figure = f"NVIDIA {nvidia:.2f}x its time, AMD {amd:.2f}x"
-    met.append(report("warm query, to an empty function", figure, "alike", amd <= 1.15 * nvidia))
-    return met
+    return report("warm query, to an empty function", figure, "alike", amd <= 1.15 * nvidia)
 
 
 def _report_first_query(machine: Machine) -> list[bool]:
@@ -174,7 +176,8 @@ def main() -> bool:
     if not torch.version.cuda:
         sys.exit("The query benchmark compares with torch.cuda, so it needs a CUDA build of torch.")
     machine = nvswitch_machine(8)
-    met = _report_warm(machine)
+    met = report_warm(call_on(machine, warm))
+    met.append(_report_vendors(machine))
     met += _report_first_query(machine)
     met += _report_entry_points(machine)
     met.append(_report_import(machine, "import after torch"))
