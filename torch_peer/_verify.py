@@ -106,7 +106,7 @@ def has_nothing_to_test(backend: "Backend") -> bool:
     request = request_by_variable()
     open_pairs = not_passed(backend, _visible_pairs(backend), request)
     # Such a driver would touch the GPUs to answer, and they may not be this job's.
-    query_is_a_test = backend.vendor is not None and backend.vendor.transfers.query_crosses_link
+    query_is_a_test = backend.vendor is not None and backend.vendor.query_crosses_link
     if query_is_a_test and len(_used.get(backend, ())) < min(3, backend.device_count()):
         return not open_pairs
     claims = Background(lambda: any(backend.remembered_claim(*pair) for pair in open_pairs))

@@ -195,7 +195,7 @@ class _Reader:
 
     def link(self, device: int, peer: int, route: Link, *, is_faulty: bool) -> Link:
         """Returns one direction of a route, as the driver grants or refuses it."""
-        if is_faulty and self._vendor and self._vendor.transfers.query_crosses_link:
+        if is_faulty and self._vendor and self._vendor.query_crosses_link:
             # The driver claims it, or it would not have been tested.
             return route.granted(atomics=None)
         if self._backend.can_access(device, peer):

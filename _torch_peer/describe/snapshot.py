@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from _torch_peer.describe.fabric import with_handles_tried
 from _torch_peer.describe.links import describe_fully
 from _torch_peer.describe.machine_file import Machine
-from _torch_peer.drivers import sysfs, vendors
+from _torch_peer.drivers import vendors
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.unread import Subject, Unread
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError
-from _torch_peer.support import settings
+from _torch_peer.support import host, settings
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Deadline
 
@@ -72,7 +72,7 @@ def _driver_versions(backend: NativeBackend) -> str:
     naming = backend.vendor.naming
     versions = []
     for module in naming.kernel_modules:
-        version = sysfs.module_version(module)
+        version = host.kernel_module_version(module)
         if version:
             versions.append(f"{module} {version}")
     with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""What Linux shows of PCI devices and kernel modules. Whatever cannot be read is None.
+"""What Linux shows of PCI devices and their kernel drivers. Whatever cannot be read is None.
 
 An address is a device's PCI address as sysfs spells it: "0000:1b:00.0".
 """
@@ -24,11 +24,6 @@ _ACS_REDIRECTS = 0b1100  # P2P request redirect, P2P completion redirect
 
 
 # Kernel drivers.
-
-
-def module_version(name: str) -> str | None:
-    """Returns the version of a loaded kernel module, if it gives one."""
-    return read_line(f"/sys/module/{name}/version")
 
 
 def bound_to(driver: str) -> list[str]:
@@ -163,7 +158,10 @@ def ancestry(address: str) -> list[str]:
 
     That is the host bridge, the root port, two ports for each switch, and the device.
     """
-    return _ancestry_of_folder(_folder(address))
+    try:
+        return _ancestry_in(os.readlink(_folder(address)))  # the link spells out the whole way
+    except OSError:
+        return []
 
 
 def bridges_above(address: str) -> list[str]:
@@ -177,14 +175,14 @@ def rdma_nics() -> dict[str, list[str]]:
     names = _names_in(folder) or []
     nics = {}
     for name in names:
-        chain = _ancestry_of_folder(f"{folder}/{name}/device")
+        chain = _ancestry_in(os.path.realpath(f"{folder}/{name}/device"))
         if chain:
             nics[name] = chain
     return nics
 
 
-def _ancestry_of_folder(folder: str) -> list[str]:
-    names = os.path.realpath(folder).split("/")
+def _ancestry_in(path: str) -> list[str]:
+    names = path.split("/")
     host_bridges = [name for name in names if _HOST_BRIDGE.fullmatch(name)]
     devices = [name for name in names if _ADDRESS.fullmatch(name)]
     if not host_bridges or not devices:

@@ -34,7 +34,7 @@ class Evidence:
     """
 
     def __init__(self, scope: str, vendor: Vendor) -> None:
-        self._variables = vendor.transfers.variables
+        self._variables = vendor.transfer_variables
         self.scope = scope
         #: The fault that stands against each pair that has one.
         self.faults: dict[KeyPair, Outcome] = {}

@@ -158,7 +158,7 @@ class _Examiner:
         topology = with_losses(self.backend, machine.topology, [*of_pairs, *self.of_gpus.values()])
 
         vendor = self.backend.vendor
-        query_moves_bytes = vendor is not None and vendor.transfers.query_crosses_link
+        query_moves_bytes = vendor is not None and vendor.query_crosses_link
         return Examination(
             backend=self.backend,
             machine=dataclasses.replace(machine, topology=topology),

@@ -1,4 +1,4 @@
-"""How long a step may take before it counts as stuck. A cached answer needs this, and no helper."""
+"""How long a step may take before it counts as stuck."""
 
 import enum
 import math

@@ -10,8 +10,8 @@ BOOT_ID_FILE = "/proc/sys/kernel/random/boot_id"
 def read_line(path: str) -> str | None:
     """The text of a small file under /proc or /sys, or None if it cannot be read."""
     try:
-        with open(path, errors="replace") as file:
-            return file.read().strip() or None
+        with open(path, "rb", buffering=0) as file:  # a text file takes twice as long to open
+            return file.read().decode(errors="replace").strip() or None
     except OSError:
         return None
 
@@ -19,6 +19,11 @@ def read_line(path: str) -> str | None:
 def boot_id() -> str | None:
     """The same for all containers on a host, and new after each boot."""
     return read_line(BOOT_ID_FILE)
+
+
+def kernel_module_version(name: str) -> str | None:
+    """Returns the version of a loaded kernel module, if it gives one."""
+    return read_line(f"/sys/module/{name}/version")
 
 
 def host_id() -> str:

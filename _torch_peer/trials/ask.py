@@ -11,9 +11,9 @@ from _torch_peer.evidence import explain
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence, evidence_for
-from _torch_peer.helper.pace import Pace, patience
 from _torch_peer.support.arguments import KeyPair, Pair
 from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.fork import unforkable
 from _torch_peer.support.mapping import map_within
 
 _QUERY_HUNG = Outcome(Cause.HUNG, "asking the driver, which tries the link to answer: no answer")
@@ -47,7 +47,9 @@ def ask(
         return Asked(keys, evidence, known, claimed=set())
 
     seconds_for_each = math.inf
-    if evidence and backend.vendor and backend.vendor.transfers.query_crosses_link:
+    if evidence and backend.vendor and backend.vendor.query_crosses_link:
+        with unforkable("an import"):  # other drivers' cached answers need nothing of helpers
+            from _torch_peer.helper.pace import Pace, patience
         seconds_for_each = patience(Pace.QUICK, deadline.timeout)
     query = backend.remembered_claim if request.is_repeated else backend.can_access
     open_pairs = [pair for pair in pairs if pair not in known]

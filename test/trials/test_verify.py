@@ -216,7 +216,8 @@ def test_a_cached_answer_loads_nothing_that_runs_a_test():
         assert torch_peer.verify_peer_access().ok
         print(*sorted(name for name in sys.modules if name.startswith("_torch_peer.")))
     """).split()
-    assert [name for name in loaded if ".helper." in name] == ["_torch_peer.helper.pace"]
+    assert [name for name in loaded if ".helper" in name] == []
+    assert [name for name in loaded if name.endswith((".transfers", ".sysfs"))] == []
     assert "_torch_peer.trials.run" not in loaded
 
 

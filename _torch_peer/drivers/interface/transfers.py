@@ -34,14 +34,10 @@ class Transfers(Part):
     in_one_process: bool = False
     #: Whether the handle of shared memory names a file descriptor, which has to go with it.
     shares_by_descriptor: bool = False
-    #: Whether the driver answers the plain query by trying a transfer.
-    query_crosses_link: bool = False
     #: Whether a failure to map the owner's memory says anything about the link.
     mapping_tries_link: bool = True
     #: Whether the driver copies through the host between GPUs that are not enabled as peers.
     driver_stages_copies: bool = False
-    #: These change how a transfer is made, so a pass under other values does not count.
-    variables: tuple[str, ...] = ()
     #: Whether enabling a pair changes anything that disabling it does not put back.
     enabling_leaves_traces = False
     collectives = Collectives()

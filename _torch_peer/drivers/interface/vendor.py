@@ -1,4 +1,4 @@
-"""A vendor: the little that the plain query needs, and optional parts for everything else."""
+"""A vendor: the little that a query or a cached verdict needs, and optional parts for the rest."""
 
 from __future__ import annotations
 
@@ -30,6 +30,10 @@ class Vendor:
     torch_build: str | None = None
     #: The variables that decide which devices a process sees.
     masks: tuple[str, ...] = ()
+    #: The variables that change how a transfer is made. A pass under other values does not count.
+    transfer_variables: tuple[str, ...] = ()
+    #: Whether the driver answers the plain query by trying a transfer.
+    query_crosses_link = False
     #: The parts that it fills in. Acme's "links" is the class `AcmeLinks` in vendors/acme/links.py.
     #: The others keep the defaults in this folder, which say "unknown" or "unsupported".
     parts: tuple[str, ...] = ()

@@ -32,6 +32,11 @@ class Amd(Vendor):
     device_type = "cuda"
     torch_build = "hip"
     masks = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    transfer_variables = (
+        "HSA_ENABLE_IPC_MODE_LEGACY",
+        "HSA_FORCE_FINE_GRAIN_PCIE",
+        "HSA_ENABLE_SDMA",
+    )
     parts = ALL_PARTS
 
     def serves(self, torch_version: Mapping[str, object]) -> bool:
@@ -57,6 +62,7 @@ class Intel(Vendor):
     device_type = "xpu"
     torch_build = "xpu"
     masks = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY", "ONEAPI_DEVICE_SELECTOR")
+    query_crosses_link = True
     parts = ALL_PARTS
 
     def torch_order(self, handles: Sequence[int]) -> Sequence[int]:

@@ -18,11 +18,6 @@ class AmdTransfers(Transfers):
     engines = ("copy", "kernel")
     # HIP maps memory without a link, and fails to on hosts where copies work.
     mapping_tries_link = False
-    variables = (
-        "HSA_ENABLE_IPC_MODE_LEGACY",
-        "HSA_FORCE_FINE_GRAIN_PCIE",
-        "HSA_ENABLE_SDMA",
-    )
     enabling_leaves_traces = True  # it maps memory into peers, and disabling unmaps none
     collectives = Collectives(
         name="RCCL",

@@ -26,7 +26,6 @@ class IntelTransfers(Transfers):
     engines = ("copy", "kernel")
     in_one_process = True  # Level Zero shares memory within a context
     shares_by_descriptor = True
-    query_crosses_link = True
     collectives = Collectives(
         name="oneCCL",
         # In newer releases, the SYCL kernels of all-reduce and allgatherv ignore the first.
