@@ -4,9 +4,11 @@ Its arguments are the caller's process id, whether to log, and the folders of th
 
 Standard input is a socket. Each message on it is a list of calls. Each call gets a reply of its
 own, so that the caller knows which one is stuck, and the first that fails ends the list.
+Between replies, a thread says which of the vendor's functions is running.
 Another socket carries file descriptors, as descriptors.py describes.
 """
 
+import _thread
 import ctypes
 import functools
 import gc
@@ -15,10 +17,15 @@ import os
 import pickle
 import resource
 import sys
+import time
 from typing import Any
 
 # The option of mallopt for how much spare memory the heap keeps.
 _M_TOP_PAD = -2
+#: How often the running function is looked at. No step counts as stuck in under 1.5 s.
+_SECONDS_BETWEEN_LOOKS = 0.2
+
+_sending = _thread.allocate_lock()
 
 
 def _set_up_process() -> None:
@@ -66,11 +73,30 @@ def _function(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+def _send(message: object) -> None:
+    pickled = pickle.dumps(message)
+    with _sending, open(0, "wb", closefd=False) as caller:
+        caller.write(len(pickled).to_bytes(4, "little") + pickled)
+
+
+def _report_running_function(serving_thread: int) -> None:
+    """Sends each change, so that the caller can name a stuck function without having to ask."""
+    from _torch_peer.support.vendor_calls import running_in
+
+    reported = ""
+    while True:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        running = running_in(serving_thread)
+        if running != reported:
+            _send(running)
+            reported = running
+
+
 def _serve(log_lines: list[str]) -> None:
     """Answers until the socket closes. What has been logged travels with the next reply."""
     from _torch_peer.errors import PeerError
 
-    with open(0, "rb", closefd=False) as requests, open(0, "wb", closefd=False) as replies:
+    with open(0, "rb", closefd=False) as requests:
         while requests.peek(1):
             for module, name, arguments in pickle.load(requests):
                 result: Any
@@ -80,11 +106,8 @@ def _serve(log_lines: list[str]) -> None:
                     result = error
                 except Exception as error:
                     result = PeerError(f"the helper process failed: {error!r}")
-                reply = pickle.dumps((result, log_lines))
+                _send((result, log_lines))
                 log_lines.clear()
-                length = len(reply).to_bytes(4, "little")
-                replies.write(length + reply)
-                replies.flush()
                 if isinstance(result, PeerError):
                     break
 
@@ -97,6 +120,7 @@ def _main() -> None:
     log_lines: list[str] = []
     if is_verbose == "True":
         _log_into(log_lines)
+    _thread.start_new_thread(_report_running_function, (_thread.get_ident(),))
     _serve(log_lines)
     os._exit(0)
 

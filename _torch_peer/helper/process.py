@@ -22,7 +22,7 @@ from _torch_peer.errors import (
     PeerError,
 )
 from _torch_peer.helper import descriptors
-from _torch_peer.support import log, settings
+from _torch_peer.support import log, settings, vendor_calls
 from _torch_peer.support.deadline import Deadline
 
 #: A function of this package, and its arguments.
@@ -49,6 +49,8 @@ class Helper:
     def __init__(self, changes: Mapping[str, str | None]) -> None:
         self._received = b""
         self._printed = b""
+        #: The vendor's function that it last said it was inside, if any.
+        self._running_function = ""
         #: Its exit status, or minus the signal that ended it. None until it is reaped.
         self._status: int | None = None
         environment = _environment(changes)
@@ -89,7 +91,11 @@ class Helper:
         self._received += data
         results = []
         while reply := self._take_reply():
-            result, log_lines = pickle.loads(reply)
+            message = pickle.loads(reply)
+            if isinstance(message, str):
+                self._running_function = message
+                continue
+            result, log_lines = message
             results.append(result)
             for line in log_lines:
                 log.debug("Helper %d: %s", self._pid, line)
@@ -111,7 +117,11 @@ class Helper:
             if not data:
                 self.output.close()
 
-    def last_words(self) -> str:
+    def stuck_in(self) -> str:
+        """Returns what is known of why it does not answer, as the end of a sentence about it."""
+        return vendor_calls.as_stuck(self._running_function) + self._last_words()
+
+    def _last_words(self) -> str:
         """Returns what it last printed, if anything, as the end of a sentence about it."""
         self.read_output()
         words = self._printed.decode(errors="replace").split()
@@ -168,7 +178,7 @@ class Helper:
             ending = f"exited with status {status}"
         else:
             ending = "ended"
-        message = f"the helper process {ending}{self.last_words()}"
+        message = f"the helper process {ending}{self._last_words()}"
         log.debug("Helper %d: %s", self._pid, message)
         if -status in _SIGNALS_FROM_OUTSIDE:
             return HelperKilledError(message)
@@ -272,7 +282,7 @@ def ask(helper: Helper, call: Call, deadline: Deadline) -> Any:
             return result
     raise DeadlineError(
         f"the GPU driver did not answer a helper process within {deadline.timeout:g} s"
-        + helper.last_words()
+        + helper.stuck_in()
     )
 
 

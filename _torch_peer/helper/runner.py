@@ -76,7 +76,7 @@ class Runner:
         """Ends every task with a DeadlineError, so that each can say where it was."""
         while self._sent:
             helper = next(iter(self._sent))
-            message = f"the time ran out, so a GPU is busy or slow{helper.last_words()}"
+            message = f"the time ran out, so a GPU is busy or slow{helper.stuck_in()}"
             self._fail(helper, DeadlineError(message))
 
     def _resume(self, task: Task, reply: list[Any] | StepError | None) -> None:
@@ -120,7 +120,7 @@ class Runner:
             since = max(since, self._last_start)
         limit = patience(pace, self._timeout, sent.batch.endpoint.own_transfer_seconds)
         if self._clock - since >= limit:
-            self._fail(helper, StalledError(f"no answer in {limit:.2g} s{helper.last_words()}"))
+            self._fail(helper, StalledError(f"no answer in {limit:.2g} s{helper.stuck_in()}"))
 
     def _fail(self, helper: process.Helper, error: PeerError) -> None:
         sent = self._sent.pop(helper)

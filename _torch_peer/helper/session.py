@@ -46,5 +46,5 @@ class Session:
         except DeadlineError:
             caller_had_time = limit.at < self._last_wait.at
             if caller_had_time:
-                raise StalledError(f"no answer in {seconds:.2g} s{helper.last_words()}") from None
+                raise StalledError(f"no answer in {seconds:.2g} s{helper.stuck_in()}") from None
             raise

@@ -11,10 +11,6 @@ from _torch_peer.errors import DeadlineError
 
 Result = TypeVar("Result")
 
-#: The vendor function that each thread is inside, by its ident, where Python makes the call.
-#: The extension keeps track of its own calls.
-calls_in_progress: dict[int, str] = {}
-
 
 class Deadline:
     """A moment on the monotonic clock: `timeout` seconds from now, unless `at` gives it."""
@@ -63,11 +59,10 @@ class Background(Generic[Result]):
 
     def stuck_in(self) -> str:
         """Returns the end of a message, which names the vendor's call that it is inside, if any."""
-        from _torch_peer import _C  # not at the top: the command line must start without it
+        # Not at the top: the command line must start without the extension.
+        from _torch_peer.support import vendor_calls
 
-        ident = self._thread.ident or 0
-        call = calls_in_progress.get(ident) or _C.call_in_progress(ident)
-        return f": {call} has not returned" if call else ""
+        return vendor_calls.as_stuck(vendor_calls.running_in(self._thread.ident or 0))
 
     def result(self, deadline: Deadline, late: str = "the GPU driver did not answer") -> Result:
         """Returns its result, or raises its error. At the deadline, it raises DeadlineError."""

@@ -10,6 +10,10 @@ pytestmark = simulated
 STUCK = "nvmlDeviceGetP2PStatus has not returned"
 
 
+def words(text):
+    return " ".join(text.split())
+
+
 def test_the_report_shows_the_devices_and_their_access_when_the_links_stick():
     simulate(case("stuck-nvml"))
     output = cli("--timeout", "3", status=3)
@@ -29,6 +33,12 @@ def test_a_machine_file_is_still_written_when_the_links_stick():
 def test_a_stuck_query_is_named():
     simulate(healthy(2, calls=[{"function": "cuDeviceCanAccessPeer", "delay_ms": 600_000}]))
     assert "cuDeviceCanAccessPeer has not returned" in cli("--timeout", "2", status=4)
+
+
+@pytest.mark.parametrize("function", ["cuDevicePrimaryCtxRetain", "cuMemAlloc_v2"])
+def test_a_call_that_sticks_in_a_helper_is_named(function):
+    simulate(healthy(1, calls=[{"function": function, "delay_ms": 600_000}]))
+    assert f"{function} has not returned" in words(cli("check", "--timeout", "5", status=3))
 
 
 @pytest.mark.slow

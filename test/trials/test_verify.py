@@ -98,7 +98,7 @@ def test_no_process_starts_when_nothing_is_claimed():
         ("staged", "failed", 4, "by kernel loads: .*CUDA_ERROR_ILLEGAL_ADDRESS"),
         ("ipc_refused", "failed", 1, "by IPC: cuIpcOpenMemHandle_v2 .*CUDA_ERROR_MAP_FAILED"),
         ("crash", "failed", 2, "by copy: the helper process was killed by signal 11"),
-        ("hang", "timeout", 2, "by copy: no answer in .*ACS"),
+        ("hang", "timeout", 2, "by copy: no answer in .*: cuMemcpyDtoD_v2 has not returned.*ACS"),
     ],
 )
 def test_a_fault_costs_only_its_own_ordered_pair(fault, status, ran, reason):

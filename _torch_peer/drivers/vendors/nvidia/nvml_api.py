@@ -10,8 +10,7 @@ import pynvml
 
 from _torch_peer.drivers.interface.naming import normal_pci_address
 from _torch_peer.errors import DriverError, ErrorKind
-from _torch_peer.support import log
-from _torch_peer.support.deadline import calls_in_progress
+from _torch_peer.support import log, vendor_calls
 from _torch_peer.support.fork import unforkable
 
 # These are spelled out, because nvidia-ml-py lacks some of them or, for READ, misdefines them.
@@ -110,13 +109,13 @@ def required(function: Callable[..., Any], *arguments: object) -> Any:
         DriverError: with NVML's name for the failure.
     """
     thread = threading.get_ident()
-    calls_in_progress[thread] = function.__name__
+    vendor_calls.made_by_python[thread] = function.__name__
     try:
         result = function(*arguments)
     except pynvml.NVMLError as error:
         raise _error_of(function.__name__, error.value) from None
     finally:
-        del calls_in_progress[thread]
+        del vendor_calls.made_by_python[thread]
     return True if result is None else result
 
 
