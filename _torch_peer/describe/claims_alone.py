@@ -1,11 +1,12 @@
 """What can be said of a machine whose wiring cannot be read: its devices, and their access."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Sequence
 
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.describe.snapshot import masks_in_force
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.model.topology import Device, Link, Topology, bare_link
+from _torch_peer.model.topology import Device, Topology, bare_link
 from _torch_peer.support import settings
 from _torch_peer.support.arguments import Pair
 
@@ -18,23 +19,32 @@ def claims_alone(backend: Backend, faulty: Collection[Pair]) -> Machine:
     """
     indices = range(backend.device_count())
     devices = []
-    rows = []
     for index in indices:
         identity = backend.identity(index)
         devices.append(Device(index, identity.name, identity.uuid, identity.pci_address))
-        rows.append(tuple(_link(backend, (index, peer), faulty) for peer in indices))
-    no_traits = tuple(() for _ in indices)
+    with_access = set(faulty)
+    for device, peer in itertools.product(indices, repeat=2):
+        if (device, peer) not in with_access and backend.can_access(device, peer):
+            with_access.add((device, peer))
+    return with_unknown_links(backend, devices, with_access, "the driver gives no access")
+
+
+def with_unknown_links(
+    backend: Backend, devices: Sequence[Device], with_access: Collection[Pair], why_not: str
+) -> Machine:
+    """Returns a machine of which nothing more is known. `why_not` is the other pairs' reason."""
+    rows = []
+    for device in devices:
+        row = []
+        for peer in devices:
+            route = bare_link("same_card" if device is peer else "unknown")
+            has_access = (device.index, peer.index) in with_access
+            row.append(route.granted(atomics=None) if has_access else route.refused(why_not))
+        rows.append(tuple(row))
+    no_traits = tuple(() for _ in devices)
     return Machine(
         topology=Topology(backend.device_type, tuple(devices), tuple(rows), no_traits),
         vendor=backend.vendor,
         is_simulated=settings.simulation() is not None,
         masks=masks_in_force(backend),
     )
-
-
-def _link(backend: Backend, pair: Pair, faulty: Collection[Pair]) -> Link:
-    device, peer = pair
-    route = bare_link("same_card" if device == peer else "unknown")
-    if pair in faulty or backend.can_access(device, peer):
-        return route.granted(atomics=None)
-    return route.refused("the driver gives no access")

@@ -64,14 +64,29 @@ def gpu_faults(backend: Backend, indices: Iterable[int]) -> dict[int, Outcome]:
     return {index: by_key[key] for key, index in index_of.items() if key in by_key}
 
 
+def why_unknown(backend: Backend) -> str | None:
+    """Returns why faults may stand that the functions above do not give, if that is so."""
+    _, problem = _load(backend)
+    return problem
+
+
 def _loaded(backend: Backend) -> Evidence | None:
     """Returns the evidence with what other processes have found, unless it can hold no fault."""
-    if not isinstance(backend, NativeBackend) or not may_have_faults():
-        return None
+    evidence, problem = _load(backend)
+    if problem:
+        log.warn_once(problem, problem)
+    return evidence
+
+
+def _load(backend: Backend) -> tuple[Evidence | None, str | None]:
+    if not isinstance(backend, NativeBackend):
+        return None, None
+    if not may_have_faults():
+        return None, _stuck_disk() if _is_look_stuck() else None
     evidence = _evidence_for(backend)
     if not evidence.load(Deadline(notices.DISK_SECONDS)):
-        _warn_of_stuck_disk()
-    return evidence
+        return evidence, _stuck_disk()
+    return evidence, _lost_faults() if evidence.has_lost_faults else None
 
 
 def _index_of(backend: Backend, indices: Iterable[int]) -> dict[str, int]:
@@ -107,15 +122,19 @@ def may_have_faults() -> bool:
     global _stuck_look
     if notices.fingerprint():
         return True
-    if _stuck_look and _stuck_look.is_running():
+    if _is_look_stuck():
         return False
     look = Background(notices.are_posted)
     limit = Deadline(notices.DISK_SECONDS)
     if look.ends_by(limit):
         return look.result(limit)
     _stuck_look = look
-    _warn_of_stuck_disk()
+    log.warn_once(_stuck_disk(), _stuck_disk())
     return False
+
+
+def _is_look_stuck() -> bool:
+    return _stuck_look is not None and _stuck_look.is_running()
 
 
 def watch(backend: Backend) -> None:
@@ -151,9 +170,15 @@ def _evidence_for(backend: NativeBackend) -> Evidence:
     return evidence_for(backend)
 
 
-def _warn_of_stuck_disk() -> None:
-    log.warn_once(
-        "stuck disk",
+def _stuck_disk() -> str:
+    return (
         f"{settings.cache_folder()!r} does not answer, so the faults that other processes have "
-        "found are not known: set TORCH_PEER_CACHE_DIR to a local folder",
+        "found are not known: set TORCH_PEER_CACHE_DIR to a local folder"
+    )
+
+
+def _lost_faults() -> str:
+    return (
+        f"a fault has been found on this host, and its record in {settings.cache_folder()!r} is "
+        "damaged or gone: run 'torch-peer --verify' to find it again"
     )

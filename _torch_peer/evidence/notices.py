@@ -38,6 +38,14 @@ def are_posted() -> bool:
     return os.path.exists(_folder())
 
 
+def posted_at(scope: str) -> float | None:
+    """When the notice for this scope was posted, on the wall clock, if there is one."""
+    try:
+        return os.stat(os.path.join(_folder(), scope)).st_mtime
+    except OSError:
+        return None
+
+
 def post(scope: str) -> None:
     """Says that the cache of this scope holds a fault. It raises OSError."""
     folder = _folder()

@@ -50,6 +50,9 @@ class Evidence:
         self._locks: dict[int, threading.RLock] = {}
         #: The version of the cache that has been merged.
         self._loaded: object = None
+        self._is_cache_blank = True
+        #: Whether a notice tells of faults, and the cache that should hold them cannot be read.
+        self.has_lost_faults = False
         self._slow_disk_call: Background[None] | None = None
         #: Whether this process has found or mended a fault that the cache does not show yet.
         self._has_unsaved_news = False
@@ -230,8 +233,18 @@ class Evidence:
     def _load(self, cache: Cache) -> None:
         version = cache.version()
         if version != self._loaded:
-            self.merge(cache.read())
+            entries = cache.read()
+            self.merge(entries)
             self._loaded = version
+            self._is_cache_blank = not entries
+        self.has_lost_faults = self._is_cache_blank and self._should_hold_faults(version)
+
+    def _should_hold_faults(self, version: object) -> bool:
+        posted_at = notices.posted_at(self.scope)
+        if posted_at is None:
+            return False
+        # A notice comes just before its file does.
+        return version is not None or abs(time.time() - posted_at) > notices.DISK_SECONDS
 
     def _save(self, cache: Cache) -> None:
         with cache.writing(Deadline(1.0)):
@@ -247,6 +260,7 @@ class Evidence:
                 return
 
             self._loaded = cache.version()
+            self._is_cache_blank = not entries
             if not self._has_faults():
                 notices.withdraw(self.scope)
             if self._has_unsaved_news and is_posted:

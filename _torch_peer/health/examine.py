@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from _torch_peer.describe.claims_alone import with_unknown_links
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.describe.snapshot import snapshot
 from _torch_peer.drivers.backend import Backend
@@ -16,10 +17,9 @@ from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.health import gpus, readings
 from _torch_peer.health.readings import Readings
 from _torch_peer.model.measurements import Measurements
-from _torch_peer.model.topology import Device, Link, Pcie, Topology
+from _torch_peer.model.topology import Device, Pcie
 from _torch_peer.model.verdicts import Verification
 from _torch_peer.selection.choose import with_losses
-from _torch_peer.support import settings
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Background, Deadline
 
@@ -205,16 +205,18 @@ class _Examiner:
             return None
 
     def _look_up_faults(self) -> None:
-        def look_up() -> tuple[dict[Pair, Outcome], dict[int, Outcome]]:
+        def look_up() -> tuple[dict[Pair, Outcome], dict[int, Outcome], str | None]:
             of_pairs = known.faults(self.backend, self.indices)
-            return of_pairs, known.gpu_faults(self.backend, self.indices)
+            of_gpus = known.gpu_faults(self.backend, self.indices)
+            return of_pairs, of_gpus, known.why_unknown(self.backend)
 
         deadline = self.deadline.at_most(self.deadline.left() / 2)
         try:
             late = "the faults that stand were not read"
-            self.outcomes, self.of_gpus = Background(look_up).result(deadline, late)
+            self.outcomes, self.of_gpus, problem = Background(look_up).result(deadline, late)
         except PeerError as error:
-            self.why_unread = str(error)
+            problem = str(error)
+        self.why_unread = self.why_unread or problem
 
     def _test(self) -> None:
         from _torch_peer.trials.verify import judge_pairs  # a passive check needs no trial
@@ -266,18 +268,7 @@ def _undescribed(
     backend: Backend, indices: Sequence[int], outcomes: Mapping[Pair, Outcome]
 ) -> Machine:
     """Returns the little that the test itself shows of the machine: a tested pair has access."""
-    with_access = Link(
-        access=True, atomics=None, kind="unknown", count=None, pcie_path=None, reason=None
-    )
-    reason = "the driver gave no description, and no transfer shows access"
-    without_access = dataclasses.replace(with_access, access=False, reason=reason)
+    devices = [Device(index, name=None, uuid=None, pci_address=None) for index in indices]
     tested = {pair for pair, outcome in outcomes.items() if outcome.checks}
-
-    rows = []
-    for device in indices:
-        row = [with_access if (device, peer) in tested else without_access for peer in indices]
-        rows.append(tuple(row))
-    devices = tuple(Device(index, name=None, uuid=None, pci_address=None) for index in indices)
-    no_traits = tuple(() for _ in indices)
-    topology = Topology(backend.device_type, devices, tuple(rows), no_traits)
-    return Machine(topology, backend.vendor, is_simulated=settings.simulation() is not None)
+    why_not = "the driver gave no description, and no transfer shows access"
+    return with_unknown_links(backend, devices, tested, why_not)
