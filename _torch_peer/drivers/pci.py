@@ -51,6 +51,22 @@ def is_below_maximum(link: Pcie) -> bool:
     return is_narrow(link) or is_slow(link)
 
 
+def is_narrower(link: Pcie, other: Pcie) -> bool:
+    """Whether a PCIe link has fewer lanes than another, in a way that idling cannot explain."""
+    if not link.width or not other.width or link.width >= other.width:
+        return False
+    if link.width == link.max_width:  # its slot has no more
+        return True
+    # Some cards drop lanes along with their generation.
+    awake = [generation for generation in (link.max_generation, other.generation) if generation]
+    return link.generation is None or link.generation >= min(awake, default=0)
+
+
+def has_hidden_slot(link: Pcie) -> bool:
+    """In a virtual machine, the maximum width is the card's own, and the slot may have less."""
+    return link.generation is not None and link.max_generation is None
+
+
 class Place:
     """The position of a GPU or a NIC in the PCI tree.
 
@@ -93,7 +109,12 @@ class Place:
 
     def paths_to(self, nics: dict[str, "Place"]) -> tuple[tuple[str, str], ...]:
         """Returns the name of each NIC with the path to it, nearest first and then by name."""
-        paths = [(name, self.path_to(nic)) for name, nic in nics.items()]
+        paths = []
+        for name, nic in nics.items():
+            path = self.path_to(nic)
+            if path == "SYS" and nic.numa_node is None:  # it is not known to be on another node
+                path = "NODE"
+            paths.append((name, path))
         return tuple(sorted(paths, key=_by_distance_and_name))
 
     def bandwidth_to(self, other: "Place") -> float | None:

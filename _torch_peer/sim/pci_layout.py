@@ -74,8 +74,21 @@ class Layout:
             else:
                 ancestors = [_SPARE_HOST_BRIDGE]
             node = spare_node if path == "SYS" else gpu.numa_node
+            if self._is_within_every_node(name):
+                node = None
             positions[name] = TreePosition([*ancestors, self.new_address()], node)
         return positions
+
+    def _is_within_every_node(self, nic: str) -> bool:
+        """Whether GPUs of several NUMA nodes have a NIC, and none has it on another node."""
+        nodes = set()
+        for device in self.cards.values():
+            path = dict(device.nics or ()).get(nic)
+            if path == "SYS":
+                return False
+            if path:
+                nodes.add(self.positions[device.index].numa_node)
+        return len(nodes) > 1
 
     def _nearest_gpus(self) -> dict[str, tuple[str, int]]:
         """For each NIC, its shortest path and the first GPU that has it."""

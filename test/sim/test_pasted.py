@@ -364,7 +364,30 @@ def test_an_empty_cell_of_cpus_leaves_the_node(gap, own_node):
     reading = pasted.read(text.replace("\t", gap).replace("N/A", own_node).encode())
     assert reading.devices[1] == {"nics": {"NIC0": "NODE"}, "numa_node": 1}
     assert "a cell is empty for GPU1" in reading.notes[0]
-    assert "NIC0 within more than one NUMA node" in reading.notes[1]
+
+
+def test_a_nic_that_is_within_both_nodes_replays_so():
+    command = (
+        "simulate",
+        ROOT / "test/cases/empty-cpu-cell.txt",
+        "--",
+        "torch-peer",
+        "--format=json",
+    )
+    devices = json.loads(run(sys.executable, "-m", "torch_peer", *command).stdout)["devices"]
+    assert [device["numa_node"] for device in devices] == [0, 1]
+    assert [device["nics"] for device in devices] == [{"NIC0": "NODE"}] * 2
+
+
+def test_a_nic_that_is_within_two_nodes_of_three_is_taken_with_a_note():
+    table = """\
+\tGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\tNUMA Affinity
+GPU0\t X \tNODE\tSYS\tNODE\t0-7\t0
+GPU1\tNODE\t X \tSYS\tNODE\t8-15\t1
+GPU2\tSYS\tSYS\t X \tSYS\t16-23\t2
+NIC0\tNODE\tNODE\tSYS\t X
+"""
+    assert "NIC0 within more than one NUMA node" in pasted.read(table.encode()).notes[0]
 
 
 def test_a_name_that_ends_the_text_is_taken_with_a_note():

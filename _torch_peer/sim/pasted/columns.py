@@ -210,13 +210,16 @@ def _fill_in_nodes(reading: Reading) -> None:
 
 
 def _note_nics_on_two_nodes(reading: Reading) -> None:
-    """A table may show a NIC within two NUMA nodes, and sysfs can give it only one."""
+    """A table may show a NIC within some NUMA nodes, and sysfs can put it in only one, or all."""
     nodes_by_nic: dict[str, set[int]] = {}
+    far_from_some = set()
     for device in reading.devices:
         for nic, path in device.get("nics", {}).items():
-            if path != "SYS" and "numa_node" in device:
+            if path == "SYS":
+                far_from_some.add(nic)
+            elif "numa_node" in device:
                 nodes_by_nic.setdefault(nic, set()).add(device["numa_node"])
-    torn = [nic for nic, nodes in nodes_by_nic.items() if len(nodes) > 1]
+    torn = [nic for nic, nodes in nodes_by_nic.items() if len(nodes) > 1 and nic in far_from_some]
     if torn:
         reading.notes.append(
             f"the table has {', '.join(torn)} within more than one NUMA node. A simulated NIC is "
