@@ -6,12 +6,11 @@ import signal
 from pathlib import Path
 
 import pytest
+from toolkit import TIME_LIMIT
 
 # Here, they are imported once for all the processes of the peer_machine marker.
-for module in ("expecttest", "pynvml", "torch._dynamo", "toolkit", "ranks"):
+for module in ("expecttest", "pynvml", "torch._dynamo", "ranks"):
     importlib.import_module(module)
-
-TIME_LIMIT = 240
 
 MASKS = (
     "CUDA_VISIBLE_DEVICES",

@@ -27,6 +27,8 @@ from _torch_peer.sim import machines, stand_ins
 from torch_peer import PeerWarning, sim
 
 ROOT = Path(__file__).parents[1]
+#: In seconds, for a test on a simulated machine.
+TIME_LIMIT = 240
 CUDA_BUILD = bool(torch.version.cuda)
 VENDORS = ["nvidia", "amd", "intel"]
 SHIPPED = machines.shipped_names()

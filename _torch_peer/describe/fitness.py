@@ -8,10 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from _torch_peer.describe.links import note_on
+from _torch_peer.drivers import pci
 from _torch_peer.drivers.interface.links import FastLink
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.link_kinds import FAST_LINKS
-from _torch_peer.evidence.advice import FOR_A_LOST_GPU
+from _torch_peer.evidence.advice import FOR_A_LOST_GPU, FOR_A_PCIE_LINK
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.model.topology import LOST, Topology, islands
 from _torch_peer.support import ranges
@@ -30,9 +31,9 @@ _MOST_BRIDGED = 4
 
 
 class Defect(NamedTuple):
-    """Why a GPU is unfit. Its fields are those of a finding, in the same order."""
+    """Why a GPU is unfit, or in doubt. Its fields are those of a finding, in the same order."""
 
-    #: One of `CODES`.
+    #: For an unfit GPU, one of `CODES`.
     code: str
     #: What was seen. It does not name the GPU.
     evidence: str
@@ -70,6 +71,31 @@ def unfit(
         if device.index in lost or topology.is_lost(device.index):
             found[device.index] = LOSS
     return dict(sorted(found.items()))
+
+
+def doubt_about(vendor: Vendor | None, topology: Topology, index: int) -> Defect | None:
+    """Returns what `check` would hold against a GPU that is fit all the same, if anything."""
+    for name in topology.traits(index):
+        trait = vendor.links.traits.get(name) if vendor else None
+        if trait and trait.finding == "fabric_pending":
+            return Defect(trait.finding, f"the GPU {note_on(vendor, [name])}", trait.remedy)
+    return narrow_at_rest(topology, index)
+
+
+def narrow_at_rest(topology: Topology, index: int) -> Defect | None:
+    """Finds a card that has fewer lanes than a like one, which idling cannot explain."""
+    own = topology.device(index).pcie
+    if not own or not pci.is_narrow(own) or pci.has_hidden_slot(own):
+        return None
+    for like in _likes(topology, index):
+        other = topology.device(like).pcie
+        if other and pci.is_narrower(own, other):
+            evidence = (
+                f"its PCIe link runs at x{own.width} of x{own.max_width}, "
+                f"and a like GPU has x{other.width}"
+            )
+            return Defect("pcie_narrow", evidence, FOR_A_PCIE_LINK)
+    return None
 
 
 def defect_of(fault: Outcome) -> Defect:

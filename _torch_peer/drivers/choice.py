@@ -70,7 +70,7 @@ def first_with_devices(
 def _has_cards(vendor: Vendor) -> bool:
     from _torch_peer.drivers import sysfs  # not at the top: a query that succeeds never needs it
 
-    return any(sysfs.bound_to(module) for module in vendor.naming.kernel_modules)
+    return bool(sysfs.bound_to(vendor.naming.kernel_modules))
 
 
 def _bind_library(vendor: Vendor) -> None:

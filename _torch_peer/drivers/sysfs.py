@@ -6,6 +6,7 @@ An address is a device's PCI address as sysfs spells it: "0000:1b:00.0".
 import os
 import re
 import struct
+from collections.abc import Iterable
 
 from _torch_peer.support import ranges
 from _torch_peer.support.host import read_line
@@ -26,9 +27,11 @@ _ACS_REDIRECTS = 0b1100  # P2P request redirect, P2P completion redirect
 # Kernel drivers.
 
 
-def bound_to(driver: str) -> list[str]:
-    """Returns the addresses of a kernel driver's devices."""
-    names = _names_in(f"/sys/bus/pci/drivers/{driver}") or []
+def bound_to(drivers: Iterable[str]) -> list[str]:
+    """Returns the addresses of these kernel drivers' devices."""
+    names = []
+    for driver in drivers:
+        names += _names_in(f"/sys/bus/pci/drivers/{driver}") or []
     return [name for name in names if _ADDRESS.fullmatch(name)]
 
 

@@ -6,6 +6,7 @@ from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.evidence.rules import Cause, Outcome
 
+FOR_A_PCIE_LINK = "reseat the card and any riser, and look at the slot's settings in the firmware"
 FOR_A_LOST_GPU = "read the kernel log; reset the GPU, or reboot"
 _MOST_ADDRESSES_NAMED = 8
 

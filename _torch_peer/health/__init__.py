@@ -16,7 +16,8 @@ None of them asks a driver:
     pcie.py         narrow and slow PCIe links
     speeds.py       slow pairs, under --measure; likes.py says which should be equally fast
     counters.py     rising error counters, under --measure
-    expected.py     differences from a known-good node, under --expect; masks.py allows for a mask
+    expected.py     differences from a known-good node, under --expect, with expected_fabric.py;
+                    partners.py matches the two nodes' devices, and masks.py allows for a mask
     nccl.py         values of NCCL's variables that NCCL ignores
 
 A node that lists no GPU cannot be examined, and is judged by absent.py.

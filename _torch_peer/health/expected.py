@@ -2,25 +2,22 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from _torch_peer.describe import fitness
-from _torch_peer.describe.links import note_on
 from _torch_peer.describe.machine_file import Machine
-from _torch_peer.health import masks
+from _torch_peer.drivers.pci import is_narrower
+from _torch_peer.health import expected_fabric, masks
 from _torch_peer.health.examine import Examination
-from _torch_peer.health.findings import Finding, of_device, of_pair
-from _torch_peer.health.pcie import is_narrower
-from _torch_peer.model.topology import Device, Link, Pcie, Topology
-
-#: For each of this node's devices that has one, the index of its counterpart in the good node.
-_Partners = dict[int, int]
-
-_WITHOUT_PASSIVE = "check without --passive"
-_REMEDY = (
-    "read the kernel log, and look at the card and its settings; if the change is intended, save a "
-    "new file with 'torch-peer --format json'"
+from _torch_peer.health.findings import (
+    FOR_A_DIFFERENCE,
+    WITHOUT_PASSIVE,
+    Finding,
+    of_device,
+    of_pair,
 )
+from _torch_peer.health.partners import Partners, partners_of
+from _torch_peer.model.topology import Device, Link, Pcie, Topology
 
 
 def findings(node: Examination, known_good: Machine) -> Iterator[Finding]:
@@ -31,7 +28,7 @@ def findings(node: Examination, known_good: Machine) -> Iterator[Finding]:
         return
     actual = node.machine.topology
     expected = known_good.topology
-    partners = {} if node.why_undescribed else _partners(actual, expected)
+    partners = {} if node.why_undescribed else partners_of(actual, expected)
     least = masks.least_visible(node.machine.vendor, len(expected.devices))
     yield from _device_count(actual, expected, partners, least)
     if partners:
@@ -59,21 +56,19 @@ def _why_counts_may_differ(ours: Machine, theirs: Machine) -> str | None:
     return None
 
 
-def _of_devices(node: Examination, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+def _of_devices(node: Examination, expected: Topology, partners: Partners) -> Iterator[Finding]:
     actual = node.machine.topology
     for index, partner in partners.items():
         yield from _name(actual.device(index), expected.device(partner))
         if index not in node.integrated:
             link = node.loaded_pcie.get(index, actual.device(index).pcie)
             yield from _pcie(index, link, expected.device(partner).pcie)
-    unsure = _with_unknown_fabric(node) | _with_unknown_expected_fabric(expected, partners)
-    yield from _fabrics(actual, expected, partners, unsure)
-    yield from _fabric_handles(node, expected, partners)
+    yield from expected_fabric.findings(node, expected, partners)
     if len(partners) == 1 and node.before:  # or its pairs show as much
         yield from _switch_links(node.before.switch_links, expected, partners)
 
 
-def _of_pairs(node: Examination, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+def _of_pairs(node: Examination, expected: Topology, partners: Partners) -> Iterator[Finding]:
     actual = node.machine.topology
     whole = _on_whole_cards(actual, expected, partners)
     if len(whole) < len(partners):
@@ -82,13 +77,13 @@ def _of_pairs(node: Examination, expected: Topology, partners: _Partners) -> Ite
             yield of_device("not_compared", evidence, "check again without the mask", index)
     if node.is_access_assumed:
         evidence = "access was not compared, as this driver moves bytes to answer about it"
-        yield Finding("not_compared", evidence, _WITHOUT_PASSIVE)
+        yield Finding("not_compared", evidence, WITHOUT_PASSIVE)
     else:
         yield from _access(actual, expected, whole)
     yield from _links(actual, expected, whole)
 
 
-def _on_whole_cards(actual: Topology, expected: Topology, partners: _Partners) -> _Partners:
+def _on_whole_cards(actual: Topology, expected: Topology, partners: Partners) -> Partners:
     """Where some of a card's tiles are hidden, there is no telling which are left."""
     ours = Counter(device.pci_address for device in actual.devices)
     theirs = Counter(device.pci_address for device in expected.devices)
@@ -101,39 +96,18 @@ def _on_whole_cards(actual: Topology, expected: Topology, partners: _Partners) -
 
 
 def _switch_links(
-    counts: Mapping[int, int], expected: Topology, partners: _Partners
+    counts: Mapping[int, int], expected: Topology, partners: Partners
 ) -> Iterator[Finding]:
     for index, partner in partners.items():
         peers = fitness.peers_on_switch(expected, partner)
         wanted = max((expected.link(partner, peer).count or 0 for peer in peers), default=0)
         if 0 < counts.get(index, 0) < wanted:
             evidence = f"it has {counts[index]} links to its switch, and {wanted} are expected"
-            yield of_device("unexpected_link", evidence, _REMEDY, index)
-
-
-def _partners(actual: Topology, expected: Topology) -> _Partners:
-    """Matches by slot where the two have the same slots, since a missing GPU shifts the indices."""
-    ours = _indices_by_slot(actual)
-    theirs = _indices_by_slot(expected)
-    if ours.keys() <= theirs.keys() or theirs.keys() <= ours.keys():
-        return {index: theirs[slot] for slot, index in ours.items() if slot in theirs}
-    if len(ours) == len(theirs):
-        return {index: index for index in ours.values()}
-    return {}
-
-
-def _indices_by_slot(topology: Topology) -> dict[tuple[str | None, int], int]:
-    """The tiles or instances of a card share its address, and are told apart by their order."""
-    seen: Counter[str | None] = Counter()
-    indices = {}
-    for device in topology.devices:
-        seen[device.pci_address] += 1
-        indices[device.pci_address, seen[device.pci_address]] = device.index
-    return indices
+            yield of_device("unexpected_link", evidence, FOR_A_DIFFERENCE, index)
 
 
 def _device_count(
-    actual: Topology, expected: Topology, partners: _Partners, least: int
+    actual: Topology, expected: Topology, partners: Partners, least: int
 ) -> Iterator[Finding]:
     """`least` is how many of the expected devices the masks in force leave visible."""
     count = len(actual.devices)
@@ -152,13 +126,13 @@ def _device_count(
         if addresses:
             evidence += f"; missing: {', '.join(addresses)}"
         extra = tuple(device.index for device in actual.devices if device.index not in partners)
-    yield Finding("unexpected_gpus", evidence, _REMEDY, devices=extra)
+    yield Finding("unexpected_gpus", evidence, FOR_A_DIFFERENCE, devices=extra)
 
 
 def _name(device: Device, wanted: Device) -> Iterator[Finding]:
     if _both_known_and_unequal(device.name, wanted.name):
         evidence = f"it is named {device.name!r}, and expected to be {wanted.name!r}"
-        yield of_device("unexpected_gpus", evidence, _REMEDY, device.index)
+        yield of_device("unexpected_gpus", evidence, FOR_A_DIFFERENCE, device.index)
 
 
 def _pcie(index: int, ours: Pcie | None, theirs: Pcie | None) -> Iterator[Finding]:
@@ -170,98 +144,28 @@ def _pcie(index: int, ours: Pcie | None, theirs: Pcie | None) -> Iterator[Findin
         return
     if is_narrower(ours, theirs) or is_narrower(theirs, ours):
         evidence = f"its PCIe width is x{ours.width}, and expected to be x{theirs.width}"
-        yield of_device("unexpected_pcie", evidence, _REMEDY, index)
+        yield of_device("unexpected_pcie", evidence, FOR_A_DIFFERENCE, index)
     if _both_known_and_unequal(ours.max_generation, theirs.max_generation):
         evidence = (
             f"its highest PCIe generation is {ours.max_generation}, "
             f"and expected to be {theirs.max_generation}"
         )
-        yield of_device("unexpected_pcie", evidence, _REMEDY, index)
+        yield of_device("unexpected_pcie", evidence, FOR_A_DIFFERENCE, index)
 
 
-def _with_unknown_fabric(node: Examination) -> set[int]:
-    topology = node.machine.topology
-    unknown = set(node.before.unread_fabrics) if node.before else set()
-    for device in topology.devices:
-        # A GPU that has a trait in place of a fabric has a finding of its own.
-        if topology.traits(device.index) and not device.fabric:
-            unknown.add(device.index)
-    return unknown
-
-
-def _with_unknown_expected_fabric(expected: Topology, partners: _Partners) -> set[int]:
-    unknown = set()
-    for index, partner in partners.items():
-        links = expected.links_from(partner)
-        kinds = {link.kind for peer, link in links.items() if peer != partner}
-        # The library that describes links also describes fabrics.
-        was_unread = kinds == {"unknown"} or bool(expected.traits(partner))
-        if was_unread and not expected.device(partner).fabric:
-            unknown.add(index)
-    return unknown
-
-
-def _fabric_handles(
-    node: Examination, expected: Topology, partners: _Partners
-) -> Iterator[Finding]:
-    actual = node.machine.topology
-    vendor = node.machine.vendor
-    if vendor is None or vendor.links.fabric is None:
-        return
-    no_handles = vendor.links.fabric.no_handles
-    for index, partner in partners.items():
-        should_work = expected.device(partner).fabric and no_handles not in expected.traits(partner)
-        if should_work and node.verification is None:
-            yield Finding("not_compared", "fabric handles were not tried", _WITHOUT_PASSIVE)
-        elif should_work and no_handles in actual.traits(index):
-            evidence = f"the GPU {note_on(vendor, [no_handles])}. It is expected to use them"
-            yield of_device("unexpected_fabric", evidence, _REMEDY, index)
-
-
-def _fabrics(
-    actual: Topology, expected: Topology, partners: _Partners, unsure: Collection[int]
-) -> Iterator[Finding]:
-    compared = {index: partner for index, partner in partners.items() if index not in unsure}
-    for index, partner in compared.items():
-        ours = _fabric_mates(actual, index, among=compared.keys())
-        theirs = _fabric_mates(expected, partner, among=compared.values())
-        if ours != theirs:
-            evidence = (
-                f"it is {_fabric_in_words(ours)}, and expected to be {_fabric_in_words(theirs)}"
-            )
-            yield of_device("unexpected_fabric", evidence, _REMEDY, index)
-
-
-def _fabric_mates(topology: Topology, index: int, among: Iterable[int]) -> int | None:
-    """Counts the other GPUs on a device's fabric. None if it is on none that spans hosts.
-
-    Each rack has its own UUID and clique, so only who shares one can be compared.
-    """
-    fabric = topology.device(index).fabric
-    if fabric is None or not fabric.cluster_uuid.strip("0-"):
-        return None
-    return sum(topology.device(other).fabric == fabric for other in among if other != index)
-
-
-def _fabric_in_words(mates: int | None) -> str:
-    if mates is None:
-        return "on no fabric that spans hosts"
-    return f"on a fabric with {mates} of the other GPUs"
-
-
-def _access(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+def _access(actual: Topology, expected: Topology, partners: Partners) -> Iterator[Finding]:
     for device, peer in itertools.permutations(partners, 2):
         link = actual.link(device, peer)
         wanted = expected.link(partners[device], partners[peer])
         if link.access and not wanted.access:
             evidence = "it has access, and was expected to have none"
-            yield of_pair("unexpected_access", evidence, _REMEDY, (device, peer))
+            yield of_pair("unexpected_access", evidence, FOR_A_DIFFERENCE, (device, peer))
         elif wanted.access and not link.access:
             evidence = f"it was expected to have access: {link.reason}"
-            yield of_pair("unexpected_access", evidence, _REMEDY, (device, peer))
+            yield of_pair("unexpected_access", evidence, FOR_A_DIFFERENCE, (device, peer))
 
 
-def _links(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+def _links(actual: Topology, expected: Topology, partners: Partners) -> Iterator[Finding]:
     in_like_slots = set()
     for index, partner in partners.items():
         if actual.device(index).pcie == expected.device(partner).pcie:
@@ -275,7 +179,7 @@ def _links(actual: Topology, expected: Topology, partners: _Partners) -> Iterato
             evidence = (
                 f"the link is {_link_in_words(link)}, and expected to be {_link_in_words(wanted)}"
             )
-            yield of_pair("unexpected_link", evidence, _REMEDY, pair)
+            yield of_pair("unexpected_link", evidence, FOR_A_DIFFERENCE, pair)
 
 
 def _differs(link: Link, wanted: Link, *, has_like_slots: bool) -> bool:
@@ -293,10 +197,10 @@ def _differs(link: Link, wanted: Link, *, has_like_slots: bool) -> bool:
     return _both_known_and_unequal(link.bandwidth, wanted.bandwidth)
 
 
-def _not_compared(actual: Topology, expected: Topology, partners: _Partners) -> Iterator[Finding]:
+def _not_compared(actual: Topology, expected: Topology, partners: Partners) -> Iterator[Finding]:
     """Names what is known of this node, and not of the good one."""
     unknown = set()
-    without_fabric = _with_unknown_expected_fabric(expected, partners)
+    without_fabric = expected_fabric.unknown_in_file(expected, partners)
     for index, partner in partners.items():
         ours = actual.device(index)
         theirs = expected.device(partner)

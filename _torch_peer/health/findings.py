@@ -46,6 +46,11 @@ SEVERITIES: dict[str, Severity] = {
 }
 
 #: The remedy for whatever could not be read, tested or measured.
+WITHOUT_PASSIVE = "check without --passive"
+FOR_A_DIFFERENCE = (
+    "read the kernel log, and look at the card and its settings; if the change is intended, save a "
+    "new file with 'torch-peer --format json'"
+)
 CHECK_AGAIN = "check again with the GPUs idle, --verbose and a longer --timeout"
 
 

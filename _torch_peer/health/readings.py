@@ -39,8 +39,8 @@ class Readings:
     error_counts: dict[int, dict[str, ErrorCount]] = field(default_factory=dict)
     #: How many of a device's live links lead to a switch, if any do.
     switch_links: dict[int, int] = field(default_factory=dict)
-    #: Why a device's fabric could not be read.
-    unread_fabrics: dict[int, DriverError] = field(default_factory=dict)
+    #: The devices whose fabric is not known, be it only that the driver lacks the call.
+    unknown_fabrics: set[int] = field(default_factory=set)
     #: The vendor's cards that no longer answer, by address, and their devices if any are listed.
     off_the_bus: dict[str, list[int]] = field(default_factory=dict)
     #: The devices of which any reading answered that they are lost.
@@ -65,8 +65,8 @@ def read(backend: Backend) -> Readings:
                 readings.error_counts[index] |= _pcie_error_counts(wiring, index, places[index])
             if count := wiring.switch_links(index):
                 readings.switch_links[index] = count
-            if failure := wiring.failure(index):
-                readings.unread_fabrics[index] = failure
+            if wiring.failure(index):
+                readings.unknown_fabrics.add(index)
         readings.lost |= wiring.lost
         readings.unread += wiring.unread()
     readings.off_the_bus = _cards_off_the_bus(vendor, identities)
@@ -80,7 +80,7 @@ def _identities(backend: Backend, readings: Readings) -> dict[int, Identity]:
         try:
             identities[index] = backend.identity(index)
         except DriverError as error:
-            readings.unread_fabrics[index] = error
+            readings.unknown_fabrics.add(index)
             for subject in (Subject.STATE, Subject.COUNTERS):
                 readings.unread.append(Unread(subject, str(error), (index,)))
             if error.kind == ErrorKind.LOST:
@@ -105,9 +105,8 @@ def _pcie_error_counts(wiring: Wiring, index: int, place: pci.Place) -> dict[str
 def _cards_off_the_bus(vendor: Vendor, identities: Mapping[int, Identity]) -> dict[str, list[int]]:
     cards: dict[str, list[int]] = {}
     # A driver may leave a lost GPU out of its list. The kernel still has it.
-    for module in vendor.naming.kernel_modules:
-        for address in sysfs.bound_to(module):
-            cards[address] = []
+    for address in sysfs.bound_to(vendor.naming.kernel_modules):
+        cards[address] = []
     for index, identity in identities.items():
         if identity.pci_address:
             address = vendor.naming.card_address(identity.pci_address)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from _torch_peer.describe.fitness import Defect
+from _torch_peer.describe.fitness import Defect, doubt_about
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.errors import DeadlineError, NoSuchSetError
 from _torch_peer.evidence import explain
@@ -104,7 +104,7 @@ class _Choice:
         self._pairs = {pair: pairs[pair] for pair in pairs if self._fit.issuperset(pair)}
         self._vetoed = {pair for pair, outcome in self._pairs.items() if outcome.rule.vetoes}
 
-        self._warn_of_unfit()
+        self._warn_of(self._unfit, "will not be selected")
         explain.warn_of_vetoes(self._topology.device_type, self._pairs)
 
     def best_verified(self, deadline: Deadline) -> tuple[int, ...]:
@@ -133,7 +133,12 @@ class _Choice:
         return devices
 
     def selection(self, devices: tuple[int, ...]) -> Selection:
-        """Returns these devices as the result, and warns of what could not be read about them."""
+        """Returns these devices as the result, and warns of what is in doubt about them."""
+        doubts = {}
+        for index in devices:
+            if doubt := doubt_about(self._seen.backend.vendor, self._topology, index):
+                doubts[index] = doubt
+        self._warn_of(doubts, "is selected, though 'torch-peer check' would not pass it")
         self._warn_of_unread(devices)
         pairs = itertools.permutations(devices, 2)
         outcomes = [self._pairs[pair] for pair in pairs if pair in self._pairs]
@@ -159,13 +164,13 @@ class _Choice:
         subject = "the largest set" if is_proved else "the largest set that was found in time"
         return f"{problem}; {subject} has {len(largest)}: {ranges.as_text(largest)}"
 
-    def _warn_of_unfit(self) -> None:
+    def _warn_of(self, defects: Mapping[int, Defect], consequence: str) -> None:
         by_defect: dict[Defect, list[int]] = {}
-        for index, defect in self._unfit.items():
+        for index, defect in defects.items():
             by_defect.setdefault(defect, []).append(index)
         for defect, indices in by_defect.items():
             message = (
-                f"{self._named(indices)} will not be selected ({defect.code}): {defect.evidence}. "
+                f"{self._named(indices)} {consequence} ({defect.code}): {defect.evidence}. "
                 f"To try: {defect.remedy}"
             )
             log.warn_once(message, message)

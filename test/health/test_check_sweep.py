@@ -12,12 +12,14 @@ import json
 import os
 import random
 import re
+import signal
 from collections import Counter
 from typing import NamedTuple
 
 import pytest
 from node_checks import FAST, GEN_4, healthy
 from toolkit import (
+    TIME_LIMIT,
     VENDORS,
     between,
     changed,
@@ -165,6 +167,11 @@ def traced(vendor, node):
     return result, uses
 
 
+def in_a_child(function, *arguments):
+    signal.alarm(TIME_LIMIT)  # for each case, as there may be hundreds
+    return forked(function, *arguments)
+
+
 def with_failure(vendor, node, failure):
     errors = LOST if failure.is_lost else ORDINARY
     error = errors[library_of(failure.function)]
@@ -210,7 +217,7 @@ def test_an_ordinary_error_never_makes_a_healthy_node_faulty(vendor, name):
 
     wrong = []
     for failure in drawn(failures, chance, least):
-        status, faults = forked(with_failure, vendor, nodes[name], failure)
+        status, faults = in_a_child(with_failure, vendor, nodes[name], failure)
         allowed = set()
         if failure.is_lost:  # which is evidence, against the GPU or the pair that was in test
             allowed |= {"gpu_lost", "gpu_broken", "transfer_failed"}
@@ -229,7 +236,9 @@ def test_an_error_while_crossing_the_link_is_a_fault(vendor):
         node = nodes["plain" if function in of_the_test else "measured"]
         # Most are tried within the GPU first, so their first few uses do not cross.
         skips = range(12)
-        results = (forked(with_failure, vendor, node, Failure(function, n, False)) for n in skips)
+        results = (
+            in_a_child(with_failure, vendor, node, Failure(function, n, False)) for n in skips
+        )
         assert ("faulty", {"transfer_failed"}) in results, function
 
 
@@ -249,7 +258,7 @@ def test_no_failure_makes_a_faulty_node_healthy(vendor, code):
         least.append(chance.choice([each for each in failures if each.is_lost == is_lost]))
     wrong = []
     for failure in drawn(failures, chance, least):
-        status, _ = forked(with_failure, vendor, node, failure)
+        status, _ = in_a_child(with_failure, vendor, node, failure)
         if status == "healthy":
             wrong.append(failure)
     assert not wrong, "\n".join(map(str, wrong))

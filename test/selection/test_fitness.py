@@ -1,7 +1,7 @@
 """`check`, its groups and `select` have one notion of a GPU that is fit to use."""
 
 import pytest
-from node_checks import check, healthy, on_switch
+from node_checks import GEN_4, check, found, healthy, on_switch
 from toolkit import (
     between,
     case,
@@ -14,6 +14,7 @@ from toolkit import (
     shipped,
     simulate,
     simulated,
+    with_fields,
     with_warnings,
 )
 
@@ -49,11 +50,31 @@ def test_a_gpu_is_unfit_exactly_when_check_faults_it(document, status, unfit):
     assert [group["devices"] for group in report["verified_groups"]] == [fit]
     chosen, warnings = with_warnings(lambda: select_devices(len(fit)))
     assert list(chosen) == fit
-    assert [warning.split(": ")[1] for warning in warnings] == [
+    passed_over = [warning for warning in warnings if "fabric_pending" not in warning]
+    assert [warning.split(": ")[1] for warning in passed_over] == [
         f"cuda:{index} will not be selected ({code})" for index, code in unfit.items()
     ]
     with pytest.raises(PeerError, match=f"the largest set has {len(fit)}"):
         select_devices(len(fit) + 1)
+
+
+NARROW = {"pcie": {"generation": 4, "width": 4, "max_width": 16}}
+
+
+@pytest.mark.parametrize(
+    ("document", "status", "code"),
+    [
+        (on_switch(3, traits={1: "fabric_pending"}), 3, "fabric_pending"),
+        (with_fields(on_switch(3), {0: GEN_4, 1: NARROW, 2: GEN_4}), 1, "pcie_narrow"),
+    ],
+)
+def test_a_fit_gpu_that_check_would_not_pass_is_selected_with_a_warning(document, status, code):
+    simulate(document)
+    assert found("--passive", status=status) == {code: [1]}
+    assert with_warnings(lambda: select_devices(2, among=[0, 2])) == ((0, 2), [])
+    chosen, (warning,) = with_warnings(lambda: select_devices(3))
+    assert chosen == (0, 1, 2)
+    assert f"cuda:1 is selected, though 'torch-peer check' would not pass it ({code})" in warning
 
 
 def test_what_can_be_seen_counts_without_a_test():
