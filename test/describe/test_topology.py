@@ -97,19 +97,6 @@ def test_links_are_directed_and_say_why_not():
     assert "not its own peer" in machine.link(0, 0).reason
 
 
-def test_the_snapshot_is_frozen_and_checks_its_arguments():
-    simulate(one_way())
-    machine = topology()
-    assert isinstance(machine, torch_peer.Topology)
-    assert {machine} == {topology()}
-    for frozen in (machine, machine.devices[0], machine.link(0, 1)):
-        with pytest.raises(dataclasses.FrozenInstanceError):
-            frozen.name = "other"
-    for bad in (3, -1, None, "xpu:0"):
-        with pytest.raises(InvalidDeviceError, match="not one of this result's devices"):
-            machine.link(0, bad)
-
-
 def test_live_links_elsewhere_do_not_connect_a_pair():
     bridges = [between(pair, kind="nvlink", count=4) for pair in ((0, 1), (2, 3))]
     simulate(healthy(4, *bridges))

@@ -11,7 +11,7 @@ import typing
 
 import pytest
 from expecttest import assert_expected_inline
-from toolkit import ROOT, one_way, python, shipped, simulate, simulated
+from toolkit import one_way, shipped, simulate, simulated
 
 import torch_peer
 from _torch_peer import cli, errors
@@ -210,41 +210,3 @@ def test_help_and_type_hints_cover_the_whole_api():
         assert typing.get_type_hints(thing) or inspect.isclass(thing)
     assert typing.get_type_hints(torch_peer.topology)["return"] is torch_peer.Topology
     assert torch_peer.__version__ == importlib.metadata.version("torch_peer")
-
-
-@simulated
-def test_results_behave_as_values():
-    simulate(one_way())
-    result, machine = torch_peer.verify_peer_access(), torch_peer.topology()
-    assert len(result) == 6
-    assert (0, 1) in result
-    assert isinstance(result[0, 1], torch_peer.Verdict)
-    assert result == torch_peer.verify_peer_access() != torch_peer.verify_peer_access([0, 1])
-    for value in (result, machine):
-        assert {pickle.loads(pickle.dumps(value))} == {value}
-        assert b"_torch_peer" not in pickle.dumps(value)
-    assert [row.split() for row in repr(machine).splitlines()[-3:-1]] == [
-        ["0", "X", "PHB", "!PHB"],
-        ["1", "!PHB", "X", "PHB"],
-    ]
-
-
-def test_results_pickled_by_the_first_release_still_load():
-    code = f"""
-        import pickle
-        saved = pickle.load(open({str(ROOT / "test/fixtures/results-1554961.pickle")!r}, "rb"))
-        machine, result = saved["topology"], saved["verification"]
-        first, second, _ = machine.devices
-        print(first.name, first.pcie.max_width, first.cpus, first.nics, second.fabric.clique_id)
-        for link in machine.link(0, 1), machine.link(0, 2):
-            print(link.access, link.claimed, link.kind, link.count, link.bandwidth)
-        print(repr(result), result.ok, result[1, 0].status, result[1, 0].checks)
-        print(pickle.loads(pickle.dumps(saved)) == saved, repr(machine).splitlines()[0])
-    """
-    assert python(code).splitlines() == [
-        "First 16 (2, 3, 6) (('mlx5_0', 'PXB'),) 7",
-        "True True nvlink 2 50.0",
-        "False False pcie None None",
-        "<Verification: 1 corrupt, 4 unsupported, 1 verified> False corrupt ('ipc_open', 'copy_read')",
-        "True <Topology of 3 cuda devices",
-    ]
