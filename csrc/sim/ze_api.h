@@ -99,7 +99,8 @@ struct ze_mem_dditable_t {
   void* pfnAllocDevice;
   void* pfnAllocHost;
   void* pfnFree;
-  void* unused1[2];
+  void* unused1;
+  void* pfnGetAddressRange;
   void* pfnGetIpcHandle;
   void* pfnOpenIpcHandle;
   void* pfnCloseIpcHandle;

@@ -97,13 +97,17 @@ SIM_API int zeMemAllocDevice(ze_context_handle_t context,
   });
 }
 
+// Memory that was opened by IPC has the size of its dma-buf. The error for an unknown address is
+// that of releases before 26.01. Host memory, which the real driver also knows, is not modelled.
 SIM_API int zeMemGetAddressRange(ze_context_handle_t context, const void* address, void** start,
                                  std::size_t* size) {
   return in_ze(__func__, [&] {
-    const ZeBlock& block = device_block(context, address, 0);
+    check_handle(context);
+    const ZeBlock* block = block_holding(address, 0);
+    require(block, ZE_RESULT_ERROR_UNKNOWN);
     const auto after = ze_state().blocks.upper_bound(static_cast<const unsigned char*>(address));
     if (start) *start = const_cast<unsigned char*>(std::prev(after)->first);
-    if (size) *size = block.size;
+    if (size) *size = block->size;
   });
 }
 

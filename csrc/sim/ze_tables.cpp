@@ -90,6 +90,7 @@ SIM_API int zeGetMemProcAddrTable(int, ze_mem_dditable_t* table) {
   SIM_ENTRY(zeMem, AllocDevice);
   SIM_ENTRY(zeMem, AllocHost);
   SIM_ENTRY(zeMem, Free);
+  SIM_ENTRY(zeMem, GetAddressRange);
   SIM_ENTRY(zeMem, GetIpcHandle);
   SIM_ENTRY(zeMem, OpenIpcHandle);
   SIM_ENTRY(zeMem, CloseIpcHandle);

@@ -5,7 +5,18 @@ import os
 import signal
 
 import pytest
-from toolkit import Fork, events, healthy, link, run, scratch, simulate, simulated
+from toolkit import (
+    Fork,
+    events,
+    healthy,
+    libraries,
+    link,
+    python,
+    run,
+    scratch,
+    simulate,
+    simulated,
+)
 
 import torch_peer
 from _torch_peer import _C
@@ -170,3 +181,12 @@ def test_a_buffer_that_is_shared_only_in_part_is_no_fault_of_the_link():
     verdict = torch_peer.verify_peer_access(["xpu:0", "xpu:1"])[0, 1]
     assert verdict.status == "inconclusive"
     assert "ZE_FLAT_DEVICE_HIERARCHY=FLAT" in verdict.reason
+
+
+def test_the_real_loader_also_shows_a_buffer_that_is_shared_in_part(new_loader):
+    simulate("intel-max", ZE_FLAT_DEVICE_HIERARCHY="COMPOSITE")
+    code = "print(torch_peer.verify_peer_access(['xpu:0', 'xpu:1'])[0, 1].reason)"
+    variables = libraries(loader=new_loader)
+    variables["LD_LIBRARY_PATH"] += f":{new_loader.parent}"  # for its own C++ library
+    reason = python(f"import torch_peer; {code}", **variables)
+    assert "ZE_FLAT_DEVICE_HIERARCHY=FLAT" in reason
