@@ -113,6 +113,8 @@ bool forget_opened(Address address) {
 // map() takes either of the two things by which a job reaches a peer's memory: an IPC handle from
 // share(), or the address of a buffer of this process, whose devices have one context.
 class IntelMemory final : public Memory {
+  // Plain memory, as a job shares. On Battlemage, releases 25.09 to 25.44 compress it and do not
+  // tell an importer. Memory marked for export is never compressed, and would hide that.
   Address allocate(int device, std::uint64_t size) override {
     const auto description =
         zeroed<ze_device_mem_alloc_desc_t>(ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC);
