@@ -79,13 +79,13 @@ void run_between_timestamps(int device, void* target, const void* source,
 
 // A card of several tiles may split a buffer between them, and its one handle then names only the
 // first part. Using the rest would fault over the best of links.
-void close_unless_whole(int device, void* memory, std::uint64_t size) {
+// The driver gives an import the size of its dma-buf.
+void require_whole(int device, void* memory, std::uint64_t size) {
   void* start = nullptr;
   std::size_t mapped = 0;
-  const ze_context_handle_t context = queue(device).context;
-  if (!driver().zeMemGetAddressRange.quietly(context, memory, &start, &mapped)) return;
+  off_the_link(
+      [&] { driver().zeMemGetAddressRange(queue(device).context, memory, &start, &mapped); });
   if (mapped >= size) return;
-  driver().zeMemCloseIpcHandle.quietly(context, memory);
   throw Error(Kind::kBusy,
               "the driver shares only one tile's part of the buffer: test the tiles, with "
               "ZE_FLAT_DEVICE_HIERARCHY=FLAT");
@@ -97,7 +97,12 @@ Address open_handle(int device, const Bytes& bytes, std::uint64_t size) {
   std::memcpy(&handle, bytes.data(), sizeof handle);
   void* memory = nullptr;
   driver().zeMemOpenIpcHandle(queue(device).context, gpu(device).handle, handle, 0, &memory);
-  close_unless_whole(device, memory, size);
+  try {
+    require_whole(device, memory, size);
+  } catch (const Error&) {
+    driver().zeMemCloseIpcHandle.quietly(queue(device).context, memory);
+    throw;
+  }
   const auto address = reinterpret_cast<Address>(memory);
   const std::lock_guard lock(queues.mutex);
   queues.opened.insert(address);

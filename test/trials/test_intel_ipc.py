@@ -190,3 +190,13 @@ def test_the_real_loader_also_shows_a_buffer_that_is_shared_in_part(new_loader):
     variables["LD_LIBRARY_PATH"] += f":{new_loader.parent}"  # for its own C++ library
     reason = python(f"import torch_peer; {code}", **variables)
     assert "ZE_FLAT_DEVICE_HIERARCHY=FLAT" in reason
+
+
+def test_a_mapping_of_unknown_size_is_closed_unused():
+    call = {"function": "zeMemGetAddressRange", "error": INVALID_ARGUMENT}
+    devices = cards(2, calls=[call])
+    result = torch_peer.verify_peer_access(devices)
+    assert set(statuses(result).values()) == {"inconclusive"}
+    assert "zeMemGetAddressRange failed" in result[0, 1].reason
+    assert sorted(events("ipc_closed")) == [(0, 1), (1, 0)]
+    assert torch_peer.can_device_access_peer(*devices)
