@@ -185,12 +185,14 @@ def rdma_nics() -> dict[str, list[str]]:
 
 
 def _ancestry_in(path: str) -> list[str]:
-    names = path.split("/")
-    host_bridges = [name for name in names if _HOST_BRIDGE.fullmatch(name)]
-    devices = [name for name in names if _ADDRESS.fullmatch(name)]
-    if not host_bridges or not devices:
-        return []
-    return [host_bridges[0], *devices]
+    chain: list[str] = []
+    for name in path.split("/"):
+        # Intel's VMD is a device with a host bridge below it, and the root ports are below that.
+        if _HOST_BRIDGE.fullmatch(name):
+            chain = [name]
+        elif chain and _ADDRESS.fullmatch(name):
+            chain.append(name)
+    return chain if len(chain) > 1 else []
 
 
 # Files and folders.

@@ -189,3 +189,17 @@ def test_a_virtual_port_or_switch_sets_no_maximum_and_no_rate(root_port):
     for device in at_rest.devices:
         (sysfs(device.pci_address) / "current_link_speed").write_text("32.0 GT/s PCIe\n")
     assert torch_peer.topology() == at_rest
+
+
+def test_two_root_ports_of_one_vmd_are_no_switch():
+    device_type = on("amd", healthy(2, between((0, 1), pcie_path="PIX")))
+    root = Path(os.environ["TORCH_PEER_SIMULATION"], "sys")
+    vmd = root / "devices/pci0000:5d/0000:5d:05.5/pci10000:00"
+    for number, address in enumerate(["0000:c8:00.0", "0000:c7:00.0"]):
+        port = vmd / f"10000:00:0{number}.0"
+        port.mkdir(parents=True)
+        moved = sysfs(address).rename(port / address)
+        listed = root / "bus/pci/devices" / address
+        listed.unlink()
+        listed.symlink_to(moved)
+    assert torch_peer.topology(device_type).link(0, 1).pcie_path == "PHB"
