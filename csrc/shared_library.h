@@ -50,7 +50,7 @@ class Function {
   }
 
   // For clean-up while another error is on its way out. Returns whether it worked.
-  bool quietly(Args... args) const noexcept { return address_ && address_(args...) == 0; }
+  bool quietly(Args... args) const noexcept { return address_ && status(args...) == 0; }
 
  private:
   using Pointer = int (*)(Args...);

@@ -41,6 +41,11 @@ def test_a_call_that_sticks_in_a_helper_is_named(function):
     assert f"{function} has not returned" in words(cli("check", "--timeout", "5", status=3))
 
 
+def test_a_call_that_sticks_while_tidying_up_is_named():
+    simulate(healthy(1, calls=[{"function": "cuCtxPopCurrent_v2", "delay_ms": 600_000}]))
+    assert "cuCtxPopCurrent_v2 has not returned" in words(cli("check", "--timeout", "5", status=3))
+
+
 @pytest.mark.slow
 def test_selfcheck_goes_on_after_a_part_that_sticks():
     simulate(case("stuck-nvml"))

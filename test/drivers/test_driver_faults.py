@@ -71,8 +71,6 @@ def statuses_after(function, skip):
     """What one failure of a helper's call may make of the pairs that it touches."""
     unmaps = function in ("cuIpcCloseMemHandle", "zeMemCloseIpcHandle", "zeContextEvictMemory")
     tidies = unmaps or function in CLEAN_UP
-    if function == "zeMemGetAddressRange":  # the mapping is then taken to be whole
-        return {"verified"}
     if tidies or re.match("nvml|ze.*(Fabric|Pci)", function):  # or only the advice needs it
         return {"verified"}
     # Each engine is first tried within the GPU.
