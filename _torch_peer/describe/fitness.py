@@ -74,12 +74,26 @@ def unfit(
 
 
 def doubt_about(vendor: Vendor | None, topology: Topology, index: int) -> Defect | None:
-    """Returns what `check` would hold against a GPU that is fit all the same, if anything."""
+    """Returns what `check` may hold against a GPU that is fit all the same, if anything."""
     for name in topology.traits(index):
         trait = vendor.links.traits.get(name) if vendor else None
         if trait and trait.finding == "fabric_pending":
             return Defect(trait.finding, f"the GPU {note_on(vendor, [name])}", trait.remedy)
-    return narrow_at_rest(topology, index)
+    return narrow_at_rest(topology, index) or _narrow_or_idle(topology, index)
+
+
+def _narrow_or_idle(topology: Topology, index: int) -> Defect | None:
+    own = topology.device(index).pcie
+    if not own or not pci.is_narrow(own) or pci.has_hidden_slot(own):
+        return None
+    links = [topology.device(like).pcie for like in _likes(topology, index)]
+    widest = max(link.width or 0 for link in links if link)
+    if widest == own.width:
+        return None
+    evidence = (
+        f"its PCIe link runs at x{own.width} and a like GPU's at x{widest}, if only while idle"
+    )
+    return Defect("pcie_narrow", evidence, "run 'torch-peer check', which reads it under load")
 
 
 def narrow_at_rest(topology: Topology, index: int) -> Defect | None:

@@ -58,6 +58,19 @@ class Chooser:
             ) from None
         return tuple(among[vertex] for vertex in vertices or ())
 
+    def best_sparing(
+        self, among: Collection[int], spared: Collection[int], count: int, deadline: Deadline
+    ) -> tuple[int, ...]:
+        """As `best`, but without the `spared` devices if the slowest pair is then no slower."""
+        best = self.best(among, count, deadline)
+        if set(spared).isdisjoint(best):
+            return best
+        try:
+            other = self.best(set(among).difference(spared), count, deadline)
+        except DeadlineError:
+            return best
+        return other if other and self._slowest(other) >= self._slowest(best) else best
+
     def largest(self, among: Iterable[int], deadline: Deadline) -> LargestSet:
         """Returns the best of the largest sets. It gives a set even after the deadline."""
         among = sorted(among)
@@ -85,6 +98,9 @@ class Chooser:
             left.difference_update(group)
         # A search that was cut short may have left a larger group for later.
         return sorted(found, key=len, reverse=True)
+
+    def _slowest(self, devices: Sequence[int]) -> int:
+        return min((self._speeds[pair] for pair in itertools.permutations(devices, 2)), default=0)
 
     def _numa_nodes(self, among: Sequence[int]) -> list[int | None]:
         return [self._topology.device(index).numa_node for index in among]

@@ -103,6 +103,10 @@ class _Choice:
         self._fit = {device.index for device in self._topology.devices} - self._unfit.keys()
         self._pairs = {pair: pairs[pair] for pair in pairs if self._fit.issuperset(pair)}
         self._vetoed = {pair for pair, outcome in self._pairs.items() if outcome.rule.vetoes}
+        self._doubts: dict[int, Defect] = {}
+        for index in self._fit:
+            if doubt := doubt_about(seen.backend.vendor, self._topology, index):
+                self._doubts[index] = doubt
 
         self._warn_of(self._unfit, "will not be selected")
         explain.warn_of_vetoes(self._topology.device_type, self._pairs)
@@ -119,7 +123,8 @@ class _Choice:
             # Half the time, as a lesser set is better than none.
             share = deadline.at_most(deadline.left() / 2)
             with suppress(DeadlineError):
-                devices = Chooser(self._topology, avoided).best(working, self._count, share)
+                chooser = Chooser(self._topology, avoided)
+                devices = chooser.best_sparing(working, self._doubts, self._count, share)
                 if devices:
                     return devices
         return ()
@@ -127,18 +132,15 @@ class _Choice:
     def best(self, deadline: Deadline) -> tuple[int, ...]:
         """Returns the best set against which nothing stands, or raises."""
         chooser = Chooser(self._topology, self._vetoed)
-        devices = chooser.best(self._fit, self._count, deadline)
+        devices = chooser.best_sparing(self._fit, self._doubts, self._count, deadline)
         if not devices:
             raise NoSuchSetError(self._why_no_set(chooser, deadline))
         return devices
 
     def selection(self, devices: tuple[int, ...]) -> Selection:
         """Returns these devices as the result, and warns of what is in doubt about them."""
-        doubts = {}
-        for index in devices:
-            if doubt := doubt_about(self._seen.backend.vendor, self._topology, index):
-                doubts[index] = doubt
-        self._warn_of(doubts, "is selected, though 'torch-peer check' would not pass it")
+        doubts = {index: self._doubts[index] for index in devices if index in self._doubts}
+        self._warn_of(doubts, "is selected, though 'torch-peer check' may not pass it")
         self._warn_of_unread(devices)
         pairs = itertools.permutations(devices, 2)
         outcomes = [self._pairs[pair] for pair in pairs if pair in self._pairs]

@@ -68,13 +68,28 @@ NARROW = {"pcie": {"generation": 4, "width": 4, "max_width": 16}}
         (with_fields(on_switch(3), {0: GEN_4, 1: NARROW, 2: GEN_4}), 1, "pcie_narrow"),
     ],
 )
-def test_a_fit_gpu_that_check_would_not_pass_is_selected_with_a_warning(document, status, code):
+def test_a_fit_gpu_that_check_would_not_pass_comes_last(document, status, code):
     simulate(document)
     assert found("--passive", status=status) == {code: [1]}
-    assert with_warnings(lambda: select_devices(2, among=[0, 2])) == ((0, 2), [])
+    assert with_warnings(lambda: select_devices(2)) == ((0, 2), [])
+    assert with_warnings(lambda: select_devices(2, verify=True)) == ((0, 2), [])
     chosen, (warning,) = with_warnings(lambda: select_devices(3))
     assert chosen == (0, 1, 2)
-    assert f"cuda:1 is selected, though 'torch-peer check' would not pass it ({code})" in warning
+    assert f"cuda:1 is selected, though 'torch-peer check' may not pass it ({code})" in warning
+
+
+def test_a_card_on_one_lane_comes_last_though_it_may_only_be_idle():
+    simulate(case("one-lane"))
+    assert with_warnings(lambda: select_devices(1)) == ((1,), [])
+    _, (warning,) = with_warnings(lambda: select_devices(4))
+    assert "runs at x1 and a like GPU's at x16" in warning
+
+
+def test_a_gpu_in_doubt_is_taken_for_its_faster_link():
+    bridged = healthy(3, between((0, 1), kind="nvlink", count=4))
+    simulate(with_fields(bridged, {0: GEN_4, 1: NARROW, 2: GEN_4}))
+    chosen, _ = with_warnings(lambda: select_devices(2))
+    assert chosen == (0, 1)
 
 
 def test_what_can_be_seen_counts_without_a_test():
