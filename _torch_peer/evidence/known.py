@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
-from _torch_peer.errors import DriverError, PeerError
+from _torch_peer.errors import DeadlineError, DriverError, PeerError
 from _torch_peer.evidence import notices
 from _torch_peer.support import log, settings
 from _torch_peer.support.arguments import Pair
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from _torch_peer.evidence.rules import Outcome
     from _torch_peer.evidence.store import Evidence
     from _torch_peer.support.arguments import KeyPair
+
+#: Why faults may stand that are not known, and what to do about that.
+Gap = tuple[str, str]
 
 #: Each back end that has a watching thread, with the id of the process that the thread is in.
 _watched: set[tuple[int, Backend]] = set()
@@ -64,29 +67,60 @@ def gpu_faults(backend: Backend, indices: Iterable[int]) -> dict[int, Outcome]:
     return {index: by_key[key] for key, index in index_of.items() if key in by_key}
 
 
-def why_unknown(backend: Backend) -> str | None:
-    """Returns why faults may stand that the functions above do not give, if that is so."""
-    _, problem = _load(backend)
-    return problem
+def read_in_full(backend: Backend) -> Gap | None:
+    """Reads the cache even if no notice points to it. Returns why faults may be missing from it."""
+    if not isinstance(backend, NativeBackend):
+        return None
+    return _load(_evidence_for(backend))
+
+
+def note_complete_test(backend: Backend, deadline: Deadline) -> None:
+    """Says that all the host's GPUs and pairs were just tested, so that no fault is missing."""
+    if isinstance(backend, NativeBackend):
+        loss = notices.of_loss(_evidence_for(backend).scope)
+        Background(lambda: notices.withdraw(loss)).ends_by(deadline.at_most(notices.DISK_SECONDS))
+
+
+def warn_of(gap: Gap | None) -> None:
+    """Warns that faults may be missing, unless the process has been told so already."""
+    if gap:
+        problem, remedy = gap
+        log.warn_once(problem, f"{problem}: {remedy}")
 
 
 def _loaded(backend: Backend) -> Evidence | None:
     """Returns the evidence with what other processes have found, unless it can hold no fault."""
-    evidence, problem = _load(backend)
-    if problem:
-        log.warn_once(problem, problem)
+    if not isinstance(backend, NativeBackend) or not may_have_faults():
+        return None
+    evidence = _evidence_for(backend)
+    warn_of(_load(evidence))
     return evidence
 
 
-def _load(backend: Backend) -> tuple[Evidence | None, str | None]:
-    if not isinstance(backend, NativeBackend):
-        return None, None
-    if not may_have_faults():
-        return None, _stuck_disk() if _is_look_stuck() else None
-    evidence = _evidence_for(backend)
-    if not evidence.load(Deadline(notices.DISK_SECONDS)):
-        return evidence, _stuck_disk()
-    return evidence, _lost_faults() if evidence.has_lost_faults else None
+def _load(evidence: Evidence) -> Gap | None:
+    limit = Deadline(notices.DISK_SECONDS)
+    if not evidence.load(limit):
+        return _out_of_reach("does not answer")
+    try:
+        if not Background(evidence.has_lost_faults).result(limit):
+            return None
+    except DeadlineError:
+        return _out_of_reach("does not answer")
+    except OSError as error:
+        return _out_of_reach(f"cannot be read ({error.strerror})")
+    folder = settings.cache_folder()
+    return (
+        f"a fault has been found on this host, and its record in {folder!r} is damaged or gone",
+        "run 'torch-peer check' with no mask, to find it again",
+    )
+
+
+def _out_of_reach(why: str) -> Gap:
+    folder = settings.cache_folder()
+    return (
+        f"{folder!r} {why}, so the faults that other processes have found are not known",
+        "set TORCH_PEER_CACHE_DIR to a local folder of this user's",
+    )
 
 
 def _index_of(backend: Backend, indices: Iterable[int]) -> dict[str, int]:
@@ -122,19 +156,15 @@ def may_have_faults() -> bool:
     global _stuck_look
     if notices.fingerprint():
         return True
-    if _is_look_stuck():
+    if _stuck_look and _stuck_look.is_running():
         return False
     look = Background(notices.are_posted)
     limit = Deadline(notices.DISK_SECONDS)
     if look.ends_by(limit):
         return look.result(limit)
     _stuck_look = look
-    log.warn_once(_stuck_disk(), _stuck_disk())
+    warn_of(_out_of_reach("does not answer"))
     return False
-
-
-def _is_look_stuck() -> bool:
-    return _stuck_look is not None and _stuck_look.is_running()
 
 
 def watch(backend: Backend) -> None:
@@ -168,17 +198,3 @@ def _evidence_for(backend: NativeBackend) -> Evidence:
     with unforkable("an import"):
         from _torch_peer.evidence.store import evidence_for
     return evidence_for(backend)
-
-
-def _stuck_disk() -> str:
-    return (
-        f"{settings.cache_folder()!r} does not answer, so the faults that other processes have "
-        "found are not known: set TORCH_PEER_CACHE_DIR to a local folder"
-    )
-
-
-def _lost_faults() -> str:
-    return (
-        f"a fault has been found on this host, and its record in {settings.cache_folder()!r} is "
-        "damaged or gone: run 'torch-peer --verify' to find it again"
-    )

@@ -35,15 +35,27 @@ def _folder() -> str:
 
 def are_posted() -> bool:
     """Whether the cache may hold a fault. It waits for as long as the disk does."""
-    return os.path.exists(_folder())
-
-
-def posted_at(scope: str) -> float | None:
-    """When the notice for this scope was posted, on the wall clock, if there is one."""
     try:
-        return os.stat(os.path.join(_folder(), scope)).st_mtime
+        os.stat(_folder())
+    except (FileNotFoundError, NotADirectoryError):
+        return False
     except OSError:
+        # One who cannot even reach the cache's folder, as in many containers, has stored nothing.
+        return os.path.lexists(settings.cache_folder())
+    return True
+
+
+def posted_at(name: str) -> float | None:
+    """When this notice was posted, on the wall clock, if it is there. It raises OSError."""
+    try:
+        return os.stat(os.path.join(_folder(), name)).st_mtime
+    except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def of_loss(scope: str) -> str:
+    """Returns the name of the notice which says that a scope's record of some fault was lost."""
+    return f"{scope}.lost"
 
 
 def post(scope: str) -> None:

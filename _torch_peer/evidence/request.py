@@ -24,6 +24,8 @@ class Request(NamedTuple):
     may_take_exclusive: bool = False
     #: It is told how many pairs are done, and of how many.
     progress: Callable[[int, int], None] | None = None
+    #: It is told the text of each step that stuck without being a fault, even in a clean-up.
+    on_stuck: Callable[[str], None] | None = None
 
     @staticmethod
     def within(deadline: Deadline) -> "Request":

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 
 from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.native import NativeBackend
@@ -51,8 +52,6 @@ class Evidence:
         #: The version of the cache that has been merged.
         self._loaded: object = None
         self._is_cache_blank = True
-        #: Whether a notice tells of faults, and the cache that should hold them cannot be read.
-        self.has_lost_faults = False
         self._slow_disk_call: Background[None] | None = None
         #: Whether this process has found or mended a fault that the cache does not show yet.
         self._has_unsaved_news = False
@@ -156,6 +155,19 @@ class Evidence:
         """Writes all that is known to the cache, if the disk answers in time."""
         self._on_disk(lambda: self._save(Cache(self.scope)), deadline)
 
+    def has_lost_faults(self) -> bool:
+        """Whether a fault was cached, and cannot be read back. It goes by the last load.
+
+        It waits for as long as the disk does, and raises OSError.
+        """
+        if notices.posted_at(notices.of_loss(self.scope)) is not None:
+            return True
+        posted_at = notices.posted_at(self.scope)
+        if posted_at is None or not self._is_cache_blank:
+            return False
+        # A notice comes just before its file does.
+        return self._loaded is not None or abs(time.time() - posted_at) > notices.DISK_SECONDS
+
     def spread_news(self, deadline: Deadline) -> None:
         """Ends a test: whoever hears its result, and then asks in a running job, gets the same."""
         if self._has_unsaved_news and self._has_faults():
@@ -237,19 +249,14 @@ class Evidence:
             self.merge(entries)
             self._loaded = version
             self._is_cache_blank = not entries
-        self.has_lost_faults = self._is_cache_blank and self._should_hold_faults(version)
-
-    def _should_hold_faults(self, version: object) -> bool:
-        posted_at = notices.posted_at(self.scope)
-        if posted_at is None:
-            return False
-        # A notice comes just before its file does.
-        return version is not None or abs(time.time() - posted_at) > notices.DISK_SECONDS
 
     def _save(self, cache: Cache) -> None:
         with cache.writing(Deadline(1.0)):
             self._load(cache)
             entries = self._entries()
+            with suppress(OSError):
+                if self.has_lost_faults():  # which a new file would hide
+                    notices.post(notices.of_loss(self.scope))
 
             # The notice comes first, so that no crash leaves a fault that nobody looks for.
             is_posted = not self._has_faults() or cache.post_notice()

@@ -14,12 +14,13 @@ from _torch_peer.errors import DriverError, PeerError
 from _torch_peer.evidence import explain, known
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
-from _torch_peer.health import gpus, readings
+from _torch_peer.health import gpus, masks, readings
 from _torch_peer.health.readings import Readings
 from _torch_peer.model.measurements import Measurements
 from _torch_peer.model.topology import Device, Pcie
 from _torch_peer.model.verdicts import Verification
 from _torch_peer.selection.choose import with_losses
+from _torch_peer.support import settings
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Background, Deadline
 
@@ -65,8 +66,8 @@ class Examination:
     #: Before and after the measurement. They are also None if the driver did not give them in time.
     before: Readings | None
     after: Readings | None
-    #: Why something besides the description could not be read: the readings, the PCIe links or
-    #: the standing faults. It may be set even where `before` is there.
+    #: Why something besides the description could not be read: the readings or the PCIe
+    #: links. It may be set even where `before` is there.
     why_unread: str | None = None
     #: What each device came to by itself. A plan fills it if it both tests and takes readings, and
     #: a passive one with the faults that stand.
@@ -77,6 +78,12 @@ class Examination:
     integrated: set[int] = dataclasses.field(default_factory=set)
     #: Whether the driver was not asked about access, since that would have moved bytes.
     is_access_assumed: bool = False
+    #: Why each pair that the measurement has no figures for has none.
+    unmeasured: dict[Pair, Outcome] = dataclasses.field(default_factory=dict)
+    #: The steps that stuck without being faults, each as the `text` that its outcome would have.
+    stuck_steps: list[str] = dataclasses.field(default_factory=list)
+    #: Why faults may stand that a passive plan could not find.
+    why_faults_unknown: known.Gap | None = None
 
     @property
     def faulty(self) -> set[Pair]:
@@ -117,6 +124,9 @@ class _Examiner:
     of_gpus: dict[int, Outcome] = dataclasses.field(default_factory=dict)
     loaded_pcie: dict[int, Pcie] = dataclasses.field(default_factory=dict)
     why_unread: str | None = None
+    unmeasured: dict[Pair, Outcome] = dataclasses.field(default_factory=dict)
+    stuck_steps: list[str] = dataclasses.field(default_factory=list)
+    why_faults_unknown: known.Gap | None = None
 
     def run(self) -> Examination:
         describing = Background(self._describe)
@@ -173,6 +183,9 @@ class _Examiner:
             loaded_pcie=self.loaded_pcie,
             integrated=integrated,
             is_access_assumed=self.plan.passive and query_moves_bytes,
+            unmeasured=self.unmeasured,
+            stuck_steps=self.stuck_steps,
+            why_faults_unknown=self.why_faults_unknown,
         )
 
     def _describe(self) -> tuple[Machine, set[int]]:
@@ -205,18 +218,18 @@ class _Examiner:
             return None
 
     def _look_up_faults(self) -> None:
-        def look_up() -> tuple[dict[Pair, Outcome], dict[int, Outcome], str | None]:
+        def look_up() -> tuple[known.Gap | None, dict[Pair, Outcome], dict[int, Outcome]]:
+            gap = known.read_in_full(self.backend)
             of_pairs = known.faults(self.backend, self.indices)
-            of_gpus = known.gpu_faults(self.backend, self.indices)
-            return of_pairs, of_gpus, known.why_unknown(self.backend)
+            return gap, of_pairs, known.gpu_faults(self.backend, self.indices)
 
         deadline = self.deadline.at_most(self.deadline.left() / 2)
         try:
-            late = "the faults that stand were not read"
-            self.outcomes, self.of_gpus, problem = Background(look_up).result(deadline, late)
+            late = f"the faults that stand were not read from {settings.cache_folder()!r}"
+            found = Background(look_up).result(deadline, late)
+            self.why_faults_unknown, self.outcomes, self.of_gpus = found
         except PeerError as error:
-            problem = str(error)
-        self.why_unread = self.why_unread or problem
+            self.why_unread = self.why_unread or str(error)
 
     def _test(self) -> None:
         from _torch_peer.trials.verify import judge_pairs  # a passive check needs no trial
@@ -236,6 +249,15 @@ class _Examiner:
         cards = self._if_in_time(reading, request.deadline.at_most(request.deadline.left() / 2))
         tried = gpus.try_each(self.backend, self.indices, cards or {}, request)
         self.of_gpus, self.loaded_pcie = tried
+        if self._has_tested_everything():
+            known.note_complete_test(self.backend, request.deadline)
+
+    def _has_tested_everything(self) -> bool:
+        """Whether any fault that the host has would have been found."""
+        outcomes = [*self.outcomes.values(), *self.of_gpus.values()]
+        if any(outcome.is_untested for outcome in outcomes):
+            return False
+        return not masks.hiding(self.backend.vendor)
 
     def _measure(self) -> tuple[Measurements, dict[Pair, Outcome]]:
         """Returns the figures, and those outcomes that take the place of the transfer test's."""
@@ -248,6 +270,8 @@ class _Examiner:
         for pair, outcome in outcomes.items():
             if outcome.is_fault or outcome.cause is Cause.PASSED:
                 decisive[pair] = outcome
+            else:
+                self.unmeasured[pair] = outcome
         return measurements, decisive
 
     def _deadline_before_measuring(self, share: float) -> Deadline:
@@ -261,7 +285,9 @@ class _Examiner:
             self.test_has_begun.set()
             self.show_progress(activity, done, total)
 
-        return Request.within(deadline)._replace(may_take_exclusive=True, progress=progress)
+        return Request.within(deadline)._replace(
+            may_take_exclusive=True, progress=progress, on_stuck=self.stuck_steps.append
+        )
 
 
 def _undescribed(
@@ -269,6 +295,6 @@ def _undescribed(
 ) -> Machine:
     """Returns the little that the test itself shows of the machine: a tested pair has access."""
     devices = [Device(index, name=None, uuid=None, pci_address=None) for index in indices]
-    tested = {pair for pair, outcome in outcomes.items() if outcome.checks}
+    tested = {pair for pair, outcome in outcomes.items() if outcome.checks or outcome.is_fault}
     why_not = "the driver gave no description, and no transfer shows access"
     return with_unknown_links(backend, devices, tested, why_not)

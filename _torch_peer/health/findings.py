@@ -33,6 +33,7 @@ SEVERITIES: dict[str, Severity] = {
     "unread": "inconclusive",
     "untested": "inconclusive",
     "unmeasured": "inconclusive",
+    "call_stuck": "inconclusive",
     "fabric_pending": "inconclusive",
     "masked_gpu_lost": "note",
     "pcie_below_maximum": "note",
@@ -45,12 +46,12 @@ SEVERITIES: dict[str, Severity] = {
     "nccl_setting_ignored": "note",
 }
 
-#: The remedy for whatever could not be read, tested or measured.
 WITHOUT_PASSIVE = "check without --passive"
 FOR_A_DIFFERENCE = (
     "read the kernel log, and look at the card and its settings; if the change is intended, save a "
     "new file with 'torch-peer --format json'"
 )
+#: The remedy for whatever could not be read, tested or measured.
 CHECK_AGAIN = "check again with the GPUs idle, --verbose and a longer --timeout"
 
 

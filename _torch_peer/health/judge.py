@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.drivers.link_kinds import FAST_LINKS
-from _torch_peer.health import description, expected, lost, nccl, pcie, speeds, transfers
+from _torch_peer.health import description, expected, lost, nccl, pcie, speeds, stuck, transfers
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import CHECK_AGAIN, SEVERITIES, Finding, merged
 from _torch_peer.model.topology import Topology
@@ -42,6 +42,9 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
     found += speeds.findings(node)
     found += pcie.findings(node)
     found += lost.untested_gpus(node)
+    found += list(stuck.findings(node, found))
+    if node.why_faults_unknown:
+        found.append(Finding("unread", *node.why_faults_unknown))
     if node.why_undescribed:
         found.append(Finding("unread", node.why_undescribed, CHECK_AGAIN))
     else:

@@ -6,6 +6,7 @@ from _torch_peer.describe import fitness
 from _torch_peer.evidence import explain
 from _torch_peer.evidence.advice import FOR_A_LOST_GPU
 from _torch_peer.evidence.rules import Cause
+from _torch_peer.health import stuck
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_device
 
@@ -46,4 +47,5 @@ def untested_gpus(node: Examination) -> Iterator[Finding]:
     for index, outcome in node.gpus.items():
         if outcome.is_untested and index not in accounted_for:
             verdict = explain.verdict_of(outcome.calling_its_gpu("the GPU"), explain.BY_FLAG)
-            yield of_device("untested", str(verdict.reason), CHECK_AGAIN, index)
+            evidence = stuck.account_for(node, outcome) or str(verdict.reason)
+            yield of_device("untested", evidence, CHECK_AGAIN, index)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from _torch_peer.describe.snapshot import Snapshot
 from _torch_peer.drivers.interface.unread import Subject
 from _torch_peer.drivers.link_kinds import FAST_LINKS
-from _torch_peer.health import counters, likes, unread
+from _torch_peer.health import counters, likes, stuck, unread
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_pair
 from _torch_peer.model.measurements import Measurement, Measurements
@@ -80,9 +80,11 @@ def findings(node: Examination) -> Iterator[Finding]:
     faulty = node.faulty
     for pair, measurement in node.measurements.items():
         if measurement.reason and pair not in faulty:
-            yield of_pair("unmeasured", measurement.reason, CHECK_AGAIN, pair)
+            outcome = node.unmeasured.get(pair)
+            what_stuck = stuck.account_for(node, outcome) if outcome else None
+            yield of_pair("unmeasured", what_stuck or measurement.reason, CHECK_AGAIN, pair)
         elif measurement.bandwidth and not measurement.staged and not measurement.host_bandwidth:
-            yield of_pair("unmeasured", _NO_HOST_RATE, CHECK_AGAIN, pair)
+            yield of_pair("unmeasured", stuck.account(node) or _NO_HOST_RATE, CHECK_AGAIN, pair)
     yield from _speeds(node, node.measurements)
     if node.before and node.after:
         yield from counters.findings(node.before, node.after)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from _torch_peer.evidence import explain
 from _torch_peer.evidence.causes import worded_alike
 from _torch_peer.evidence.rules import Cause
+from _torch_peer.health import stuck
 from _torch_peer.health.examine import Examination
 from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_pair
 
@@ -26,6 +27,8 @@ def findings(node: Examination) -> Iterator[Finding]:
         if outcome.is_fault:
             remedy = outcome.advice or "read the kernel log"
             yield of_pair(_CODE_OF_FAULT[outcome.cause], str(outcome.reason), remedy, pair)
+        elif evidence := stuck.account_for(node, node.outcomes[pair]):
+            yield of_pair("untested", evidence, CHECK_AGAIN, pair)
         elif outcome.is_untested:
             verdict = explain.verdict_of(outcome, explain.BY_FLAG)
             remedy = CHECK_AGAIN if outcome.rule.needs_more_time else _AFTER_AN_OBSTACLE

@@ -13,6 +13,7 @@ from _torch_peer.helper.steps import Step, StepError
 
 #: The longest wait for replies, and so how often steps are looked at.
 TICK_SECONDS = 0.1
+_SECONDS_TO_BLAME = 1.0
 
 #: It yields batches. Each gives the results of its steps, or raises StepError.
 Task = Generator[Batch, Any, None]
@@ -39,10 +40,14 @@ class Runner:
     Args:
         timeout: that of the whole call, from which each step gets its patience.
         on_task_end: called whenever a task has finished.
+        on_stuck: told of each step that has stuck, whatever its task then makes of that.
     """
 
-    def __init__(self, timeout: float, on_task_end: Callable[[], None]) -> None:
+    def __init__(
+        self, timeout: float, on_task_end: Callable[[], None], on_stuck: Callable[[StepError], None]
+    ) -> None:
         self._timeout = timeout
+        self._on_stuck = on_stuck
         self._on_task_end = on_task_end
         self._sent: dict[process.Helper, _Sent] = {}
         # Seconds for which helpers have been watched. A pause of this process is not their fault.
@@ -124,4 +129,9 @@ class Runner:
 
     def _fail(self, helper: process.Helper, error: PeerError) -> None:
         sent = self._sent.pop(helper)
-        self._resume(sent.task, StepError(sent.step, error))
+        failure = StepError(sent.step, error)
+        # A step that had only just begun is not where the time went.
+        has_waited = self._clock - sent.since >= _SECONDS_TO_BLAME
+        if isinstance(error, StalledError) or (isinstance(error, DeadlineError) and has_waited):
+            self._on_stuck(failure)
+        self._resume(sent.task, failure)

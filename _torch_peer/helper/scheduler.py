@@ -31,6 +31,7 @@ class Scheduler(Generic[Result]):
         needs: what those procedures need of each GPU.
         deadline: by which every helper has been stopped.
         may_take_exclusive: whether a context may take a GPU in an exclusive compute mode.
+        on_stuck: told of each step that has stuck.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Scheduler(Generic[Result]):
         needs: Needs,
         deadline: Deadline,
         may_take_exclusive: bool,
+        on_stuck: Callable[[StepError], None],
     ) -> None:
         self._vendor = vendor
         self._procedure_for = procedure_for
@@ -62,7 +64,7 @@ class Scheduler(Generic[Result]):
         self._suspect: set[Pair] = set()
         self._results: dict[Pair, Result | StepError] = {}
 
-        self._runner = Runner(deadline.timeout, on_task_end=self._note_change)
+        self._runner = Runner(deadline.timeout, on_task_end=self._note_change, on_stuck=on_stuck)
         self._retired: list[process.Helper] = []
         self._has_started_a_helper = False
         #: Whether anything has happened that may let more work start.

@@ -38,6 +38,7 @@ class Survey(NamedTuple):
 
 def survey(backend: Backend, among: Sequence[int]) -> Survey:
     """Asks the driver, sysfs and the evidence about these devices alone. It makes no context."""
+    known.warn_of(known.read_in_full(backend))
     pair_faults = known.faults(backend, among)
     description = describe_fully(backend, among, pair_faults)
     topology = description.topology

@@ -50,6 +50,7 @@ def run_trial(
         needs=trial.needs(),
         deadline=request.deadline,
         may_take_exclusive=request.may_take_exclusive,
+        on_stuck=lambda failure: _tell_of_stuck_step(request, failure),
     )
     obstructed = []
     with closing(scheduler.run(numbered_pairs)) as reports:
@@ -75,6 +76,12 @@ def run_test(
 ) -> Generator[Mapping[KeyPair, Outcome], None, None]:
     """Runs the transfer test, as `run_trial` describes."""
     return run_trial(TransferTest(backend), pairs, addresses, request)
+
+
+def _tell_of_stuck_step(request: Request, failure: StepError) -> None:
+    outcome = outcome_of(failure)
+    if request.on_stuck and outcome.text and not outcome.is_fault:
+        request.on_stuck(outcome.text)
 
 
 def _with_blame(outcome: Outcome) -> Outcome:

@@ -2,12 +2,13 @@
 
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 
 import pytest
 from node_checks import check, found, healthy
-from toolkit import cli, forked, later, link, simulate, simulated, with_warnings
+from toolkit import change_machine, cli, forked, later, link, simulate, simulated, with_warnings
 
 import torch_peer
 
@@ -65,3 +66,33 @@ def test_a_passive_check_is_inconclusive_if_the_cache_does_not_answer(a_known_fa
 
     os.stat = stuck_on_the_cache
     assert "does not answer" in passive_evidence()
+
+
+def check_under(mask):
+    os.environ["CUDA_VISIBLE_DEVICES"] = mask
+    check(status=0)
+
+
+def test_only_a_test_of_everything_ends_the_doubt(a_known_fault):
+    cache_file().write_text("{")
+    forked(check_under, "0")
+    assert "damaged or gone" in forked(passive_evidence)
+    change_machine(healthy(2))
+    forked(lambda: check(status=0))
+    assert found("--passive", status=0) == {}
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(a_known_fault):
+    folder = Path(os.environ["TORCH_PEER_CACHE_DIR"])
+    folder.rename(folder.with_name("elsewhere"))
+    folder.symlink_to(folder)  # which not even root can read
+    assert "cannot be read" in forked(passive_evidence)
+    _, (warning,) = with_warnings(lambda: torch_peer.can_device_access_peer(0, 1))
+    assert "cannot be read" in warning
+
+
+def test_a_passive_check_and_select_need_no_notice(a_known_fault):
+    (notices,) = Path(os.environ["TORCH_PEER_CACHE_DIR"]).glob("faults-*")
+    shutil.rmtree(notices)
+    assert forked(lambda: found("--passive", status=1)) == {"transfer_corrupt": [0, 1]}
+    assert "without the faulty pairs" in cli("select", "2", status=1)

@@ -1,0 +1,36 @@
+"""A call that sticks in a helper is named, in one finding with all that it kept from running."""
+
+import pytest
+from node_checks import check, healthy
+from toolkit import on, simulated
+
+pytestmark = simulated
+
+
+def only_finding(vendor, count, function, *options):
+    on(vendor, healthy(count, calls=[{"function": function, "delay_ms": 600_000}]))
+    findings = check(*options, status=3)["findings"]
+    (finding,) = [each for each in findings if each["code"] != "speed_unjudged"]
+    assert f"{function} has not returned" in finding["evidence"]
+    return finding
+
+
+def test_a_stuck_clean_up_is_not_healthy():
+    finding = only_finding("nvidia", 2, "cuIpcCloseMemHandle", "--timeout", "9")
+    assert finding["code"] == "call_stuck"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("vendor", "function"), [("nvidia", "cuIpcCloseMemHandle"), ("amd", "hipIpcOpenMemHandle")]
+)
+def test_the_pairs_that_had_no_time_are_in_the_same_finding(vendor, function):
+    finding = only_finding(vendor, 4, function, "--timeout", "8")
+    assert (finding["code"], finding["devices"]) == ("untested", [0, 1, 2, 3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", ["cuCtxEnablePeerAccess", "cuCtxDisablePeerAccess"])
+def test_so_are_the_pairs_that_were_not_measured(function):
+    finding = only_finding("nvidia", 2, function, "--measure", "--timeout", "12")
+    assert finding["code"] == "unmeasured"
