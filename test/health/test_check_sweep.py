@@ -4,7 +4,7 @@ A faulty node never exits 0, and a healthy node with an ordinary error never exi
 
 By default each healthy machine has each of its calls fail once, and each faulty machine two of
 them, all drawn by a fixed seed. SWEEP=N draws N cases more for each machine, and SWEEP=all runs
-the whole product of calls, uses and errors, which takes hours.
+the whole product of calls, uses and errors, which takes 40 minutes on two cores.
 """
 
 import itertools
