@@ -45,10 +45,10 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
     found += list(stuck.findings(node, found))
     if node.why_faults_unknown:
         found.append(Finding("unread", *node.why_faults_unknown))
-    if node.why_undescribed:
-        found.append(Finding("unread", node.why_undescribed, CHECK_AGAIN))
-    else:
+    if not node.why_undescribed:
         found += description.findings(node)
+    elif not transfers.has_hung_query(node):  # whose finding says so
+        found.append(Finding("unread", node.why_undescribed, CHECK_AGAIN))
     if known_good:
         found += expected.findings(node, known_good)
     if node.machine.vendor:

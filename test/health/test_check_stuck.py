@@ -34,3 +34,13 @@ def test_the_pairs_that_had_no_time_are_in_the_same_finding(vendor, function):
 def test_so_are_the_pairs_that_were_not_measured(function):
     finding = only_finding("nvidia", 2, function, "--measure", "--timeout", "12")
     assert finding["code"] == "unmeasured"
+
+
+@pytest.mark.slow
+def test_a_query_that_hangs_is_one_finding_with_all_that_it_held_up():
+    stall = {"function": "zeDeviceCanAccessPeer", "delay_ms": 600_000, "device": 1}
+    on("intel", healthy(3, calls=[stall]))
+    (finding,) = check("--timeout", "12", status=1)["findings"]
+    assert finding["code"] == "transfer_hung"
+    assert "zeDeviceCanAccessPeer has not returned" in finding["evidence"]
+    assert "no time to test" in finding["evidence"]
