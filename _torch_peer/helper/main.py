@@ -23,9 +23,10 @@ from typing import Any
 # The option of mallopt for how much spare memory the heap keeps.
 _M_TOP_PAD = -2
 #: How often the running function is looked at. No step counts as stuck in under 1.5 s.
-_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_BETWEEN_LOOKS = 0.4
 
 _sending = _thread.allocate_lock()
+_caller = open(0, "wb", closefd=False)  # noqa: SIM115  (it lasts as long as the process)
 
 
 def _set_up_process() -> None:
@@ -75,8 +76,9 @@ def _function(module: str, name: str) -> Any:
 
 def _send(message: object) -> None:
     pickled = pickle.dumps(message)
-    with _sending, open(0, "wb", closefd=False) as caller:
-        caller.write(len(pickled).to_bytes(4, "little") + pickled)
+    with _sending:
+        _caller.write(len(pickled).to_bytes(4, "little") + pickled)
+        _caller.flush()
 
 
 def _report_running_function(serving_thread: int) -> None:
