@@ -21,6 +21,8 @@ from _torch_peer.support.deadline import Background
 from _torch_peer.support.fork import unforkable
 from _torch_peer.trials.ask import ask, identify
 
+_SECONDS_TO_SAVE_A_PAIR = 1e-4
+
 
 def judge_pairs(
     backend: Backend,
@@ -116,8 +118,9 @@ class Judging:
         self._claimed = claimed
         self._addresses = addresses
         self._request = request
+        seconds_to_save = 0.2 + _SECONDS_TO_SAVE_A_PAIR * len(claimed)
         #: It ends a little early, which leaves time to save what was found.
-        self._testing = request._replace(deadline=request.deadline.with_reserve(0.2))
+        self._testing = request._replace(deadline=request.deadline.with_reserve(seconds_to_save))
         #: Until then it waits for all the GPUs that it needs. After that it tests any that it gets.
         self._wait_for_all = request.deadline.at_most(request.deadline.left() / 4)
         self._outcomes: dict[KeyPair, Outcome] = {}
