@@ -40,6 +40,8 @@ def worded_alike(
             kind = topology.link(*pair).kind
             likeness = _Likeness(outcome.cause, outcome.error_name, outcome.is_of_measurement, kind)
             groups[likeness][pair] = outcome
+        elif outcome.cause is Cause.OUT_OF_TIME:  # whichever step each pair had come to
+            groups[_Likeness(outcome.cause, outcome.error_name)][pair] = outcome
         elif outcome.is_untested:
             likeness = _Likeness(outcome.cause, outcome.error_name, text=outcome.text)
             groups[likeness][pair] = outcome

@@ -44,3 +44,11 @@ def test_a_query_that_hangs_is_one_finding_with_all_that_it_held_up():
     assert finding["code"] == "transfer_hung"
     assert "zeDeviceCanAccessPeer has not returned" in finding["evidence"]
     assert "no time to test" in finding["evidence"]
+
+
+@pytest.mark.slow
+def test_pairs_that_the_deadline_cuts_off_at_different_steps_are_one_finding():
+    slow = [{"function": name, "delay_ms": 250} for name in ("cuMemcpyDtoD_v2", "cuLaunchKernel")]
+    on("nvidia", healthy(8, calls=slow))
+    (finding,) = check("--timeout", "7", status=3)["findings"]
+    assert finding["code"] == "untested"
