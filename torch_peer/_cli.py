@@ -12,7 +12,7 @@ from _torch_peer import cli
 from _torch_peer.drivers import vendors
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.choice import any_accelerator
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.errors import NoDevicesError
 from torch_peer._access import can_device_access_peer, peer_access_matrix
 from torch_peer._backends import choice

@@ -10,8 +10,8 @@ from _torch_peer import _C
 from _torch_peer.describe.links import note_on
 from _torch_peer.drivers import vendors
 from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.unread import Subject, Unread
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.native import handles_by_key
 from _torch_peer.errors import DriverError, ErrorKind, PeerError
 from _torch_peer.helper import process

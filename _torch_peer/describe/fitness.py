@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from _torch_peer.describe.links import note_on
 from _torch_peer.drivers import pci
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.links import FastLink
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.evidence.advice import FOR_A_LOST_GPU, FOR_A_PCIE_LINK
 from _torch_peer.evidence.rules import Cause, Outcome

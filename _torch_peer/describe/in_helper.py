@@ -10,7 +10,7 @@ from _torch_peer.describe import usable
 from _torch_peer.describe.links import links_from
 from _torch_peer.drivers import vendors
 from _torch_peer.drivers.choice import any_accelerator
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend, handles_by_key
 from _torch_peer.evidence import known
 from _torch_peer.evidence.rules import Outcome

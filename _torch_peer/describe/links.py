@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from _torch_peer.drivers import pci
 from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.links import Wiring, wiring_of
 from _torch_peer.drivers.interface.naming import Identity
 from _torch_peer.drivers.interface.unread import Unread
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.model.topology import COMMON_KINDS, LOST, Device, Link, Topology, bare_link
 from _torch_peer.support.arguments import Pair
 

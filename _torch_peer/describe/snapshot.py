@@ -69,14 +69,13 @@ def snapshot(
 def _driver_versions(backend: NativeBackend) -> str:
     """Returns, for people, the kernel driver's version where it gives one, and the library's."""
     identity = backend.driver()
-    naming = backend.vendor.naming
     versions = []
-    for module in naming.kernel_modules:
+    for module in backend.vendor.kernel_modules:
         version = host.kernel_module_version(module)
         if version:
             versions.append(f"{module} {version}")
     with suppress(ValueError):
-        versions.append(naming.driver_version(identity))
+        versions.append(backend.vendor.naming.driver_version(identity))
     return ", ".join(versions) or "unknown"
 
 

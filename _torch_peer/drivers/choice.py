@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from _torch_peer import _C
 from _torch_peer.drivers import plugins, vendors
 from _torch_peer.drivers.backend import no_devices
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError, ErrorKind, NoDevicesError, UnservedError
 from _torch_peer.support import log, settings
@@ -70,7 +70,7 @@ def first_with_devices(
 def _has_cards(vendor: Vendor) -> bool:
     from _torch_peer.drivers import sysfs  # not at the top: a query that succeeds never needs it
 
-    return bool(sysfs.bound_to(vendor.naming.kernel_modules))
+    return bool(sysfs.bound_to(vendor.kernel_modules))
 
 
 def _bind_library(vendor: Vendor) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from _torch_peer import _C
 from _torch_peer.drivers.backend import Backend, no_devices
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.errors import DriverError, ErrorKind, if_offered
 from _torch_peer.support import log
 
@@ -31,7 +31,7 @@ def all_handles(vendor: Vendor) -> range:
 
 def handles_by_key(vendor: Vendor) -> dict[str | None, int]:
     """Starts the driver, and returns each device's number in the extension by its key."""
-    return {vendor.naming.key(handle): handle for handle in all_handles(vendor)}
+    return {vendor.key(handle): handle for handle in all_handles(vendor)}
 
 
 class NativeBackend(Backend):
@@ -68,7 +68,7 @@ class NativeBackend(Backend):
 
     def key(self, device: int) -> str | None:
         if device not in self._keys:
-            self._keys[device] = self.vendor.naming.key(self.handles[device])
+            self._keys[device] = self.vendor.key(self.handles[device])
         return self._keys[device]
 
     def pci_address(self, device: int) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from _torch_peer.drivers import sysfs
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.evidence.rules import Cause, Outcome
 
 FOR_A_PCIE_LINK = "reseat the card and any riser, and look at the slot's settings in the firmware"

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.evidence import notices
 from _torch_peer.evidence.rules import Outcome
 from _torch_peer.support import host, locks, log, settings
@@ -30,7 +30,7 @@ _NO_BOOT_ID = os.urandom(16).hex()
 
 def scope_of(vendor: Vendor, driver: str) -> str:
     """Returns the name of a cache, which is new for each boot, driver and version of the test."""
-    modules = [host.kernel_module_version(name) for name in vendor.naming.kernel_modules]
+    modules = [host.kernel_module_version(name) for name in vendor.kernel_modules]
     boot = host.boot_id() or _NO_BOOT_ID
     facts = [TEST_VERSION, vendor.name, driver, modules, boot, settings.simulation()]
     return _digest(facts)[:32]

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.evidence.advice import advice
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.model.topology import Topology

@@ -37,5 +37,5 @@ def findings(error: PeerError, known_good: Machine | None) -> Iterator[Finding]:
 def _cards_off_the_bus() -> list[str]:
     cards = []
     for vendor in vendors.ALL:
-        cards += sysfs.bound_to(vendor.naming.kernel_modules)
+        cards += sysfs.bound_to(vendor.kernel_modules)
     return sorted(card for card in cards if sysfs.has_left_the_bus(card))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from _torch_peer.describe import fitness
 from _torch_peer.describe.links import note_on
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.unread import Subject
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.health import unread
 from _torch_peer.health.examine import Examination

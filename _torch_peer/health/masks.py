@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 
 _PART_OF_A_UUID = re.compile(r"-[0-9a-fA-F]{8}")
 

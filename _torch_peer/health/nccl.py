@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.health.findings import Finding
 from _torch_peer.protect import nccl_config
 from _torch_peer.protect.nccl_config import DISABLE, LEVEL

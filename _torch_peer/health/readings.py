@@ -7,11 +7,11 @@ from typing import NamedTuple
 from _torch_peer.describe.links import places_of
 from _torch_peer.drivers import pci, sysfs
 from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.counters import ErrorCount, sum_in_sysfs
 from _torch_peer.drivers.interface.links import Wiring, wiring_of
 from _torch_peer.drivers.interface.naming import Identity
 from _torch_peer.drivers.interface.unread import Subject, Unread
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.errors import DriverError, ErrorKind
 
 
@@ -105,7 +105,7 @@ def _pcie_error_counts(wiring: Wiring, index: int, place: pci.Place) -> dict[str
 def _cards_off_the_bus(vendor: Vendor, identities: Mapping[int, Identity]) -> dict[str, list[int]]:
     cards: dict[str, list[int]] = {}
     # A driver may leave a lost GPU out of its list. The kernel still has it.
-    for address in sysfs.bound_to(vendor.naming.kernel_modules):
+    for address in sysfs.bound_to(vendor.kernel_modules):
         cards[address] = []
     for index, identity in identities.items():
         if identity.pci_address:

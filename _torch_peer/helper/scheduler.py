@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic
 
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.masking import Changes
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.errors import DeadlineError, ErrorKind, HiddenGpuError, NoHelperError, kind_of
 from _torch_peer.helper import process, worker
 from _torch_peer.helper.pace import Pace

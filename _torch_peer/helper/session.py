@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.errors import DeadlineError, PeerError, StalledError
 from _torch_peer.helper import process
 from _torch_peer.helper.pace import patience

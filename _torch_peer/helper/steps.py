@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.errors import THE_GPU, PeerError
 from _torch_peer.helper import process, worker
 from _torch_peer.helper.pace import Pace

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.protect import limits, nccl_config
 from _torch_peer.protect.limits import Limits
 from _torch_peer.support import settings

@@ -7,7 +7,7 @@ path that is no farther than it. So the narrowest setting is the highest level b
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.model.topology import Topology
 from _torch_peer.protect import nccl_config

@@ -11,7 +11,7 @@ Every GPU hangs below a host bridge and two switches, which it shares as its pat
 import itertools
 from typing import NamedTuple, TypeAlias
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.pci import nominal_rate
 from _torch_peer.model.topology import PCIE_PATHS, Device, Pcie, Topology, islands
 

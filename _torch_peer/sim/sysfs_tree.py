@@ -9,7 +9,7 @@ from pathlib import Path
 
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.drivers import pci, sysfs
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.model.topology import Device, Pcie
 from _torch_peer.sim import kfd_tree
 from _torch_peer.sim.machine_words import DEFAULT_DRIVER_VERSION
@@ -70,7 +70,7 @@ class _Writer:
             self._add_nic(name, position)
 
     def _add_kernel_driver(self) -> None:
-        modules = self._vendor.naming.kernel_modules
+        modules = self._vendor.kernel_modules
         for module in modules:
             (self._root / "bus/pci/drivers" / module).mkdir(parents=True)
         version = self._machine.simulation.get("driver_version", DEFAULT_DRIVER_VERSION)
@@ -101,7 +101,7 @@ class _Writer:
         if device.cpus:
             _put(gpu / "local_cpulist", ranges.as_text(device.cpus))
         _put(gpu / "resource", _memory_windows(device.index))
-        module = self._vendor.naming.kernel_modules[0]
+        module = self._vendor.kernel_modules[0]
         _symlink(self._root / "bus/pci/drivers" / module / address, gpu)
         return gpu
 

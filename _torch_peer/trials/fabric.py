@@ -7,7 +7,7 @@ group/fabric_test.py decides who visits whom.
 import os
 from typing import Any, NamedTuple
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.errors import (
     THE_GPU,
     DriverError,

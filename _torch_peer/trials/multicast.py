@@ -8,7 +8,7 @@ from typing import NamedTuple
 from _torch_peer import _C
 from _torch_peer.describe import usable
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import ErrorKind, kind_of
 from _torch_peer.evidence import explain, rules

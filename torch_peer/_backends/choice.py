@@ -11,7 +11,7 @@ import torch
 
 from _torch_peer.drivers import choice, plugins, vendors
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError, UnservedError
 from _torch_peer.support import log, settings

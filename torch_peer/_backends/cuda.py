@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.support.fork import unforkable
 from torch_peer._backends.through_torch import start_through_torch, vendor_errors

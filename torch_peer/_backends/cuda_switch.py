@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 import torch
 
 from _torch_peer import _C
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.errors import DriverError, ErrorKind, PeerError
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.fork import unforkable

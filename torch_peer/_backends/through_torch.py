@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from _torch_peer import _C
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import all_handles
 from _torch_peer.errors import DriverError, PeerError
 from _torch_peer.support.fork import unforkable

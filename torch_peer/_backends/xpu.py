@@ -2,7 +2,7 @@
 
 import torch
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend, all_handles
 from _torch_peer.errors import UnservedError
 from torch_peer._backends.through_torch import start_through_torch, vendor_errors

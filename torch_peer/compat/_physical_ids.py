@@ -10,7 +10,7 @@ import torch
 
 from _torch_peer.describe import in_helper
 from _torch_peer.drivers.choice import with_physical_ids
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError, InvalidDeviceError, PeerError
 from _torch_peer.evidence import explain, known

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from _torch_peer.drivers.interface.vendor import Vendor
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.model.topology import Topology
 from _torch_peer.model.verdicts import LARGE_CHECK, Verdict
 from _torch_peer.support.arguments import Pair

@@ -19,8 +19,8 @@ from _torch_peer.describe.machine_file.schema import (
     read_version,
 )
 from _torch_peer.drivers import vendors
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.naming import normal_pci_address
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.errors import MachineFileError
 from _torch_peer.model.topology import COMMON_KINDS, Device, Fabric, Link, Pcie, Topology
 from _torch_peer.support import ranges

@@ -1,7 +1,7 @@
 """What a machine file may say of a vendor's GPUs."""
 
-from _torch_peer.drivers.interface.naming import DASHED_UUID, dashed
-from _torch_peer.drivers.interface.vendor import Part
+from _torch_peer.drivers.interface import Part, dashed
+from _torch_peer.drivers.interface.naming import DASHED_UUID
 from _torch_peer.model.topology import Device, Topology
 
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from _torch_peer import _C
 from _torch_peer.drivers import sysfs
+from _torch_peer.drivers.interface import Part, Vendor
 from _torch_peer.drivers.interface.counters import ErrorCount
 from _torch_peer.drivers.interface.naming import Identity
 from _torch_peer.drivers.interface.unread import Subject, Unread
-from _torch_peer.drivers.interface.vendor import Part, Vendor
 from _torch_peer.errors import DriverError, ErrorKind
 from _torch_peer.model.topology import LOST, Fabric, Link, bare_link
 from _torch_peer.support import log

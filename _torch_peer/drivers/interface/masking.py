@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from _torch_peer.drivers.interface.vendor import Part
+from _torch_peer.drivers.interface import Part
 from _torch_peer.errors import DriverError
 
 if TYPE_CHECKING:  # a cached answer needs no model

@@ -1,23 +1,17 @@
-"""How a vendor names its GPUs and its driver. By default a GPU's key is its UUID.
+"""How a vendor names its GPUs and its driver.
 
-Every cached answer and every helper process loads this part, so neither this module nor a vendor's
-version of it may import the model, or anything else that is slow to load.
+Helper processes load this part, so neither this module nor a vendor's version of it may import the
+model, or anything else that is slow to load.
 """
 
 from typing import NamedTuple
 
 from _torch_peer import _C
-from _torch_peer.drivers.interface.vendor import Part
+from _torch_peer.drivers.interface import Part, dashed
 from _torch_peer.errors import if_offered
 
 #: Matches what `dashed` returns, in either case.
 DASHED_UUID = r"(?i:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})"
-
-
-def dashed(uuid: bytes) -> str:
-    """Spells sixteen bytes as a UUID usually is: hex digits in groups of 8, 4, 4, 4 and 12."""
-    digits = uuid.hex()
-    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
 
 
 def normal_pci_address(text: str) -> str:
@@ -48,17 +42,6 @@ class Naming(Part):
     DriverError where the call fails. The other methods only convert text.
     """
 
-    #: The kernel drivers that serve its GPUs. Cached verdicts end when one changes its version.
-    kernel_modules: tuple[str, ...] = ()
-
-    def key(self, handle: int) -> str | None:
-        """Returns what tells a GPU from all others of the host, in any process and under any mask.
-
-        Evidence is stored by keys, and helpers find their GPUs by them, so a GPU without one cannot
-        be tested. Override it if UUIDs can repeat or be missing.
-        """
-        return self.uuid(handle)
-
     def uuid(self, handle: int) -> str | None:
         """Returns a device's UUID, as `uuid_text` spells it."""
         return if_offered(lambda: self.uuid_text(_C.uuid(self.vendor.name, handle)))
@@ -69,10 +52,10 @@ class Naming(Part):
         return normal_pci_address(address) if address else None
 
     def identity(self, handle: int) -> Identity:
-        """Returns all of the above, with the device's name. A vendor need not override it."""
+        """Returns those two, with the device's key and name. A vendor need not override it."""
         return Identity(
             name=if_offered(lambda: _C.name(self.vendor.name, handle)),
-            key=self.key(handle),
+            key=self.vendor.key(handle),
             uuid=self.uuid(handle),
             pci_address=self.pci_address(handle),
         )

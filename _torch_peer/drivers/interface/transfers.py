@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from _torch_peer.drivers.interface import Part
 from _torch_peer.drivers.interface.masking import Changes
-from _torch_peer.drivers.interface.vendor import Part
 
 
 class Collectives(NamedTuple):

@@ -1,4 +1,4 @@
-"""The vendors, with what the plain query needs of each. The rest is in each one's folder.
+"""The vendors, with what a query or a cached verdict needs of each. The rest is in its folder.
 
 Only this folder knows their masks, UUID spellings, link kinds and error names.
 """
@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from _torch_peer import _C
-from _torch_peer.drivers.interface.vendor import ALL_PARTS, Vendor
+from _torch_peer.drivers.interface import ALL_PARTS, Vendor
 
 
 class Nvidia(Vendor):
@@ -18,6 +18,7 @@ class Nvidia(Vendor):
     name = "nvidia"
     device_type = "cuda"
     torch_build = "cuda"
+    kernel_modules = ("nvidia",)
     masks = ("CUDA_VISIBLE_DEVICES",)
     parts = ALL_PARTS
 
@@ -31,6 +32,7 @@ class Amd(Vendor):
     name = "amd"
     device_type = "cuda"
     torch_build = "hip"
+    kernel_modules = ("amdgpu",)
     masks = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     transfer_variables = (
         "HSA_ENABLE_IPC_MODE_LEGACY",
@@ -38,6 +40,10 @@ class Amd(Vendor):
         "HSA_ENABLE_SDMA",
     )
     parts = ALL_PARTS
+
+    def key(self, handle: int) -> str | None:
+        # Many cards have no UUID, and the partitions of a card share one.
+        return self.naming.pci_address(handle)
 
     def serves(self, torch_version: Mapping[str, object]) -> bool:
         if torch_version.get("hip"):  # a second copy of HIP beside torch's would break torch
@@ -61,9 +67,13 @@ class Intel(Vendor):
     name = "intel"
     device_type = "xpu"
     torch_build = "xpu"
+    kernel_modules = ("i915", "xe")
     masks = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY", "ONEAPI_DEVICE_SELECTOR")
     query_crosses_link = True
     parts = ALL_PARTS
+
+    def key(self, handle: int) -> str | None:
+        return self.naming.uuid(handle)
 
     def torch_order(self, handles: Sequence[int]) -> Sequence[int]:
         gpus = [(_C.platform(self.name, h), _C.is_integrated(self.name, h)) for h in handles]

@@ -77,8 +77,7 @@ class AmdLinks(Links):
         if not super().has_atomics(handle, peer):
             return False
         # HIP says yes if either width works.
-        naming = self.vendor.naming
-        edge = _edge_between(naming.key(handle), naming.key(peer))
+        edge = _edge_between(self.vendor.key(handle), self.vendor.key(peer))
         if edge is None:
             return True
         return not edge.flags & (kfd.NO_32_BIT_ATOMICS | kfd.NO_64_BIT_ATOMICS)

@@ -23,12 +23,7 @@ def address_of_card(pci_address: str) -> str:
 
 
 class AmdNaming(Naming):
-    """Keys by PCI address, as many cards have no UUID and the partitions of a card share one."""
-
-    kernel_modules = ("amdgpu",)
-
-    def key(self, handle: int) -> str | None:
-        return self.pci_address(handle)
+    """Spells a UUID as rocminfo does, and knows the card of each partition."""
 
     def uuid_text(self, uuid: bytes) -> str | None:
         if uuid.startswith(b"XX"):

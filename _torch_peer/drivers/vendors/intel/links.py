@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from _torch_peer import _C
 from _torch_peer.drivers import sysfs
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.counters import ErrorCount, sum_in_sysfs
 from _torch_peer.drivers.interface.links import (
     HIDDEN_BY_WSL,
@@ -18,7 +19,6 @@ from _torch_peer.drivers.interface.links import (
 )
 from _torch_peer.drivers.interface.naming import Identity
 from _torch_peer.drivers.interface.unread import Subject
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.errors import DriverError, ErrorKind
 from _torch_peer.model.topology import Link, bare_link
 
@@ -108,7 +108,7 @@ class _LevelZeroWiring(Wiring):
         """The handle of each visible device, by its key."""
         try:
             count = _C.device_count(self._vendor.name)
-            return {self._vendor.naming.key(handle): handle for handle in range(count)}
+            return {self._vendor.key(handle): handle for handle in range(count)}
         except DriverError as error:  # it may be about any GPU, so its kind is dropped
             raise DriverError(str(error), error.name) from None
 

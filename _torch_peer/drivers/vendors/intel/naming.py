@@ -6,8 +6,6 @@ from _torch_peer.drivers.interface.naming import Naming
 class IntelNaming(Naming):
     """Spells a UUID as xpu-smi does, with its bytes last to first."""
 
-    kernel_modules = ("i915", "xe")
-
     def uuid_text(self, uuid: bytes) -> str | None:
         return super().uuid_text(uuid[::-1])
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.interface.counters import ErrorCount
 from _torch_peer.drivers.interface.links import (
     HIDDEN_BY_WSL,
@@ -18,7 +19,6 @@ from _torch_peer.drivers.interface.links import (
 )
 from _torch_peer.drivers.interface.naming import Identity
 from _torch_peer.drivers.interface.unread import Subject
-from _torch_peer.drivers.interface.vendor import Vendor
 from _torch_peer.drivers.vendors.nvidia.lazy_nvml import load_nvml
 from _torch_peer.errors import DriverError, ErrorKind
 from _torch_peer.model.topology import LOST, Fabric, Link, bare_link

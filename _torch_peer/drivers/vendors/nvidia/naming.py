@@ -15,8 +15,6 @@ def is_mig(printed_name: str | None) -> bool:
 class NvidiaNaming(Naming):
     """A key is the UUID without its prefix, which the CUDA driver does not give."""
 
-    kernel_modules = ("nvidia",)
-
     def printed_name(self, key: str) -> str:
         # Without NVML, only the mask tells a MIG instance from a GPU.
         if f"MIG-{key[:8]}" in os.environ.get(MASK, ""):

@@ -14,9 +14,9 @@ from typing import Any
 
 import pynvml
 
+from _torch_peer.drivers.interface import dashed
 from _torch_peer.drivers.interface.counters import ErrorCount
 from _torch_peer.drivers.interface.links import WSL
-from _torch_peer.drivers.interface.naming import dashed
 from _torch_peer.drivers.vendors.nvidia import nvlinks
 from _torch_peer.drivers.vendors.nvidia import nvml_api as api
 from _torch_peer.drivers.vendors.nvidia.naming import is_mig
