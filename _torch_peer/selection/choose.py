@@ -61,15 +61,19 @@ class Chooser:
     def best_sparing(
         self, among: Collection[int], spared: Collection[int], count: int, deadline: Deadline
     ) -> tuple[int, ...]:
-        """As `best`, but without the `spared` devices if the slowest pair is then no slower."""
+        """As `best`, but without each `spared` device that the slowest pair can do without."""
+        others = set(among).difference(spared)
         best = self.best(among, count, deadline)
-        if set(spared).isdisjoint(best):
-            return best
-        try:
-            other = self.best(set(among).difference(spared), count, deadline)
-        except DeadlineError:
-            return best
-        return other if other and self._slowest(other) >= self._slowest(best) else best
+        for device in sorted(set(best).intersection(spared), reverse=True):
+            if device not in best:
+                continue
+            try:
+                without = self.best(others.union(best) - {device}, count, deadline)
+            except DeadlineError:
+                break
+            if without and self._slowest(without) >= self._slowest(best):
+                best = without
+        return best
 
     def largest(self, among: Iterable[int], deadline: Deadline) -> LargestSet:
         """Returns the best of the largest sets. It gives a set even after the deadline."""

@@ -85,6 +85,12 @@ def test_a_card_on_one_lane_comes_last_though_it_may_only_be_idle():
     assert "runs at x1 and a like GPU's at x16" in warning
 
 
+def test_no_more_gpus_in_doubt_are_taken_than_are_needed():
+    simulate(on_switch(8, traits=dict.fromkeys((0, 1, 2), "fabric_pending")))
+    chosen, _ = with_warnings(lambda: select_devices(6))
+    assert chosen == (0, 3, 4, 5, 6, 7)
+
+
 def test_a_gpu_in_doubt_is_taken_for_its_faster_link():
     bridged = healthy(3, between((0, 1), kind="nvlink", count=4))
     simulate(with_fields(bridged, {0: GEN_4, 1: NARROW, 2: GEN_4}))
