@@ -58,11 +58,15 @@ class Background(Generic[Result]):
         return bool(self._results or self._errors)
 
     def stuck_in(self) -> str:
-        """Returns the end of a message, which names the vendor's call that it is inside, if any."""
+        """Returns the end of a message, which names the vendor's call that holds it up, if any."""
         # Not at the top: the command line must start without the extension.
         from _torch_peer.support import vendor_calls
 
-        return vendor_calls.as_stuck(vendor_calls.running_in(self._thread.ident or 0))
+        # If it is inside none, it may be waiting for a lock that is held by a thread which is.
+        for thread in (self._thread, *threading.enumerate()):
+            if function := vendor_calls.running_in(thread.ident or 0):
+                return vendor_calls.as_stuck(function)
+        return ""
 
     def result(self, deadline: Deadline, late: str = "the GPU driver did not answer") -> Result:
         """Returns its result, or raises its error. At the deadline, it raises DeadlineError."""

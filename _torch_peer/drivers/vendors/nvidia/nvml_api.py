@@ -98,8 +98,8 @@ def session() -> Iterator[None]:
         try:
             yield
         finally:
-            with suppress(pynvml.NVMLError):
-                pynvml.nvmlShutdown()
+            with suppress(DriverError):
+                required(pynvml.nvmlShutdown)
 
 
 def required(function: Callable[..., Any], *arguments: object) -> Any:
