@@ -81,7 +81,7 @@ def _examine_and_show(options: argparse.Namespace, open_backend: choice.Opener) 
     else:
         console.show(_as_text(node, deadline))
     if node.why_undescribed:
-        console.complain(node.why_undescribed)
+        console.complain(str(node.why_undescribed))
     return _status(node)
 
 

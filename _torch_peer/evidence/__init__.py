@@ -3,9 +3,11 @@
 rules    what an outcome is, which ones veto, and when a fault ends
 request  the terms on which one call wants pairs judged
 store    all that this process knows: its own outcomes, and those in the cache
+overlap  what a fault means for the same hardware under another key
 cache    outcomes on disk
 notices  whether any fault stands on this host, told at almost no cost
 known    the faults that stand, for callers that do not test
+in_full  the same for callers that judge a node, with why some may be missing
 explain  outcomes as verdicts and warnings
 advice   what to try about a fault
 causes   one wording for the outcomes that have one cause

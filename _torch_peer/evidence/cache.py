@@ -120,12 +120,15 @@ class Cache:
             yield locked
 
     @contextmanager
-    def writing(self, deadline: Deadline) -> Iterator[None]:
-        """Waits for other writers. One that stays stuck must not keep a fault off the disk."""
+    def writing(self, deadline: Deadline) -> Iterator[bool]:
+        """Waits for other writers, and yields whether they are done.
+
+        One that stays stuck must not keep a fault off the disk.
+        """
         with ExitStack() as held:
-            while not self._lock("writing", held) and deadline.left():
+            while not (is_alone := self._lock("writing", held)) and deadline.left():
                 time.sleep(0.002)
-            yield
+            yield is_alone
 
     def _lock(self, name: str, held: ExitStack) -> bool:
         return locks.try_lock(self._path.with_suffix(f".{_digest(name)[:12]}.lock"), held)

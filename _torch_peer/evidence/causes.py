@@ -38,7 +38,9 @@ def worded_alike(
     for pair, outcome in outcomes.items():
         if outcome.is_fault:
             kind = topology.link(*pair).kind
-            likeness = _Likeness(outcome.cause, outcome.error_name, outcome.is_of_measurement, kind)
+            # A link that hangs does so for whichever trial comes to it first.
+            is_of_measurement = outcome.is_of_measurement and outcome.cause is not Cause.HUNG
+            likeness = _Likeness(outcome.cause, outcome.error_name, is_of_measurement, kind)
             groups[likeness][pair] = outcome
         elif outcome.cause is Cause.OUT_OF_TIME:  # whichever step each pair had come to
             groups[_Likeness(outcome.cause, outcome.error_name)][pair] = outcome

@@ -37,7 +37,30 @@ def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
     The fault of a GPU stands against each of its pairs that the driver claims.
     """
     evidence = _loaded(backend)
-    if not evidence or not (evidence.faults or evidence.gpu_faults):
+    return pairs_among(backend, evidence, indices) if evidence else {}
+
+
+def faults_by_key(backend: Backend) -> dict[KeyPair, Outcome]:
+    """Returns all of the host's, hidden GPUs' too."""
+    evidence = _loaded(backend)
+    if not evidence:
+        return {}
+    if not evidence.against_gpus():
+        return evidence.against_pairs()
+    return _pair_faults(backend, evidence, _index_of(backend, range(backend.device_count())))
+
+
+def gpu_faults(backend: Backend, indices: Iterable[int]) -> dict[int, Outcome]:
+    """Returns the faults that stand against these devices themselves, with or without peers."""
+    evidence = _loaded(backend)
+    return gpus_among(backend, evidence, indices) if evidence else {}
+
+
+def pairs_among(
+    backend: Backend, evidence: Evidence, indices: Iterable[int]
+) -> dict[Pair, Outcome]:
+    """As `faults`, by what has been loaded."""
+    if not (evidence.faults or evidence.gpu_faults):
         return {}
     index_of = _index_of(backend, indices)
     among = {}
@@ -47,38 +70,13 @@ def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
     return dict(sorted(among.items()))
 
 
-def faults_by_key(backend: Backend) -> dict[KeyPair, Outcome]:
-    """Returns all of the host's, hidden GPUs' too."""
-    evidence = _loaded(backend)
-    if not evidence:
-        return {}
-    if not evidence.gpu_faults:
-        return evidence.faults.copy()
-    return _pair_faults(backend, evidence, _index_of(backend, range(backend.device_count())))
-
-
-def gpu_faults(backend: Backend, indices: Iterable[int]) -> dict[int, Outcome]:
-    """Returns the faults that stand against these devices themselves, with or without peers."""
-    evidence = _loaded(backend)
-    by_key = evidence.gpu_faults.copy() if evidence else {}
+def gpus_among(backend: Backend, evidence: Evidence, indices: Iterable[int]) -> dict[int, Outcome]:
+    """As `gpu_faults`, by what has been loaded."""
+    by_key = evidence.against_gpus()
     if not by_key:
         return {}
     index_of = _index_of(backend, indices)
     return {index: by_key[key] for key, index in index_of.items() if key in by_key}
-
-
-def read_in_full(backend: Backend) -> Gap | None:
-    """Reads the cache even if no notice points to it. Returns why faults may be missing from it."""
-    if not isinstance(backend, NativeBackend):
-        return None
-    return _load(_evidence_for(backend))
-
-
-def note_complete_test(backend: Backend, deadline: Deadline) -> None:
-    """Says that all the host's GPUs and pairs were just tested, so that no fault is missing."""
-    if isinstance(backend, NativeBackend):
-        loss = notices.of_loss(_evidence_for(backend).scope)
-        Background(lambda: notices.withdraw(loss)).ends_by(deadline.at_most(notices.DISK_SECONDS))
 
 
 def warn_of(gap: Gap | None) -> None:
@@ -93,29 +91,30 @@ def _loaded(backend: Backend) -> Evidence | None:
     if not isinstance(backend, NativeBackend) or not may_have_faults():
         return None
     evidence = _evidence_for(backend)
-    warn_of(_load(evidence))
+    warn_of(load(evidence, Deadline(notices.DISK_SECONDS)))
     return evidence
 
 
-def _load(evidence: Evidence) -> Gap | None:
-    limit = Deadline(notices.DISK_SECONDS)
+def load(evidence: Evidence, limit: Deadline) -> Gap | None:
+    """Merges in what other processes have found, and returns why faults may be missing from it."""
     if not evidence.load(limit):
-        return _out_of_reach("does not answer")
+        return out_of_reach("does not answer")
     try:
         if not Background(evidence.has_lost_faults).result(limit):
             return None
     except DeadlineError:
-        return _out_of_reach("does not answer")
+        return out_of_reach("does not answer")
     except OSError as error:
-        return _out_of_reach(f"cannot be read ({error.strerror})")
+        return out_of_reach(f"cannot be read ({error.strerror})")
     folder = settings.cache_folder()
     return (
         f"a fault has been found on this host, and its record in {folder!r} is damaged or gone",
-        "run 'torch-peer check' with no mask, to find it again",
+        "run 'torch-peer check --measure' with all of the host's GPUs visible, to find it again",
     )
 
 
-def _out_of_reach(why: str) -> Gap:
+def out_of_reach(why: str) -> Gap:
+    """Returns the gap that a cache leaves if it cannot be used."""
     folder = settings.cache_folder()
     return (
         f"{folder!r} {why}, so the faults that other processes have found are not known",
@@ -131,8 +130,8 @@ def _pair_faults(
     backend: Backend, evidence: Evidence, index_of: dict[str, int]
 ) -> dict[KeyPair, Outcome]:
     """Returns the pairs' own faults, and those that the GPUs of `index_of` give their pairs."""
-    found = evidence.faults.copy()
-    for faulty in index_of.keys() & evidence.gpu_faults.copy():
+    found = evidence.against_pairs()
+    for faulty in index_of.keys() & evidence.against_gpus():
         for other in index_of.keys() - {faulty}:
             for accessor, owner in ((faulty, other), (other, faulty)):
                 if (accessor, owner) in found:
@@ -163,7 +162,7 @@ def may_have_faults() -> bool:
     if look.ends_by(limit):
         return look.result(limit)
     _stuck_look = look
-    warn_of(_out_of_reach("does not answer"))
+    warn_of(out_of_reach("does not answer"))
     return False
 
 

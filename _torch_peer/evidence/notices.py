@@ -45,12 +45,13 @@ def are_posted() -> bool:
     return True
 
 
-def posted_at(name: str) -> float | None:
-    """When this notice was posted, on the wall clock, if it is there. It raises OSError."""
+def is_posted(name: str) -> bool:
+    """Whether this notice is there. It raises OSError."""
     try:
-        return os.stat(os.path.join(_folder(), name)).st_mtime
+        os.stat(os.path.join(_folder(), name))
     except (FileNotFoundError, NotADirectoryError):
-        return None
+        return False
+    return True
 
 
 def of_loss(scope: str) -> str:

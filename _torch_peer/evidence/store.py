@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 
-from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.evidence import notices, rules
 from _torch_peer.evidence.cache import Cache, Entry, scope_of
@@ -16,6 +15,12 @@ from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.support import log, settings
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.fork import unforkable
+
+#: The longest wait for a slow disk, at the end of a test that has found or mended a fault.
+_SECONDS_TO_SAVE_NEWS = 15.0
+#: The longest wait for another process that is writing the cache.
+_SECONDS_FOR_A_WRITER = 1.0
 
 _by_scope: dict[str, "Evidence"] = {}
 
@@ -24,7 +29,7 @@ def evidence_for(backend: NativeBackend) -> "Evidence":
     """Returns this process's one store for a vendor's GPUs, under the driver that now runs."""
     scope = scope_of(backend.vendor, backend.driver())
     if scope not in _by_scope:
-        _by_scope.setdefault(scope, Evidence(scope, backend.vendor))  # another thread may race
+        _by_scope.setdefault(scope, Evidence(scope, backend))  # another thread may race
     return _by_scope[scope]
 
 
@@ -34,13 +39,20 @@ class Evidence:
     Each GPU has a history too, which goes by the pair of that GPU with itself.
     """
 
-    def __init__(self, scope: str, vendor: Vendor) -> None:
-        self._variables = vendor.transfer_variables
+    def __init__(self, scope: str, backend: NativeBackend) -> None:
+        self._vendor = backend.vendor
+        #: The keys of this process's devices, if another's may overlap them.
+        self._visible: set[str] = set()
+        if backend.vendor.has_overlapping_devices:
+            self._visible = {backend.key(index) or "" for index in range(backend.device_count())}
         self.scope = scope
         #: The fault that stands against each pair that has one.
         self.faults: dict[KeyPair, Outcome] = {}
         #: The fault that stands against each GPU that has one, by its key.
         self.gpu_faults: dict[str, Outcome] = {}
+        #: Those that devices have from their parts. They last as long as their origins, whatever a
+        #: test of the whole finds, as that may miss the faulty part.
+        self.inherited: dict[KeyPair, Outcome] = {}
         #: The pairs of `faults`, and the ones that other pairs' hangs left no time for.
         self.vetoed: set[KeyPair] = set()
         self._histories: dict[KeyPair, dict[rules.HistoryKey, Outcome]] = {}
@@ -53,8 +65,11 @@ class Evidence:
         self._loaded: object = None
         self._is_cache_blank = True
         self._slow_disk_call: Background[None] | None = None
-        #: Whether this process has found or mended a fault that the cache does not show yet.
-        self._has_unsaved_news = False
+        #: The last such call that `_save_patiently` has waited for.
+        self._awaited_disk_call: Background[None] | None = None
+        #: How often this process has found or mended faults, and how many of those the cache shows.
+        self._news_found = 0
+        self._news_saved = 0
         self._news_saved_at = -math.inf
 
     def standing(self, pairs: Sequence[KeyPair], request: Request) -> dict[KeyPair, Outcome]:
@@ -64,7 +79,9 @@ class Evidence:
         others_hang = any(self.faults.get(pair, rules.NEVER).cause is Cause.HUNG for pair in pairs)
         found = {}
         for pair in pairs:
-            outcome = rules.standing(self._history(pair), request, now, others_hang)
+            outcome = self._inherited_by(pair)
+            if not outcome:
+                outcome = rules.standing(self._history(pair), request, now, others_hang)
             if not outcome and request.is_repeated:
                 outcome = self._recently_untested(pair, now)
             if outcome and (outcome.rule.vetoes or outcome.settings == variables):
@@ -73,13 +90,29 @@ class Evidence:
 
     def faults_among(self, keys: Set[str]) -> dict[KeyPair, Outcome]:
         """Returns the faults whose GPUs are both among these."""
-        return {pair: fault for pair, fault in self.faults.copy().items() if keys >= set(pair)}
+        return {pair: fault for pair, fault in self.against_pairs().items() if keys >= set(pair)}
 
     def fault_of(self, pair: KeyPair) -> Outcome | None:
         """Returns the fault that stands against a pair, be it the pair's own or either GPU's."""
-        if not self.gpu_faults:
-            return self.faults.get(pair)
-        return rules.live_fault(self._history(pair))
+        own = rules.live_fault(self._history(pair)) if self.gpu_faults else self.faults.get(pair)
+        return own or self._inherited_by(pair)
+
+    def against_pairs(self) -> dict[KeyPair, Outcome]:
+        """Returns `faults`, with those that pairs inherit."""
+        inherited = {(a, b): fault for (a, b), fault in self.inherited.items() if a != b}
+        return inherited | self.faults
+
+    def against_gpus(self) -> dict[str, Outcome]:
+        """Returns `gpu_faults`, with those that GPUs inherit."""
+        inherited = {a: fault for (a, b), fault in self.inherited.items() if a == b}
+        return inherited | self.gpu_faults
+
+    def _inherited_by(self, pair: KeyPair) -> Outcome | None:
+        inherited = self.inherited
+        if not inherited:
+            return None
+        a, b = pair
+        return inherited.get(pair) or inherited.get((a, a)) or inherited.get((b, b))
 
     def settle(self, found: Mapping[KeyPair, Outcome]) -> dict[KeyPair, Outcome]:
         """Returns a call's last word: a test that could not run does not hide a known fault."""
@@ -112,27 +145,36 @@ class Evidence:
         self.merge(dated.items())
         faulty_after = {pair for pair in dated if pair in self.faults}
         if faulty_before != faulty_after or gpus_before != set(self.gpu_faults):
-            self._has_unsaved_news = True
+            self._news_found += 1
         return dated
 
     def merge(self, entries: Iterable[Entry]) -> None:
         """Adds outcomes that already have their times, and tells the listeners of any news."""
-        changed: set[KeyPair] = set()
-        has_pass = False
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            for pair, outcome in entries:
-                if not outcome.rule.is_shared:
-                    continue
-                if of_gpu := rules.about_one_gpu(pair, outcome):
-                    self._add_to_gpu(*of_gpu)
-                accessor, owner = pair
-                if accessor != owner and _add(self._histories.setdefault(pair, {}), outcome):
-                    changed.add(pair)
-                    has_pass = has_pass or outcome.cause is Cause.PASSED
-            self._note_vetoes(changed)
+            has_pass = self._add_all(entries)
+            if self._visible:
+                self._carry_over_faults()
+            vetoes = frozenset((pair, pair in self.faults) for pair in self.vetoed.copy())
+            notices.note_vetoes(self.scope, vetoes.union(self.gpu_faults.copy()))
         if has_pass:
             for listener in notices.pass_listeners:
                 listener()
+
+    def _add_all(self, entries: Iterable[Entry]) -> bool:
+        """Returns whether any pair has a newer pass."""
+        changed: set[KeyPair] = set()
+        has_pass = False
+        for pair, outcome in entries:
+            if not outcome.rule.is_shared:
+                continue
+            if of_gpu := rules.about_one_gpu(pair, outcome):
+                self._add_to_gpu(*of_gpu)
+            accessor, owner = pair
+            if accessor != owner and _add(self._histories.setdefault(pair, {}), outcome):
+                changed.add(pair)
+                has_pass = has_pass or outcome.cause is Cause.PASSED
+        self._note_vetoes(changed)
+        return has_pass
 
     def _add_to_gpu(self, key: str, outcome: Outcome) -> None:
         history = self._gpu_histories.setdefault(key, {})
@@ -160,17 +202,24 @@ class Evidence:
 
         It waits for as long as the disk does, and raises OSError.
         """
-        if notices.posted_at(notices.of_loss(self.scope)) is not None:
+        if notices.is_posted(notices.of_loss(self.scope)):
             return True
-        posted_at = notices.posted_at(self.scope)
-        if posted_at is None or not self._is_cache_blank:
+        if not self._has_notice_alone():
             return False
-        # A notice comes just before its file does.
-        return self._loaded is not None or abs(time.time() - posted_at) > notices.DISK_SECONDS
+        # A notice comes just before its file does, so a writer may be between the two.
+        cache = Cache(self.scope)
+        with cache.writing(Deadline(_SECONDS_FOR_A_WRITER)):
+            self._load(cache)
+            return self._has_notice_alone()
+
+    def _has_notice_alone(self) -> bool:
+        return self._is_cache_blank and notices.is_posted(self.scope)
 
     def spread_news(self, deadline: Deadline) -> None:
         """Ends a test: whoever hears its result, and then asks in a running job, gets the same."""
-        if self._has_unsaved_news and self._has_faults():
+        if self._has_unsaved_news():
+            self._save_patiently(deadline)
+        if self._has_unsaved_news() and self._has_faults():
             folder = settings.cache_folder()
             log.warn_once(
                 f"cache in {folder}",
@@ -181,9 +230,19 @@ class Evidence:
         pause = deadline.with_reserve(0.2).at_most(seen_by_all - time.monotonic())
         time.sleep(pause.left())
 
+    def _save_patiently(self, deadline: Deadline) -> None:
+        """Gives a slow disk longer than usual, but waits only once for a call that stays stuck."""
+        slow_call = self._slow_disk_call
+        if slow_call is None or slow_call is self._awaited_disk_call:
+            return
+        limit = deadline.at_most(min(_SECONDS_TO_SAVE_NEWS, deadline.left() / 2))
+        if slow_call.ends_by(limit) and self._has_unsaved_news():
+            self._on_disk(lambda: self._save(Cache(self.scope)), limit, _SECONDS_TO_SAVE_NEWS)
+        self._awaited_disk_call = self._slow_disk_call
+
     def _settings(self) -> str:
         """The variables in force that change how a transfer is made."""
-        given = [name for name in self._variables if name in os.environ]
+        given = [name for name in self._vendor.transfer_variables if name in os.environ]
         return " ".join(f"{name}={os.environ[name]}" for name in given)
 
     def _history(self, pair: KeyPair) -> rules.History:
@@ -197,6 +256,9 @@ class Evidence:
                 if fault := self.gpu_faults.get(key):
                     _add(history, fault)
         return history
+
+    def _has_unsaved_news(self) -> bool:
+        return self._news_found > self._news_saved
 
     def _has_faults(self) -> bool:
         return bool(self.faults or self.gpu_faults)
@@ -227,15 +289,23 @@ class Evidence:
                 self.vetoed.add(pair)
             else:
                 self.vetoed.discard(pair)
-        vetoes = frozenset((pair, pair in self.faults) for pair in self.vetoed.copy())
-        notices.note_vetoes(self.scope, vetoes.union(self.gpu_faults.copy()))
 
-    def _on_disk(self, action: Callable[[], None], deadline: Deadline) -> bool:
+    def _carry_over_faults(self) -> None:
+        with unforkable("an import"):  # most vendors never need it
+            from _torch_peer.evidence import overlap
+        naming = self._vendor.naming
+        # A test of the parts covers the whole, so these are theirs to mend.
+        self._add_all(overlap.for_parts(self._fault_entries(), naming, self._visible).items())
+        self.inherited = overlap.for_wholes(self._fault_entries(), naming, self._visible)
+
+    def _on_disk(
+        self, action: Callable[[], None], deadline: Deadline, most: float = notices.DISK_SECONDS
+    ) -> bool:
         """Runs an action, unless the disk is stuck. Returns whether it finished."""
         if self._slow_disk_call and self._slow_disk_call.is_running():
             return False
         call = Background(action)
-        limit = deadline.at_most(notices.DISK_SECONDS)
+        limit = deadline.at_most(most)
         if not call.ends_by(limit):
             self._slow_disk_call = call
             return False
@@ -251,11 +321,13 @@ class Evidence:
             self._is_cache_blank = not entries
 
     def _save(self, cache: Cache) -> None:
-        with cache.writing(Deadline(1.0)):
+        with cache.writing(Deadline(_SECONDS_FOR_A_WRITER)) as is_alone:
             self._load(cache)
+            news = self._news_found  # more may come while a slow disk writes
             entries = self._entries()
             with suppress(OSError):
-                if self.has_lost_faults():  # which a new file would hide
+                may_be_on_its_way = not is_alone and self._loaded is None
+                if self._has_notice_alone() and not may_be_on_its_way:  # a new file would hide that
                     notices.post(notices.of_loss(self.scope))
 
             # The notice comes first, so that no crash leaves a fault that nobody looks for.
@@ -270,8 +342,8 @@ class Evidence:
             self._is_cache_blank = not entries
             if not self._has_faults():
                 notices.withdraw(self.scope)
-            if self._has_unsaved_news and is_posted:
-                self._has_unsaved_news = False
+            if news > self._news_saved and is_posted:
+                self._news_saved = news
                 self._news_saved_at = time.monotonic()
 
 

@@ -11,7 +11,7 @@ None of them asks a driver:
 
     lost.py         GPUs that have stopped responding, or are broken
     transfers.py    pairs that failed the transfer test, or missed it
-    stuck.py        calls that stuck in a helper, without being faults
+    stuck.py        calls that stuck without being faults, and all that the time ran out for
     description.py  links and fabrics, as the driver describes them
     unread.py       readings that failed
     pcie.py         narrow and slow PCIe links

@@ -9,7 +9,7 @@ from _torch_peer.drivers.interface.unread import Subject
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.health import unread
 from _torch_peer.health.examine import Examination
-from _torch_peer.health.findings import CHECK_AGAIN, Finding, of_device, of_pair
+from _torch_peer.health.findings import Finding, of_device, of_pair
 from _torch_peer.model.topology import Topology
 
 _IF_INTENDED = "nothing, if that is intended"
@@ -19,9 +19,6 @@ def findings(node: Examination) -> Iterator[Finding]:
     """Yields the findings about the links, and then about each device."""
     topology = node.machine.topology
     vendor = node.machine.vendor
-    if node.why_unread:
-        yield Finding("unread", node.why_unread, CHECK_AGAIN)
-
     isolated = _isolated(topology, vendor)
     for index, why in isolated.items():
         yield of_device("isolated", f"its links are not judged: {why}", _IF_INTENDED, index)

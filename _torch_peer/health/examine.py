@@ -9,9 +9,11 @@ from typing import NamedTuple, TypeVar
 from _torch_peer.describe.claims_alone import with_unknown_links
 from _torch_peer.describe.machine_file import Machine
 from _torch_peer.describe.snapshot import snapshot
+from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.native import all_handles
 from _torch_peer.errors import DriverError, PeerError
-from _torch_peer.evidence import explain, known
+from _torch_peer.evidence import explain, in_full, known
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.health import gpus, masks, readings
@@ -58,7 +60,7 @@ class Examination:
     backend: Backend
     machine: Machine
     #: Why the devices and links are not described, if they are not.
-    why_undescribed: str | None
+    why_undescribed: PeerError | None
     #: The last word of the transfer test on each pair, and the faults that a measurement found.
     outcomes: dict[Pair, Outcome]
     verification: Verification | None
@@ -68,7 +70,7 @@ class Examination:
     after: Readings | None
     #: Why something besides the description could not be read: the readings or the PCIe
     #: links. It may be set even where `before` is there.
-    why_unread: str | None = None
+    why_unread: PeerError | None = None
     #: What each device came to by itself. A plan fills it if it both tests and takes readings, and
     #: a passive one with the faults that stand.
     gpus: dict[int, Outcome] = dataclasses.field(default_factory=dict)
@@ -82,7 +84,7 @@ class Examination:
     unmeasured: dict[Pair, Outcome] = dataclasses.field(default_factory=dict)
     #: The steps that stuck without being faults, each as the `text` that its outcome would have.
     stuck_steps: list[str] = dataclasses.field(default_factory=list)
-    #: Why faults may stand that a passive plan could not find.
+    #: Why faults may stand that this examination could not find.
     why_faults_unknown: known.Gap | None = None
 
     @property
@@ -123,7 +125,7 @@ class _Examiner:
     outcomes: dict[Pair, Outcome] = dataclasses.field(default_factory=dict)
     of_gpus: dict[int, Outcome] = dataclasses.field(default_factory=dict)
     loaded_pcie: dict[int, Pcie] = dataclasses.field(default_factory=dict)
-    why_unread: str | None = None
+    why_unread: PeerError | None = None
     unmeasured: dict[Pair, Outcome] = dataclasses.field(default_factory=dict)
     stuck_steps: list[str] = dataclasses.field(default_factory=list)
     why_faults_unknown: known.Gap | None = None
@@ -148,6 +150,9 @@ class _Examiner:
             if reading:
                 after = self._if_in_time(Background(self._read), self.deadline)
 
+        if self.plan.verify and self.plan.take_readings:
+            self._allow_for_unread_faults(measurements)
+
         of_pairs = list(self.outcomes.values())
         if self.plan.take_readings:
             self.of_gpus |= gpus.broken_in_pairs(self.backend, self.indices, of_pairs)
@@ -164,7 +169,7 @@ class _Examiner:
         except PeerError as error:
             machine = _undescribed(self.backend, self.indices, self.outcomes)
             integrated = set()
-            why_undescribed = str(error)
+            why_undescribed = error
         topology = with_losses(self.backend, machine.topology, [*of_pairs, *self.of_gpus.values()])
 
         vendor = self.backend.vendor
@@ -203,7 +208,7 @@ class _Examiner:
         try:
             return machine, gpus.integrated(self.backend, machine.topology)
         except DriverError as error:  # which must not cost the whole description
-            self.why_unread = self.why_unread or str(error)
+            self.why_unread = self.why_unread or error
             return machine, set()
 
     def _read(self) -> Readings:
@@ -214,22 +219,36 @@ class _Examiner:
         try:
             return reading.result(deadline, "the driver did not give the state of the GPUs")
         except PeerError as error:
-            self.why_unread = self.why_unread or str(error)
+            self.why_unread = self.why_unread or error
             return None
 
     def _look_up_faults(self) -> None:
-        def look_up() -> tuple[known.Gap | None, dict[Pair, Outcome], dict[int, Outcome]]:
-            gap = known.read_in_full(self.backend)
-            of_pairs = known.faults(self.backend, self.indices)
-            return gap, of_pairs, known.gpu_faults(self.backend, self.indices)
+        if faults := self._read_faults():
+            self.outcomes = faults.of_pairs
+            self.of_gpus = faults.of_gpus
+            self.why_faults_unknown = faults.gap
 
+    def _read_faults(self) -> in_full.Faults | None:
         deadline = self.deadline.at_most(self.deadline.left() / 2)
+        late = f"the faults that stand were not read from {settings.cache_folder()!r}"
         try:
-            late = f"the faults that stand were not read from {settings.cache_folder()!r}"
-            found = Background(look_up).result(deadline, late)
-            self.why_faults_unknown, self.outcomes, self.of_gpus = found
+            reading = Background(lambda: in_full.read(self.backend, self.indices, deadline))
+            return reading.result(deadline, late)
         except PeerError as error:
-            self.why_unread = self.why_unread or str(error)
+            self.why_unread = self.why_unread or error
+            return None
+
+    def _allow_for_unread_faults(self, measurements: Measurements | None) -> None:
+        """A fault whose record is lost may be one that only a measurement finds."""
+        outcomes = [*self.outcomes.values(), *self.of_gpus.values(), *self.unmeasured.values()]
+        if any(outcome.is_untested for outcome in outcomes):  # the node is not called healthy
+            return
+        if measurements is None:
+            faults = self._read_faults()
+            if faults and faults.has_cache:
+                self.why_faults_unknown = faults.gap
+        elif self._if_in_time(Background(lambda: _sees_all(self.backend)), self.deadline):
+            in_full.note_complete_test(self.backend, self.deadline)
 
     def _test(self) -> None:
         from _torch_peer.trials.verify import judge_pairs  # a passive check needs no trial
@@ -249,15 +268,6 @@ class _Examiner:
         cards = self._if_in_time(reading, request.deadline.at_most(request.deadline.left() / 2))
         tried = gpus.try_each(self.backend, self.indices, cards or {}, request)
         self.of_gpus, self.loaded_pcie = tried
-        if self._has_tested_everything():
-            known.note_complete_test(self.backend, request.deadline)
-
-    def _has_tested_everything(self) -> bool:
-        """Whether any fault that the host has would have been found."""
-        outcomes = [*self.outcomes.values(), *self.of_gpus.values()]
-        if any(outcome.is_untested for outcome in outcomes):
-            return False
-        return not masks.hiding(self.backend.vendor)
 
     def _measure(self) -> tuple[Measurements, dict[Pair, Outcome]]:
         """Returns the figures, and those outcomes that take the place of the transfer test's."""
@@ -288,6 +298,18 @@ class _Examiner:
         return Request.within(deadline)._replace(
             may_take_exclusive=True, progress=progress, on_stuck=self.stuck_steps.append
         )
+
+
+def _sees_all(backend: Backend) -> bool:
+    """Whether neither a mask nor a container hides any of the vendor's cards."""
+    vendor = backend.vendor
+    if vendor is None or masks.hiding(vendor):
+        return False
+    unseen = set(sysfs.bound_to(vendor.kernel_modules))
+    for handle in all_handles(vendor):
+        if address := vendor.naming.pci_address(handle):
+            unseen.discard(vendor.naming.card_address(address))
+    return not unseen
 
 
 def _undescribed(

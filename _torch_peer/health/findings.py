@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from _torch_peer.errors import DeadlineError, PeerError
 from _torch_peer.support.arguments import Pair
 
 Severity = Literal["fault", "inconclusive", "note"]
@@ -67,6 +68,8 @@ class Finding(NamedTuple):
     devices: tuple[int, ...] = ()
     #: Where it is about links, and not about the devices themselves.
     pairs: tuple[Pair, ...] = ()
+    #: Whether it only says what the deadline, or a call that stuck, kept from being looked at.
+    is_late: bool = False
 
     @property
     def severity(self) -> Severity:
@@ -81,6 +84,11 @@ def of_device(code: str, evidence: str, remedy: str, device: int) -> Finding:
 def of_pair(code: str, evidence: str, remedy: str, pair: Pair) -> Finding:
     """Returns a finding about one direction of a link."""
     return Finding(code, evidence, remedy, devices=pair, pairs=(pair,))
+
+
+def of_unread(error: PeerError) -> Finding:
+    """Returns the finding for a reading of the whole node that failed, or came too late."""
+    return Finding("unread", str(error), CHECK_AGAIN, is_late=isinstance(error, DeadlineError))
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:

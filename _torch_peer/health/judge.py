@@ -6,7 +6,7 @@ from _torch_peer.describe.machine_file import Machine
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.health import description, expected, lost, nccl, pcie, speeds, stuck, transfers
 from _torch_peer.health.examine import Examination
-from _torch_peer.health.findings import CHECK_AGAIN, SEVERITIES, Finding, merged
+from _torch_peer.health.findings import SEVERITIES, Finding, merged, of_unread
 from _torch_peer.model.topology import Topology
 from _torch_peer.support.arguments import Pair
 
@@ -42,13 +42,14 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
     found += speeds.findings(node)
     found += pcie.findings(node)
     found += lost.untested_gpus(node)
-    found += list(stuck.findings(node, found))
+    found += stuck.findings(node)
     if node.why_faults_unknown:
         found.append(Finding("unread", *node.why_faults_unknown))
     if not node.why_undescribed:
         found += description.findings(node)
-    elif not transfers.has_hung_query(node):  # whose finding says so
-        found.append(Finding("unread", node.why_undescribed, CHECK_AGAIN))
+    for error in (node.why_undescribed, node.why_unread):
+        if error:
+            found.append(of_unread(error))
     if known_good:
         found += expected.findings(node, known_good)
     if node.machine.vendor:
@@ -58,7 +59,8 @@ def judge(node: Examination, known_good: Machine | None) -> list[Finding]:
     losses = list(lost.findings(node))
     for loss in losses:
         found = [each for each in found if each.code != loss.code or not _meet(each, loss)]
-    return merged(_without_consequences(losses + found, node.machine.topology))
+    causes = _without_consequences(losses + found, node.machine.topology)
+    return merged(stuck.with_late_ones_joined(node, causes))
 
 
 def _without_consequences(found: Sequence[Finding], topology: Topology) -> list[Finding]:

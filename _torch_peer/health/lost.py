@@ -48,4 +48,5 @@ def untested_gpus(node: Examination) -> Iterator[Finding]:
         if outcome.is_untested and index not in accounted_for:
             verdict = explain.verdict_of(outcome.calling_its_gpu("the GPU"), explain.BY_FLAG)
             evidence = stuck.account_for(node, outcome) or str(verdict.reason)
-            yield of_device("untested", evidence, CHECK_AGAIN, index)
+            finding = of_device("untested", evidence, CHECK_AGAIN, index)
+            yield finding._replace(is_late=stuck.is_late(node, outcome))

@@ -77,20 +77,24 @@ def findings(node: Examination) -> Iterator[Finding]:
     """Yields the findings of the measurement, if there was one."""
     if node.measurements is None:
         return
+    yield from _unmeasured(node, node.measurements)
+    yield from _speeds(node, node.measurements)
+    if node.before and node.after:  # otherwise `why_unread` has a finding
+        yield from counters.findings(node.before, node.after)
+
+
+def _unmeasured(node: Examination, measurements: Measurements) -> Iterator[Finding]:
     faulty = node.faulty
-    for pair, measurement in node.measurements.items():
+    late = {pair for pair, outcome in node.unmeasured.items() if stuck.is_late(node, outcome)}
+    for pair, measurement in measurements.items():
         if measurement.reason and pair not in faulty:
             outcome = node.unmeasured.get(pair)
             what_stuck = stuck.account_for(node, outcome) if outcome else None
-            yield of_pair("unmeasured", what_stuck or measurement.reason, CHECK_AGAIN, pair)
+            finding = of_pair("unmeasured", what_stuck or measurement.reason, CHECK_AGAIN, pair)
+            yield finding._replace(is_late=pair in late)
         elif measurement.bandwidth and not measurement.staged and not measurement.host_bandwidth:
-            yield of_pair("unmeasured", stuck.account(node) or _NO_HOST_RATE, CHECK_AGAIN, pair)
-    yield from _speeds(node, node.measurements)
-    if node.before and node.after:
-        yield from counters.findings(node.before, node.after)
-    else:
-        why = node.why_unread or "the driver did not give its error counters"
-        yield Finding("unread", why, CHECK_AGAIN)
+            finding = of_pair("unmeasured", stuck.account(node) or _NO_HOST_RATE, CHECK_AGAIN, pair)
+            yield finding._replace(is_late=bool(late or node.stuck_steps))
 
 
 def _speeds(node: Examination, measurements: Measurements) -> Iterator[Finding]:

@@ -1,13 +1,15 @@
-"""Gives one finding for calls that stuck in a helper, and for the pairs that then had no time."""
+"""Gives one finding for calls that stuck, and for all that there was then no time to look at."""
 
 from collections.abc import Iterator, Sequence
 
 from _torch_peer.errors import THE_GPU
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.health.examine import Examination
-from _torch_peer.health.findings import CHECK_AGAIN, Finding
+from _torch_peer.health.findings import CHECK_AGAIN, Finding, merged
 
 _MOST_QUOTED = 2
+#: The joined finding takes the first of these codes that any of its parts has.
+_LATE_CODES = ("untested", "unmeasured", "unread", "call_stuck")
 
 
 def account(node: Examination) -> str | None:
@@ -23,8 +25,55 @@ def account_for(node: Examination, outcome: Outcome) -> str | None:
     return None
 
 
-def findings(node: Examination, found: Sequence[Finding]) -> Iterator[Finding]:
-    """Yields a finding for what stuck, unless those `found` say what it kept from running."""
-    evidence = account(node)
-    if evidence and not any(finding.code in ("untested", "unmeasured") for finding in found):
-        yield Finding("call_stuck", evidence, CHECK_AGAIN)
+def is_late(node: Examination, outcome: Outcome) -> bool:
+    """Whether only a stuck step or the deadline kept this outcome from being settled."""
+    return outcome.rule.needs_more_time or outcome.text in node.stuck_steps
+
+
+def findings(node: Examination) -> Iterator[Finding]:
+    """Yields a finding for what stuck in a helper, if anything did."""
+    if evidence := account(node):
+        yield Finding("call_stuck", evidence, CHECK_AGAIN, is_late=True)
+
+
+def with_late_ones_joined(node: Examination, found: Sequence[Finding]) -> list[Finding]:
+    """Returns the findings, with the late ones as one, or within the hang that took the time."""
+    kept = [finding for finding in found if not finding.is_late]
+    late = [finding for finding in found if finding.is_late]
+    if any(finding.code == "transfer_hung" for finding in kept):
+        # A hung transfer holds up only its helper. A hung query holds up the readings too.
+        readings = [finding for finding in late if finding.code == "unread"]
+        cost = _pairs_missed(late)
+        if readings and _has_hung_query(node):
+            cost += f"; {_joined(readings).evidence}"
+            readings = []
+        for position, finding in enumerate(kept):
+            if finding.code == "transfer_hung":
+                kept[position] = finding._replace(evidence=finding.evidence + cost)
+        late = readings
+    return [*kept, _joined(late)] if late else kept
+
+
+def _has_hung_query(node: Examination) -> bool:
+    return any(each.cause is Cause.HUNG and not each.checks for each in node.outcomes.values())
+
+
+def _pairs_missed(late: Sequence[Finding]) -> str:
+    """Returns the end of a hang's evidence."""
+    missed = []
+    for code, verb in (("untested", "test"), ("unmeasured", "measure")):
+        count = sum(len(finding.pairs) for finding in late if finding.code == code)
+        if count:
+            missed.append(f"to {verb} {count}")
+    return f"; that left no time {' or '.join(missed)} of the other pairs" if missed else ""
+
+
+def _joined(late: Sequence[Finding]) -> Finding:
+    accounts: list[str] = []
+    for code in _LATE_CODES:
+        of_code = dict.fromkeys(finding.evidence for finding in late if finding.code == code)
+        accounts += list(of_code)[:_MOST_QUOTED]
+    evidence = "; ".join(dict.fromkeys(accounts))
+    code = min((finding.code for finding in late), key=_LATE_CODES.index)
+    (joined,) = merged(finding._replace(code=code, evidence=evidence) for finding in late)
+    return joined

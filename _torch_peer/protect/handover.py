@@ -26,10 +26,12 @@ def are_faults_cached(
     faults = {pair: outcome for pair, outcome in outcomes.items() if outcome.is_fault}
     if not faults:
         return True
-    cache = Cache(evidence_for(backend).scope)
+    evidence = evidence_for(backend)
+    cache = Cache(evidence.scope)
+    inherited = set(evidence.inherited.values())  # each process works those out from the cache
 
     def look() -> bool:
-        missing = set(faults)
+        missing = {pair for pair, fault in faults.items() if fault not in inherited}
         for pair, cached in cache.read():
             if pair in faults and cached.is_fault and cached.found_at >= faults[pair].found_at:
                 missing.discard(pair)

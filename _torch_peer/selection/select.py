@@ -85,7 +85,7 @@ def select_after_test(
 
 
 def _survey_within(deadline: Deadline, backend: Backend, among: Sequence[int]) -> Survey:
-    surveying = Background(lambda: survey(backend, among))
+    surveying = Background(lambda: survey(backend, among, deadline))
     return surveying.result(deadline, "the driver did not describe the GPUs")
 
 

@@ -8,10 +8,11 @@ from _torch_peer.describe.links import describe_fully
 from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.unread import Subject
-from _torch_peer.evidence import known
+from _torch_peer.evidence import in_full, known
 from _torch_peer.evidence.rules import Outcome
 from _torch_peer.model.topology import Topology
 from _torch_peer.support.arguments import Pair
+from _torch_peer.support.deadline import Deadline
 
 
 class Survey(NamedTuple):
@@ -36,11 +37,11 @@ class Survey(NamedTuple):
         return fitness.unfit(vendor, self.topology, self.switch_links, self.lost, tried)
 
 
-def survey(backend: Backend, among: Sequence[int]) -> Survey:
+def survey(backend: Backend, among: Sequence[int], deadline: Deadline) -> Survey:
     """Asks the driver, sysfs and the evidence about these devices alone. It makes no context."""
-    known.warn_of(known.read_in_full(backend))
-    pair_faults = known.faults(backend, among)
-    description = describe_fully(backend, among, pair_faults)
+    faults = in_full.read(backend, among, deadline)
+    known.warn_of(faults.gap)
+    description = describe_fully(backend, among, faults.of_pairs)
     topology = description.topology
 
     unread: dict[int, str] = {}
@@ -50,8 +51,8 @@ def survey(backend: Backend, among: Sequence[int]) -> Survey:
     return Survey(
         backend=backend,
         topology=topology,
-        pair_faults=pair_faults,
-        gpu_faults=known.gpu_faults(backend, among),
+        pair_faults=faults.of_pairs,
+        gpu_faults=faults.of_gpus,
         switch_links=description.switch_links,
         lost=_off_the_bus(backend, topology),
         unread=unread,

@@ -96,8 +96,8 @@ def _known_faults(
     evidence: Evidence, keys: dict[Pair, KeyPair], request: Request
 ) -> dict[Pair, Outcome]:
     evidence.load(request.deadline)
-    vetoed = [key_pair for key_pair in keys.values() if key_pair in evidence.vetoed]
-    standing = evidence.standing(vetoed, request)
+    suspects = [pair for pair in keys.values() if pair in evidence.vetoed or evidence.inherited]
+    standing = evidence.standing(suspects, request)
     faults = {}
     for pair, key_pair in keys.items():
         outcome = standing.get(key_pair)

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 from node_checks import check, found, healthy
-from toolkit import change_machine, cli, forked, later, link, simulate, simulated, with_warnings
+from toolkit import (
+    change_machine,
+    cli,
+    forked,
+    link,
+    simulate,
+    simulated,
+    with_fields,
+    with_warnings,
+)
 
 import torch_peer
 
@@ -37,9 +46,8 @@ def a_known_fault():
 @pytest.mark.parametrize("damage", [lambda file: file.write_text("{"), Path.unlink])
 def test_a_passive_check_is_inconclusive_until_the_next_test(a_known_fault, damage):
     damage(cache_file())
-    with later(1):
-        assert "damaged or gone" in forked(passive_evidence)
-    forked(lambda: check(status=1))
+    assert "damaged or gone" in forked(passive_evidence)
+    forked(lambda: check("--measure", status=1))
     assert found("--passive", status=1) == {"transfer_corrupt": [0, 1]}
 
 
@@ -56,7 +64,7 @@ def test_damage_to_a_file_that_held_no_fault_changes_nothing():
     assert found("--passive", status=0) == {}
 
 
-def test_a_passive_check_is_inconclusive_if_the_cache_does_not_answer(a_known_fault):
+def stall_the_cache():
     stat = os.stat
 
     def stuck_on_the_cache(path, **options):
@@ -65,21 +73,80 @@ def test_a_passive_check_is_inconclusive_if_the_cache_does_not_answer(a_known_fa
         return stat(path, **options)
 
     os.stat = stuck_on_the_cache
+
+
+def test_a_passive_check_is_inconclusive_if_the_cache_does_not_answer(a_known_fault):
+    stall_the_cache()
     assert "does not answer" in passive_evidence()
 
 
-def check_under(mask):
+def test_select_answers_in_time_and_names_a_cache_that_does_not(a_known_fault):
+    stall_the_cache()
+    assert "does not answer" in cli("select", "1", "--timeout", "2")
+
+
+def check_under(mask, *options, status):
     os.environ["CUDA_VISIBLE_DEVICES"] = mask
-    check(status=0)
+    check(*options, status=status)
 
 
-def test_only_a_test_of_everything_ends_the_doubt(a_known_fault):
+def test_only_a_measurement_of_everything_ends_the_doubt(a_known_fault):
     cache_file().write_text("{")
-    forked(check_under, "0")
-    assert "damaged or gone" in forked(passive_evidence)
     change_machine(healthy(2))
-    forked(lambda: check(status=0))
+    forked(lambda: check_under("0", "--measure", status=0))
+    assert "damaged or gone" in forked(passive_evidence)
+    assert forked(lambda: found(status=3)) == {"unread": []}
+    forked(lambda: check("--measure", status=0))
     assert found("--passive", status=0) == {}
+
+
+def test_a_container_that_hides_a_gpu_does_not_end_the_doubt():
+    simulate(healthy(3, link(1, 2, fault="corrupt")))
+    forked(lambda: check(status=1))
+    cache_file().write_text("{")
+    change_machine(with_fields(healthy(3), {2: {"traits": ["hidden"]}}))
+    forked(lambda: check("--measure", status=0))
+    assert "damaged or gone" in forked(passive_evidence)
+
+
+def test_a_test_just_after_the_record_has_gone_does_not_hide_that(a_known_fault):
+    cache_file().unlink()
+    forked(lambda: check_under("0", status=3))
+    assert "damaged or gone" in forked(passive_evidence)
+
+
+def test_a_link_that_leads_nowhere_is_not_taken_for_an_empty_cache(a_known_fault):
+    folder = Path(os.environ["TORCH_PEER_CACHE_DIR"])
+    shutil.rmtree(folder)
+    folder.symlink_to(folder.with_name("not-mounted") / "cache")
+    change_machine(healthy(2))
+    assert "cannot be read" in forked(passive_evidence)
+    assert found(status=3) == {"unread": []}
+
+
+def test_where_nothing_can_be_stored_only_a_passive_check_is_inconclusive():
+    simulate(healthy(2), TORCH_PEER_CACHE_DIR="/dev/null/cache")
+    assert "cannot be read" in forked(passive_evidence)
+    assert found(status=0) == {}
+
+
+def check_on_a_slow_disk():
+    replace = os.replace
+
+    def slow_to_replace(*arguments):
+        time.sleep(2.5)
+        replace(*arguments)
+
+    os.replace = slow_to_replace
+    check(status=1)
+
+
+@pytest.mark.slow
+def test_a_fault_that_is_found_while_a_slow_disk_writes_is_stored():
+    late = [{"function": "cuIpcOpenMemHandle_v2", "delay_ms": 100}]
+    simulate(healthy(4, link(2, 3, fault="corrupt"), calls=late))
+    forked(check_on_a_slow_disk)
+    assert forked(lambda: found("--passive", status=1)) == {"transfer_corrupt": [2, 3]}
 
 
 def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(a_known_fault):

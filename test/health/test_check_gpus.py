@@ -101,5 +101,5 @@ def test_an_examination_imports_a_trial_only_to_run_it():
 def test_an_examination_keeps_the_name_of_the_call_that_stuck():
     on("nvidia", healthy(2, calls=[{"function": "cuDeviceGetPCIBusId", "delay_ms": 600_000}]))
     node = examine_passively(timeout=2)
-    assert "cuDeviceGetPCIBusId has not returned" in node.why_undescribed
-    assert "cuDeviceGetPCIBusId has not returned" in node.why_unread
+    assert "cuDeviceGetPCIBusId has not returned" in str(node.why_undescribed)
+    assert "cuDeviceGetPCIBusId has not returned" in str(node.why_unread)

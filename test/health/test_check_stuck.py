@@ -2,7 +2,7 @@
 
 import pytest
 from node_checks import check, healthy
-from toolkit import on, simulated
+from toolkit import link, on, simulated, with_fields
 
 pytestmark = simulated
 
@@ -52,3 +52,32 @@ def test_pairs_that_the_deadline_cuts_off_at_different_steps_are_one_finding():
     on("nvidia", healthy(8, calls=slow))
     (finding,) = check("--timeout", "7", status=3)["findings"]
     assert finding["code"] == "untested"
+
+
+def test_a_query_that_sticks_is_one_finding_with_the_pairs_that_it_held_up():
+    finding = only_finding("nvidia", 2, "cuDeviceCanAccessPeer", "--timeout", "2")
+    assert finding["code"] == "untested"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function", ["nvmlDeviceGetFieldValues", "nvmlShutdown", "nvmlSystemGetConfComputeState"]
+)
+def test_a_reading_that_sticks_is_named_whichever_thread_makes_it(function):
+    finding = only_finding("nvidia", 2, function, "--measure", "--timeout", "10")
+    assert finding["code"] == "unread"
+
+
+@pytest.mark.slow
+def test_a_hang_is_one_finding_with_the_measurement_that_it_held_up():
+    on("nvidia", healthy(8, *[link(0, peer, fault="hang") for peer in range(1, 8)]))
+    findings = check("--measure", "--timeout", "12", status=1)["findings"]
+    assert [each["code"] for each in findings if each["severity"] != "note"] == ["transfer_hung"]
+
+
+@pytest.mark.slow
+def test_an_obstacle_on_another_gpu_does_not_hide_a_stuck_call():
+    machine = healthy(3, calls=[{"function": "cuIpcCloseMemHandle", "delay_ms": 600_000}])
+    on("nvidia", with_fields(machine, {2: {"traits": ["full"]}}))
+    findings = check("--timeout", "15", status=3)["findings"]
+    assert [each["code"] for each in findings] == ["untested", "call_stuck"]

@@ -47,6 +47,8 @@ class Vendor:
     transfer_variables: tuple[str, ...] = ()
     #: Whether the driver answers the plain query by trying a transfer.
     query_crosses_link = False
+    #: Whether processes can see one piece of hardware under different keys: see `naming`.
+    has_overlapping_devices = False
     #: The parts that it fills in. Acme's "links" is the class `AcmeLinks` in vendors/acme/links.py.
     #: The others keep the defaults in this folder, which say "unknown" or "unsupported".
     parts: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ Helper processes load this part, so neither this module nor a vendor's version o
 model, or anything else that is slow to load.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from _torch_peer import _C
@@ -74,6 +75,17 @@ class Naming(Part):
     def printed_name(self, key: str) -> str:
         """Returns how the vendor's tools and masks name a GPU, as far as its key tells."""
         return key
+
+    def wholes_of(self, key: str, visible: Collection[str]) -> list[str]:
+        """Returns the device that a GPU is a part of, for a process that sees the keys `visible`.
+
+        This and `parts_of` are called only if `Vendor.has_overlapping_devices` is set.
+        """
+        return []
+
+    def parts_of(self, key: str, visible: Collection[str]) -> list[str]:
+        """Returns the devices that a GPU is split into, for a process that sees `visible`."""
+        return []
 
     def card_address(self, pci_address: str) -> str:
         """Returns the address under which sysfs has a device's card.

@@ -70,6 +70,7 @@ class Intel(Vendor):
     kernel_modules = ("i915", "xe")
     masks = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY", "ONEAPI_DEVICE_SELECTOR")
     query_crosses_link = True
+    has_overlapping_devices = True
     parts = ALL_PARTS
 
     def key(self, handle: int) -> str | None:

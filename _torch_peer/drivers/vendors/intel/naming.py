@@ -1,6 +1,13 @@
 """Intel's GPUs go by their UUIDs."""
 
+from collections.abc import Collection
+
 from _torch_peer.drivers.interface.naming import Naming
+
+# How a key begins. The rest is the same for a card and its tiles, and ZE_FLAT_DEVICE_HIERARCHY
+# decides which of the two a process sees.
+_WHOLE_CARD = "00"
+_TILES = ("01", "02")
 
 
 class IntelNaming(Naming):
@@ -11,6 +18,18 @@ class IntelNaming(Naming):
 
     def uuid_bytes(self, text: str | None) -> bytes:
         return super().uuid_bytes(text)[::-1]
+
+    def wholes_of(self, key: str, visible: Collection[str]) -> list[str]:
+        sees_cards = any(each.startswith(_WHOLE_CARD) for each in visible)
+        if sees_cards and key.startswith(_TILES) and key not in visible:
+            return [_WHOLE_CARD + key[2:]]
+        return []
+
+    def parts_of(self, key: str, visible: Collection[str]) -> list[str]:
+        sees_tiles = any(each.startswith(_TILES) for each in visible)
+        if sees_tiles and key.startswith(_WHOLE_CARD) and key not in visible:
+            return [tile + key[2:] for tile in _TILES]
+        return []
 
     def driver_version(self, identity: str) -> str:
         # There is a number for each driver that is installed.

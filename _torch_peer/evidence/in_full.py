@@ -1,0 +1,64 @@
+"""The faults that stand, for callers that judge a node, and so must know if any may be missing."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from _torch_peer.drivers.backend import Backend
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.errors import DeadlineError
+from _torch_peer.evidence import known, notices
+from _torch_peer.evidence.rules import Outcome
+from _torch_peer.evidence.store import evidence_for
+from _torch_peer.support import settings
+from _torch_peer.support.arguments import Pair
+from _torch_peer.support.deadline import Background, Deadline
+
+
+class Faults(NamedTuple):
+    """What stands against some devices."""
+
+    of_pairs: dict[Pair, Outcome]
+    of_gpus: dict[int, Outcome]
+    #: Why there may be more.
+    gap: known.Gap | None
+    #: False if this user can never have stored anything where the cache should be.
+    has_cache: bool = True
+
+
+def read(backend: Backend, indices: Sequence[int], deadline: Deadline) -> Faults:
+    """Reads the cache even if no notice points to it. The disk gets half the time at most."""
+    if not isinstance(backend, NativeBackend):
+        return Faults({}, {}, gap=None)
+    evidence = evidence_for(backend)
+    limit = deadline.at_most(min(notices.DISK_SECONDS, deadline.left() / 2))
+    gap = known.load(evidence, limit)
+    has_cache = True
+    try:
+        Background(_open_folder).result(limit)
+    except DeadlineError:
+        gap = known.out_of_reach("does not answer")
+    except OSError as error:
+        gap = known.out_of_reach(f"cannot be read ({error.strerror})")
+        has_cache = not isinstance(error, (NotADirectoryError, PermissionError))
+    of_pairs = known.pairs_among(backend, evidence, indices)
+    return Faults(of_pairs, known.gpus_among(backend, evidence, indices), gap, has_cache)
+
+
+def note_complete_test(backend: Backend, deadline: Deadline) -> None:
+    """Says that no fault is missing, as all of the host's pairs were just tested and measured."""
+    if isinstance(backend, NativeBackend):
+        loss = notices.of_loss(evidence_for(backend).scope)
+        Background(lambda: notices.withdraw(loss)).ends_by(deadline.at_most(notices.DISK_SECONDS))
+
+
+def _open_folder() -> None:
+    """Raises OSError unless the cache's folder can be read, or has simply not been made yet."""
+    folder = Path(settings.cache_folder())
+    try:
+        os.scandir(folder).close()
+    except FileNotFoundError:
+        # A link that leads nowhere is what a missing mount leaves.
+        if any(path.is_symlink() and not path.exists() for path in (folder, *folder.parents)):
+            raise

@@ -1,0 +1,58 @@
+"""Carries faults over to devices that are the same hardware under other keys.
+
+One process may see the tiles of a card as devices, and another the whole card as one.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from _torch_peer.drivers.interface.naming import Naming
+from _torch_peer.evidence.cache import Entry
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.support.arguments import KeyPair
+
+
+def for_parts(
+    faults: Iterable[Entry], naming: Naming, visible: Collection[str]
+) -> dict[KeyPair, Outcome]:
+    """Returns what the faults of whole cards mean for a process that sees their tiles."""
+    origin = "found with whole cards as the devices"
+    return _carried_over(faults, lambda key: naming.parts_of(key, visible), origin)
+
+
+def for_wholes(
+    faults: Iterable[Entry], naming: Naming, visible: Collection[str]
+) -> dict[KeyPair, Outcome]:
+    """Returns what the faults of tiles mean for a process that sees whole cards."""
+    origin = "found with tiles as the devices, and only a test of the tiles ends it"
+    return _carried_over(faults, lambda key: naming.wholes_of(key, visible), origin)
+
+
+def _carried_over(
+    faults: Iterable[Entry], other_keys: Callable[[str], Sequence[str]], origin: str
+) -> dict[KeyPair, Outcome]:
+    """A GPU goes as the pair of it with itself."""
+    inherited: dict[KeyPair, Outcome] = {}
+    for pair, fault in faults:
+        accessor, owner = pair
+        told = fault._replace(text=f"{fault.text} ({origin})")
+        accessors = [accessor, *other_keys(accessor)]
+        owners = [owner, *other_keys(owner)]
+        if accessor == owner:
+            heirs = [(key, key) for key in accessors]
+        else:
+            heirs = list(itertools.product(accessors, owners))
+        for heir in heirs:
+            if heir != pair:
+                inherited.setdefault(heir, _passed_on(told, pair, heir))
+    return inherited
+
+
+def _passed_on(fault: Outcome, pair: KeyPair, heir: KeyPair) -> Outcome:
+    gpu = dict(zip(pair, heir, strict=True)).get(fault.gpu, fault.gpu)
+    fault = fault._replace(gpu=gpu)
+    accessor, owner = heir
+    if accessor == owner and fault.cause is not Cause.LOST_GPU:
+        # A card whose tiles cannot reach each other cannot copy within itself.
+        return fault._replace(cause=Cause.BROKEN_GPU, gpu=accessor)
+    return fault
