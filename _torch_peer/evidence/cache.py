@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import tempfile
+import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from _torch_peer.evidence import notices
 from _torch_peer.evidence.rules import Outcome
 from _torch_peer.support import host, locks, log, settings
 from _torch_peer.support.arguments import KeyPair
-from _torch_peer.support.deadline import Deadline
+from _torch_peer.support.deadline import Background, Deadline
 
 #: Raise it whenever the checks or the file change, so that older results are ignored.
 TEST_VERSION = 4
@@ -150,6 +151,70 @@ class Cache:
             if not has_faults and time.time() - path.stat().st_mtime > _MAX_AGE:
                 for old in folder.glob(f"{path.stem}.*"):
                     old.unlink()
+
+
+class Disk:
+    """Bounds every wait for the cache's disk. While a call is late, no other starts."""
+
+    def __init__(self) -> None:
+        self._late_call: Background[None] | None = None
+        self._awaited_call: Background[None] | None = None
+
+    def run(
+        self, action: Callable[[], None], deadline: Deadline, most: float = notices.DISK_SECONDS
+    ) -> bool:
+        """Runs an action, unless the disk is stuck. Returns whether it finished."""
+        if self._is_stuck():
+            return False
+        call = Background(action)
+        limit = deadline.at_most(most)
+        if not call.ends_by(limit):
+            self._late_call = call
+            return False
+        call.result(limit)
+        return True
+
+    def catches_up_by(self, deadline: Deadline) -> bool:
+        """Whether a call was late, and has now ended. It waits only once for each."""
+        call = self._late_call
+        if call is None or call is self._awaited_call:
+            return False
+        self._awaited_call = call
+        return call.ends_by(deadline)
+
+    @contextmanager
+    def holding(
+        self, cache: Cache, names: Sequence[str], deadline: Deadline, settle_for_some: bool = False
+    ) -> Iterator[set[str]]:
+        """As `Cache.holding`. A disk that does not answer has no locks, so all count as held."""
+        if self._is_stuck():
+            yield set(names)
+            return
+        held: set[str] = set()
+        has_answered = threading.Event()
+        may_release = threading.Event()
+
+        def hold() -> None:
+            with cache.holding(names, settle_for_some) as locked:
+                held.update(locked)
+                has_answered.set()
+                may_release.wait()
+
+        holder = Background(hold)
+        try:
+            if has_answered.wait(deadline.at_most(notices.DISK_SECONDS).left()):
+                yield held
+            else:
+                may_release.set()
+                self._late_call = holder
+                yield set(names) if deadline.left() else set()
+        finally:
+            may_release.set()
+            if holder is not self._late_call:
+                holder.ends_by(deadline.at_most(notices.DISK_SECONDS))
+
+    def _is_stuck(self) -> bool:
+        return self._late_call is not None and self._late_call.is_running()
 
 
 def _digest(value: Any) -> str:

@@ -36,12 +36,11 @@ def read(backend: Backend, indices: Sequence[int], deadline: Deadline) -> Faults
     gap = known.load(evidence, limit)
     has_cache = True
     try:
-        Background(_open_folder).result(limit)
+        if trouble := Background(_trouble_with_folder).result(limit):
+            why, has_cache = trouble
+            gap = known.out_of_reach(f"cannot be read ({why})")
     except DeadlineError:
         gap = known.out_of_reach("does not answer")
-    except OSError as error:
-        gap = known.out_of_reach(f"cannot be read ({error.strerror})")
-        has_cache = not isinstance(error, (NotADirectoryError, PermissionError))
     of_pairs = known.pairs_among(backend, evidence, indices)
     return Faults(of_pairs, known.gpus_among(backend, evidence, indices), gap, has_cache)
 
@@ -53,12 +52,21 @@ def note_complete_test(backend: Backend, deadline: Deadline) -> None:
         Background(lambda: notices.withdraw(loss)).ends_by(deadline.at_most(notices.DISK_SECONDS))
 
 
-def _open_folder() -> None:
-    """Raises OSError unless the cache's folder can be read, or has simply not been made yet."""
+def _trouble_with_folder() -> tuple[str, bool] | None:
+    """Returns why the folder cannot be read, and whether it may hold this user's faults."""
     folder = Path(settings.cache_folder())
     try:
         os.scandir(folder).close()
     except FileNotFoundError:
-        # A link that leads nowhere is what a missing mount leaves.
-        if any(path.is_symlink() and not path.exists() for path in (folder, *folder.parents)):
-            raise
+        for path in (folder, *folder.parents):
+            if os.path.islink(path) and not os.path.exists(path):  # as a missing mount leaves it
+                return f"the link {str(path)!r} leads nowhere", True
+    except NotADirectoryError as error:
+        return str(error.strerror), False
+    except PermissionError as error:
+        # The last folder on the way that can be seen is the one that shuts us out.
+        seen = [path for path in (folder, *folder.parents) if os.path.exists(path)]
+        return str(error.strerror), bool(seen) and seen[0].stat().st_uid == os.geteuid()
+    except OSError as error:
+        return str(error.strerror), True
+    return None

@@ -17,7 +17,7 @@ def for_parts(
 ) -> dict[KeyPair, Outcome]:
     """Returns what the faults of whole cards mean for a process that sees their tiles."""
     origin = "found with whole cards as the devices"
-    return _carried_over(faults, lambda key: naming.parts_of(key, visible), origin)
+    return _carried_over(faults, lambda key: naming.parts_of(key, visible) or [key], origin)
 
 
 def for_wholes(
@@ -25,19 +25,19 @@ def for_wholes(
 ) -> dict[KeyPair, Outcome]:
     """Returns what the faults of tiles mean for a process that sees whole cards."""
     origin = "found with tiles as the devices, and only a test of the tiles ends it"
-    return _carried_over(faults, lambda key: naming.wholes_of(key, visible), origin)
+    return _carried_over(faults, lambda key: [key, *naming.wholes_of(key, visible)], origin)
 
 
 def _carried_over(
-    faults: Iterable[Entry], other_keys: Callable[[str], Sequence[str]], origin: str
+    faults: Iterable[Entry], keys_here: Callable[[str], Sequence[str]], origin: str
 ) -> dict[KeyPair, Outcome]:
     """A GPU goes as the pair of it with itself."""
     inherited: dict[KeyPair, Outcome] = {}
     for pair, fault in faults:
         accessor, owner = pair
         told = fault._replace(text=f"{fault.text} ({origin})")
-        accessors = [accessor, *other_keys(accessor)]
-        owners = [owner, *other_keys(owner)]
+        accessors = keys_here(accessor)
+        owners = keys_here(owner)
         if accessor == owner:
             heirs = [(key, key) for key in accessors]
         else:

@@ -4,17 +4,17 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, suppress
 
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.evidence import notices, rules
-from _torch_peer.evidence.cache import Cache, Entry, scope_of
+from _torch_peer.evidence.cache import Cache, Disk, Entry, scope_of
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.support import log, settings
 from _torch_peer.support.arguments import KeyPair
-from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.deadline import Deadline
 from _torch_peer.support.fork import unforkable
 
 #: The longest wait for a slow disk, at the end of a test that has found or mended a fault.
@@ -50,8 +50,8 @@ class Evidence:
         self.faults: dict[KeyPair, Outcome] = {}
         #: The fault that stands against each GPU that has one, by its key.
         self.gpu_faults: dict[str, Outcome] = {}
-        #: Those that devices have from their parts. They last as long as their origins, whatever a
-        #: test of the whole finds, as that may miss the faulty part.
+        #: Those that come from the same hardware under other keys, and that no test in this process
+        #: can end: one of a whole card, for one, may miss the faulty tile.
         self.inherited: dict[KeyPair, Outcome] = {}
         #: The pairs of `faults`, and the ones that other pairs' hangs left no time for.
         self.vetoed: set[KeyPair] = set()
@@ -64,9 +64,7 @@ class Evidence:
         #: The version of the cache that has been merged.
         self._loaded: object = None
         self._is_cache_blank = True
-        self._slow_disk_call: Background[None] | None = None
-        #: The last such call that `_save_patiently` has waited for.
-        self._awaited_disk_call: Background[None] | None = None
+        self._disk = Disk()
         #: How often this process has found or mended faults, and how many of those the cache shows.
         self._news_found = 0
         self._news_saved = 0
@@ -187,7 +185,7 @@ class Evidence:
 
     def load(self, deadline: Deadline) -> bool:
         """Merges in what other processes have cached, and returns whether the disk answered."""
-        return self._on_disk(self.load_however_slow, deadline)
+        return self._disk.run(self.load_however_slow, deadline)
 
     def load_however_slow(self) -> None:
         """As `load`, for a thread that nobody waits for."""
@@ -195,7 +193,13 @@ class Evidence:
 
     def save(self, deadline: Deadline) -> None:
         """Writes all that is known to the cache, if the disk answers in time."""
-        self._on_disk(lambda: self._save(Cache(self.scope)), deadline)
+        self._disk.run(lambda: self._save(Cache(self.scope)), deadline)
+
+    def holding(
+        self, names: Sequence[str], deadline: Deadline, settle_for_some: bool = False
+    ) -> AbstractContextManager[set[str]]:
+        """Takes locks that other processes heed, as `Disk.holding` describes."""
+        return self._disk.holding(Cache(self.scope), names, deadline, settle_for_some)
 
     def has_lost_faults(self) -> bool:
         """Whether a fault was cached, and cannot be read back. It goes by the last load.
@@ -231,14 +235,10 @@ class Evidence:
         time.sleep(pause.left())
 
     def _save_patiently(self, deadline: Deadline) -> None:
-        """Gives a slow disk longer than usual, but waits only once for a call that stays stuck."""
-        slow_call = self._slow_disk_call
-        if slow_call is None or slow_call is self._awaited_disk_call:
-            return
+        """Gives a disk that has been slow longer than usual."""
         limit = deadline.at_most(min(_SECONDS_TO_SAVE_NEWS, deadline.left() / 2))
-        if slow_call.ends_by(limit) and self._has_unsaved_news():
-            self._on_disk(lambda: self._save(Cache(self.scope)), limit, _SECONDS_TO_SAVE_NEWS)
-        self._awaited_disk_call = self._slow_disk_call
+        if self._disk.catches_up_by(limit) and self._has_unsaved_news():
+            self._disk.run(lambda: self._save(Cache(self.scope)), limit, _SECONDS_TO_SAVE_NEWS)
 
     def _settings(self) -> str:
         """The variables in force that change how a transfer is made."""
@@ -294,23 +294,20 @@ class Evidence:
         with unforkable("an import"):  # most vendors never need it
             from _torch_peer.evidence import overlap
         naming = self._vendor.naming
+        of_hidden_parts = {}
         # A test of the parts covers the whole, so these are theirs to mend.
-        self._add_all(overlap.for_parts(self._fault_entries(), naming, self._visible).items())
-        self.inherited = overlap.for_wholes(self._fault_entries(), naming, self._visible)
+        for pair, fault in overlap.for_parts(self._fault_entries(), naming, self._visible).items():
+            if self._visible.issuperset(pair):
+                self._add_all([(pair, fault)])
+            elif self._would_stand(pair, fault):  # it is not stored, as such parts may not exist
+                of_hidden_parts[pair] = fault
+        of_wholes = overlap.for_wholes(self._fault_entries(), naming, self._visible)
+        self.inherited = of_hidden_parts | of_wholes
 
-    def _on_disk(
-        self, action: Callable[[], None], deadline: Deadline, most: float = notices.DISK_SECONDS
-    ) -> bool:
-        """Runs an action, unless the disk is stuck. Returns whether it finished."""
-        if self._slow_disk_call and self._slow_disk_call.is_running():
-            return False
-        call = Background(action)
-        limit = deadline.at_most(most)
-        if not call.ends_by(limit):
-            self._slow_disk_call = call
-            return False
-        call.result(limit)
-        return True
+    def _would_stand(self, pair: KeyPair, fault: Outcome) -> bool:
+        history = dict(self._history(pair))
+        _add(history, fault)
+        return rules.live_fault(history) is not None
 
     def _load(self, cache: Cache) -> None:
         version = cache.version()

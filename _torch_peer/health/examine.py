@@ -41,6 +41,10 @@ _SECONDS_AFTER_HANDLES = 0.5
 #: The most that the test of the pairs leaves for that of single GPUs.
 _SECONDS_FOR_GPUS = 6.0
 
+_MENDED = Outcome(
+    Cause.OBSTRUCTED, "the measurement has ended its fault, but the transfer test was not complete"
+)
+
 
 class Plan(NamedTuple):
     """What an examination does, besides describing the node."""
@@ -149,9 +153,8 @@ class _Examiner:
             self.outcomes |= news
             if reading:
                 after = self._if_in_time(Background(self._read), self.deadline)
-
-        if self.plan.verify and self.plan.take_readings:
-            self._allow_for_unread_faults(measurements)
+            if self.plan.verify and reading and self._has_covered_the_host():
+                in_full.note_complete_test(self.backend, self.deadline)
 
         of_pairs = list(self.outcomes.values())
         if self.plan.take_readings:
@@ -238,17 +241,18 @@ class _Examiner:
             self.why_unread = self.why_unread or error
             return None
 
-    def _allow_for_unread_faults(self, measurements: Measurements | None) -> None:
-        """A fault whose record is lost may be one that only a measurement finds."""
+    def _look_for_gap(self) -> None:
+        """A fault that cannot be read back may be one that only a measurement finds."""
+        faults = self._read_faults()
+        if faults and faults.has_cache:
+            self.why_faults_unknown = faults.gap
+
+    def _has_covered_the_host(self) -> bool:
+        """Whether the test and the measurement would have found any fault that the host has."""
         outcomes = [*self.outcomes.values(), *self.of_gpus.values(), *self.unmeasured.values()]
-        if any(outcome.is_untested for outcome in outcomes):  # the node is not called healthy
-            return
-        if measurements is None:
-            faults = self._read_faults()
-            if faults and faults.has_cache:
-                self.why_faults_unknown = faults.gap
-        elif self._if_in_time(Background(lambda: _sees_all(self.backend)), self.deadline):
-            in_full.note_complete_test(self.backend, self.deadline)
+        if any(outcome.is_untested for outcome in outcomes):
+            return False
+        return bool(self._if_in_time(Background(lambda: _sees_all(self.backend)), self.deadline))
 
     def _test(self) -> None:
         from _torch_peer.trials.verify import judge_pairs  # a passive check needs no trial
@@ -259,6 +263,9 @@ class _Examiner:
         if not self.plan.take_readings:
             self.outcomes = judge_pairs(self.backend, pairs, request)
             return
+
+        if not self.plan.measure:  # first, as the test's own writes keep a slow disk busy
+            self._look_for_gap()
 
         # The pairs go first, since a GPU that passes with a peer needs no test of its own.
         for_pairs = request._replace(deadline=request.deadline.with_reserve(_SECONDS_FOR_GPUS))
@@ -282,6 +289,9 @@ class _Examiner:
                 decisive[pair] = outcome
             else:
                 self.unmeasured[pair] = outcome
+        for pair, earlier in self.outcomes.items():
+            if earlier.is_fault and earlier.is_of_measurement and pair not in outcomes:
+                decisive[pair] = _MENDED
         return measurements, decisive
 
     def _deadline_before_measuring(self, share: float) -> Deadline:

@@ -69,11 +69,17 @@ def _pairs_missed(late: Sequence[Finding]) -> str:
 
 
 def _joined(late: Sequence[Finding]) -> Finding:
-    accounts: list[str] = []
-    for code in _LATE_CODES:
-        of_code = dict.fromkeys(finding.evidence for finding in late if finding.code == code)
-        accounts += list(of_code)[:_MOST_QUOTED]
-    evidence = "; ".join(dict.fromkeys(accounts))
+    """It is about the devices and pairs of its own code alone, so that the code stays true."""
     code = min((finding.code for finding in late), key=_LATE_CODES.index)
-    (joined,) = merged(finding._replace(code=code, evidence=evidence) for finding in late)
+    unmeasured = []
+    if code == "untested":
+        unmeasured = [finding for finding in late if finding.code == "unmeasured"]
+    quoted = [finding for finding in late if not (unmeasured and finding.code == "unmeasured")]
+
+    accounts: list[str] = []
+    for each_code in _LATE_CODES:
+        of_code = dict.fromkeys(finding.evidence for finding in quoted if finding.code == each_code)
+        accounts += list(of_code)[:_MOST_QUOTED]
+    evidence = "; ".join(dict.fromkeys(accounts)) + _pairs_missed(unmeasured)
+    (joined,) = merged(each._replace(evidence=evidence) for each in late if each.code == code)
     return joined

@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.evidence import explain
-from _torch_peer.evidence.cache import Cache
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence
@@ -194,7 +193,7 @@ def _alone(evidence: Evidence, deadline: Deadline) -> Iterator[bool]:
         yield True
         return
     while True:
-        with Cache(evidence.scope).holding(["measuring"]) as held:
+        with evidence.holding(["measuring"], deadline) as held:
             if held or not deadline.left():
                 yield bool(held)
                 return

@@ -12,7 +12,6 @@ from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError
 from _torch_peer.evidence import explain, rules
-from _torch_peer.evidence.cache import Cache
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence, evidence_for
@@ -181,7 +180,7 @@ class Judging:
         if not self._has_disk:  # then there are no locks either
             return nullcontext(gpus)
         settle_for_some = not self._wait_for_all.left()
-        return Cache(self._evidence.scope).holding(list(gpus), settle_for_some)
+        return self._evidence.holding(list(gpus), self._request.deadline, settle_for_some)
 
     def _test(self, pairs: Sequence[KeyPair]) -> None:
         """Runs the test. It saves often, as other processes may be waiting."""

@@ -1,5 +1,6 @@
 """A fault whose record cannot be read is unknown, and is never taken for none in silence."""
 
+import errno
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from toolkit import (
     cli,
     forked,
     link,
+    scratch,
     simulate,
     simulated,
     with_fields,
@@ -130,14 +132,19 @@ def test_where_nothing_can_be_stored_only_a_passive_check_is_inconclusive():
     assert found(status=0) == {}
 
 
+def slow_down(name, seconds):
+    function = getattr(os, name)
+
+    def slowly(path, *arguments):
+        if str(path).startswith(os.environ["TORCH_PEER_CACHE_DIR"]):
+            time.sleep(seconds)
+        function(path, *arguments)
+
+    setattr(os, name, slowly)
+
+
 def check_on_a_slow_disk():
-    replace = os.replace
-
-    def slow_to_replace(*arguments):
-        time.sleep(2.5)
-        replace(*arguments)
-
-    os.replace = slow_to_replace
+    slow_down("replace", seconds=2.5)
     check(status=1)
 
 
@@ -147,6 +154,33 @@ def test_a_fault_that_is_found_while_a_slow_disk_writes_is_stored():
     simulate(healthy(4, link(2, 3, fault="corrupt"), calls=late))
     forked(check_on_a_slow_disk)
     assert forked(lambda: found("--passive", status=1)) == {"transfer_corrupt": [2, 3]}
+
+
+@pytest.mark.slow
+def test_a_healthy_node_on_a_slow_disk_is_healthy():
+    simulate(healthy(2))
+    slow_down("replace", seconds=2.5)
+    assert found(status=0) == {}
+
+
+@pytest.mark.slow
+def test_a_disk_that_sticks_on_a_lock_does_not_keep_a_check_from_its_answer():
+    simulate(healthy(2, link(0, 1, fault="corrupt")))
+    slow_down("mkdir", seconds=600)
+    assert "transfer_corrupt" in cli("check", "--measure", "--timeout", "12", status=1)
+
+
+def test_a_users_own_folder_that_is_shut_may_hold_faults():
+    folder = scratch()
+    simulate(healthy(2), TORCH_PEER_CACHE_DIR=str(folder))
+
+    def refuse(path, scandir=os.scandir):  # as no mode would shut root out
+        if path == folder:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return scandir(path)
+
+    os.scandir = refuse
+    assert found(status=3) == {"unread": []}
 
 
 def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(a_known_fault):

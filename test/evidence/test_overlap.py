@@ -5,7 +5,7 @@ import os
 
 import pytest
 from node_checks import check, found
-from toolkit import ROOT, between, change_machine, cli, forked, simulate, simulated
+from toolkit import ROOT, between, change_machine, cli, forked, run, simulate, simulated
 
 import torch_peer
 
@@ -20,11 +20,11 @@ def corrupt(a, b):
 
 
 def as_cards(function):
-    def run():
+    def under_that_hierarchy():
         os.environ["ZE_FLAT_DEVICE_HIERARCHY"] = "COMPOSITE"
         return function()
 
-    return forked(run)
+    return forked(under_that_hierarchy)
 
 
 @pytest.mark.parametrize(
@@ -67,3 +67,29 @@ def test_a_card_is_clear_once_its_tiles_pass():
     change_machine(HEALTHY)
     forked(lambda: check(status=0))
     assert as_cards(lambda: found("--passive", status=0)) == {}
+
+
+@pytest.mark.slow
+def test_a_fault_that_went_from_cards_to_tiles_ends_once_both_are_measured():
+    simulate({**HEALTHY, "links": [*HEALTHY["links"], between((0, 2), fault="corrupt_large")]})
+    as_cards(lambda: check("--measure", status=1))
+    forked(lambda: check(status=1))
+    change_machine(HEALTHY)
+    forked(lambda: check("--measure", status=0))
+    as_cards(lambda: check("--measure", status=3))  # a card's pairs cannot be tested in full
+    assert as_cards(lambda: found("--passive", status=0)) == {}
+
+
+def test_no_fault_is_left_against_the_tiles_of_a_hidden_card_that_has_none():
+    plain = {"uuid": "00000000-0000-00c1-0000-002f0bda8086", "pci_address": "0000:c1:00.0"}
+    devices = [*HEALTHY["devices"], {"name": "One tile", **plain}]
+    links = [
+        *HEALTHY["links"],
+        *[between((tile, 4), access=True, kind="pcie") for tile in range(4)],
+    ]
+    mixed = {**HEALTHY, "devices": devices, "links": links}
+    simulate({**mixed, "links": [*links, between((0, 4), fault="corrupt")]})
+    forked(lambda: check(status=1))
+    run("torch-peer", "check", env={**os.environ, "ZE_AFFINITY_MASK": "0,1"})
+    change_machine(mixed)
+    check(status=0)

@@ -81,3 +81,13 @@ def test_an_obstacle_on_another_gpu_does_not_hide_a_stuck_call():
     on("nvidia", with_fields(machine, {2: {"traits": ["full"]}}))
     findings = check("--timeout", "15", status=3)["findings"]
     assert [each["code"] for each in findings] == ["untested", "call_stuck"]
+
+
+@pytest.mark.slow
+def test_a_pair_that_only_missed_the_measurement_is_not_called_untested():
+    stall = {"function": "cuDevicePrimaryCtxRetain", "delay_ms": 600_000, "device": 0}
+    on("nvidia", healthy(4, calls=[stall]))
+    findings = check("--measure", "--timeout", "8", status=3)["findings"]
+    (finding,) = [each for each in findings if each["severity"] != "note"]
+    assert finding["code"] == "untested"
+    assert all(0 in pair for pair in finding["pairs"])
