@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import random
 import re
 
 import pytest
@@ -127,6 +128,8 @@ CALLS = {
     "xpu topology": (XPU, lambda: facts("xpu")),
     "xpu verify": (XPU, lambda: verdicts("xpu")),
 }
+# These take seconds for each failure, so by default a call fails at only one of its first two uses.
+START_HELPERS = {"verify", "amd verify", "xpu verify", "fork safe", "group"}
 
 
 def healthy_run(machine, call):
@@ -199,7 +202,10 @@ def test_each_vendor_call_fails_in_turn(case):
     for function, count in counts.items():
         if is_amd(machine) and function[:2] != "hi":  # NVIDIA's driver is tried first
             continue
-        for skip in range(by_torch[function], count)[:2]:
+        skips = range(by_torch[function], count)[:2]
+        if skips and case in START_HELPERS and os.environ.get("SWEEP") != "all":
+            skips = [random.Random(f"{case} {function}").choice(skips)]
+        for skip in skips:
             print(function, skip)
             forked(faulty_run, machine, call, function, skip, expected)
 

@@ -159,8 +159,8 @@ def test_a_fault_between_2_and_3_turns_off_every_rank(release, cuda_torch, frame
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["vllm", "sglang"])
-def test_on_a_healthy_machine_every_rank_keeps_it(release, cuda_torch, framework):
-    kept, errors = under_torchrun(release, framework, "hgx-h100", "verify")
+def test_on_a_healthy_machine_every_rank_keeps_it(frameworks, cuda_torch, framework):
+    kept, errors = under_torchrun(frameworks, framework, "hgx-h100", "verify")
     assert kept == ALL_KEEP_IT
     assert "PeerWarning" not in errors
     assert len(events("context_created")) >= 8, "nothing was tested"
