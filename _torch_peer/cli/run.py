@@ -69,7 +69,7 @@ def _test(deadline: Deadline) -> dict[str, str]:
     outcomes = gpus.judge_visible(backend, range(backend.device_count()), request)
     _say_result(_summary(backend, index_of, outcomes))
 
-    half_time = deadline.at_most(deadline.left() / 2)
+    half_time = deadline.share(1 / 2)
     if not handover.are_faults_cached(backend, outcomes, half_time):
         _give_private_cache(backend, outcomes)
     needed = gpus.limits_for(backend, outcomes, deadline)

@@ -44,9 +44,9 @@ def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
 
     # Each part leaves time for those after it, in case it sticks.
     parts = [(_about_the_software(backend, release), Exit.OK)]
-    limit = deadline.at_most(deadline.left() / 3)
+    limit = deadline.share(1 / 3)
     parts.append(_in_time(lambda: _about_the_devices(backend), limit, "the description"))
-    limit = deadline.at_most(min(seconds_to_test, deadline.left() / 2))
+    limit = deadline.share(1 / 2).at_most(seconds_to_test)
     parts.append(_in_time(lambda: _test_transfers(backend, limit), deadline, "the transfer test"))
     if has_torch:
         parts.append(_in_time(lambda: _torch_side().compare(backend), deadline, "the comparison"))

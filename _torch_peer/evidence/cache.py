@@ -1,12 +1,14 @@
 """Outcomes on disk, by GPU key. Any trouble with the disk is a miss, never an error."""
 
+import fcntl
 import hashlib
 import json
 import os
+import stat
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,9 @@ from typing import Any
 from _torch_peer.drivers.interface import Vendor
 from _torch_peer.evidence import notices
 from _torch_peer.evidence.rules import Outcome
-from _torch_peer.support import host, locks, log, settings
+from _torch_peer.support import host, log, settings
 from _torch_peer.support.arguments import KeyPair
-from _torch_peer.support.deadline import Background, Deadline
+from _torch_peer.support.deadline import Deadline
 
 #: Raise it whenever the checks or the file change, so that older results are ignored.
 TEST_VERSION = 4
@@ -27,6 +29,8 @@ _MAX_BYTES = 32 << 20
 _MAX_AGE = 90 * 24 * 3600
 # With no boot id, nothing says when results go stale: they serve this process alone.
 _NO_BOOT_ID = os.urandom(16).hex()
+# File locks exclude other processes only, so threads also take turns.
+_thread_locks: dict[tuple[int, Path], threading.Lock] = {}
 
 
 def scope_of(vendor: Vendor, driver: str) -> str:
@@ -57,7 +61,7 @@ class Cache:
         try:
             descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             with open(descriptor, "rb") as file:
-                if not locks.is_private(descriptor):
+                if not _is_private(descriptor):
                     return []
                 text = file.read(_MAX_BYTES).decode()
             # The digest covers these very characters, so they are cut out and not parsed first.
@@ -132,7 +136,7 @@ class Cache:
             yield is_alone
 
     def _lock(self, name: str, held: ExitStack) -> bool:
-        return locks.try_lock(self._path.with_suffix(f".{_digest(name)[:12]}.lock"), held)
+        return _try_lock(self._path.with_suffix(f".{_digest(name)[:12]}.lock"), held)
 
     def _text(self, entries: Iterable[Entry]) -> str:
         return self._sealed(json.dumps([[*pair, outcome] for pair, outcome in entries]))
@@ -153,68 +157,40 @@ class Cache:
                     old.unlink()
 
 
-class Disk:
-    """Bounds every wait for the cache's disk. While a call is late, no other starts."""
+def _try_lock(path: Path, held: ExitStack) -> bool:
+    """Takes a lock until `held` closes, and returns False at once if someone else has it.
 
-    def __init__(self) -> None:
-        self._late_call: Background[None] | None = None
-        self._awaited_call: Background[None] | None = None
+    It is a POSIX lock: it ends with its process, a fork does not pass it on, and NFS has it. The
+    package filelock would take 123 ms to import.
+    """
+    thread_lock = _thread_locks.setdefault((os.getpid(), path), threading.Lock())
+    if not thread_lock.acquire(blocking=False):
+        return False
+    with ExitStack() as attempt:
+        attempt.callback(thread_lock.release)
+        with suppress(OSError):  # nowhere to put a lock: go ahead alone
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            attempt.callback(os.close, descriptor)
+            if _is_private(descriptor) and not _lock_file(descriptor):
+                return False
+        held.push(attempt.pop_all())
+    return True
 
-    def run(
-        self, action: Callable[[], None], deadline: Deadline, most: float = notices.DISK_SECONDS
-    ) -> bool:
-        """Runs an action, unless the disk is stuck. Returns whether it finished."""
-        if self._is_stuck():
-            return False
-        call = Background(action)
-        limit = deadline.at_most(most)
-        if not call.ends_by(limit):
-            self._late_call = call
-            return False
-        call.result(limit)
-        return True
 
-    def catches_up_by(self, deadline: Deadline) -> bool:
-        """Whether a call was late, and has now ended. It waits only once for each."""
-        call = self._late_call
-        if call is None or call is self._awaited_call:
-            return False
-        self._awaited_call = call
-        return call.ends_by(deadline)
+def _lock_file(descriptor: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
-    @contextmanager
-    def holding(
-        self, cache: Cache, names: Sequence[str], deadline: Deadline, settle_for_some: bool = False
-    ) -> Iterator[set[str]]:
-        """As `Cache.holding`. A disk that does not answer has no locks, so all count as held."""
-        if self._is_stuck():
-            yield set(names)
-            return
-        held: set[str] = set()
-        has_answered = threading.Event()
-        may_release = threading.Event()
 
-        def hold() -> None:
-            with cache.holding(names, settle_for_some) as locked:
-                held.update(locked)
-                has_answered.set()
-                may_release.wait()
-
-        holder = Background(hold)
-        try:
-            if has_answered.wait(deadline.at_most(notices.DISK_SECONDS).left()):
-                yield held
-            else:
-                may_release.set()
-                self._late_call = holder
-                yield set(names) if deadline.left() else set()
-        finally:
-            may_release.set()
-            if holder is not self._late_call:
-                holder.ends_by(deadline.at_most(notices.DISK_SECONDS))
-
-    def _is_stuck(self) -> bool:
-        return self._late_call is not None and self._late_call.is_running()
+def _is_private(descriptor: int) -> bool:
+    """Whether an open file is a plain one that only this user can write."""
+    status = os.fstat(descriptor)
+    others_can_write = bool(status.st_mode & 0o022)
+    return status.st_uid == os.geteuid() and not others_can_write and stat.S_ISREG(status.st_mode)
 
 
 def _digest(value: Any) -> str:

@@ -32,7 +32,7 @@ def read(backend: Backend, indices: Sequence[int], deadline: Deadline) -> Faults
     if not isinstance(backend, NativeBackend):
         return Faults({}, {}, gap=None)
     evidence = evidence_for(backend)
-    limit = deadline.at_most(min(notices.DISK_SECONDS, deadline.left() / 2))
+    limit = deadline.share(1 / 2).at_most(notices.DISK_SECONDS)
     gap = known.load(evidence, limit)
     has_cache = True
     try:

@@ -264,7 +264,7 @@ class Round:
         late_ranks = self._store.add(f"{self._ending_key(step)}/late", 1)
         if late_ranks > 1:
             # Another rank is looking for who is missing. All at once would swamp the store.
-            a_while = self._deadline.at_most(self._deadline.left() / 2)
+            a_while = self._deadline.share(1 / 2)
             if ending := self._await_ending(step, a_while):
                 return ending
         return self._propose_ending(step, self._late_ending(tree))

@@ -232,7 +232,7 @@ class _Examiner:
             self.why_faults_unknown = faults.gap
 
     def _read_faults(self) -> in_full.Faults | None:
-        deadline = self.deadline.at_most(self.deadline.left() / 2)
+        deadline = self.deadline.share(1 / 2)
         late = f"the faults that stand were not read from {settings.cache_folder()!r}"
         try:
             reading = Background(lambda: in_full.read(self.backend, self.indices, deadline))
@@ -272,7 +272,7 @@ class _Examiner:
         self.outcomes = judge_pairs(self.backend, pairs, for_pairs)
         self.test_has_begun.set()
         reading = Background(lambda: gpus.read_cards(self.backend, self.indices))
-        cards = self._if_in_time(reading, request.deadline.at_most(request.deadline.left() / 2))
+        cards = self._if_in_time(reading, request.deadline.share(1 / 2))
         tried = gpus.try_each(self.backend, self.indices, cards or {}, request)
         self.of_gpus, self.loaded_pcie = tried
 

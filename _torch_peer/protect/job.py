@@ -310,7 +310,7 @@ def _fabric_of(backend: NativeBackend, index: int, deadline: Deadline) -> str | 
     if backend.vendor.links.fabric is None:
         return None
     try:
-        return Background(read).result(deadline.at_most(deadline.left() / 4))
+        return Background(read).result(deadline.share(1 / 4))
     except PeerError as error:
         log.debug("This rank's fabric is unknown: %s", error)
         return None

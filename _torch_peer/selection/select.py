@@ -76,7 +76,7 @@ def select_after_test(
     # Pairs first, as a GPU that passes in one needs no trial of its own.
     of_pairs = testing
     if count == 1:  # then it is the GPUs that matter, and hung pairs must not take all the time
-        of_pairs = testing._replace(deadline=deadline.at_most(deadline.left() / 2))
+        of_pairs = testing._replace(deadline=deadline.share(1 / 2))
     pairs = judge_pairs(backend, list(itertools.permutations(candidates, 2)), of_pairs)
     gpus = judge_gpus(backend, candidates, testing)
 
@@ -121,7 +121,7 @@ class _Choice:
         unverified = self._pairs.keys() - passed
         for avoided in (unverified, self._vetoed):
             # Half the time, as a lesser set is better than none.
-            share = deadline.at_most(deadline.left() / 2)
+            share = deadline.share(1 / 2)
             with suppress(DeadlineError):
                 chooser = Chooser(self._topology, avoided)
                 devices = chooser.best_sparing(working, self._doubts, self._count, share)

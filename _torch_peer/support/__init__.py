@@ -6,7 +6,6 @@ deadline      time limits, and calls that may be abandoned
 vendor_calls  which of a vendor's functions a thread is inside
 mapping       calls a function on many items by a deadline
 fork          keeps a child from hanging after a fork, or outliving its parent
-locks         locks between processes and threads
 log           the one logger, and warnings
 host          which machine this is
 figures       rates and times, to a few significant digits

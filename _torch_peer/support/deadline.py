@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import threading
+import _thread
+import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -28,6 +30,10 @@ class Deadline:
         """Returns this deadline, or one so many seconds from now if that is sooner."""
         return Deadline(self.timeout, min(self.at, time.monotonic() + seconds))
 
+    def share(self, fraction: float) -> Deadline:
+        """Returns one that comes once this fraction of what is left has gone by."""
+        return self.at_most(fraction * self.left())
+
     def with_reserve(self, most: float) -> Deadline:
         """Returns one that leaves time for finishing: a tenth of what is left, up to `most`."""
         return Deadline(self.timeout, self.at - min(most, self.left() / 10))
@@ -39,23 +45,32 @@ class Background(Generic[Result]):
     def __init__(self, function: Callable[[], Result]) -> None:
         self._results: list[Result] = []
         self._errors: list[BaseException] = []
-        self._thread = threading.Thread(target=self._run, args=(function,), daemon=True)
-        self._thread.start()
+        self._process = os.getpid()
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
+        # `threading.Thread` waits for the thread to begin, which doubles the time of a short call.
+        self._thread = _thread.start_new_thread(self._run, (function,))
 
     def _run(self, function: Callable[[], Result]) -> None:
         try:
             self._results.append(function())
         except BaseException as error:
             self._errors.append(error)
+        finally:
+            self._running.release()
+
+    def _has_ended(self) -> bool:
+        return bool(self._results or self._errors)
 
     def is_running(self) -> bool:
-        """Whether it has yet to return or raise."""
-        return self._thread.is_alive()
+        """Whether it has yet to return or raise. A forked child does not inherit the thread."""
+        return self._process == os.getpid() and not self._has_ended()
 
     def ends_by(self, deadline: Deadline) -> bool:
         """Waits for it until the deadline, and returns whether it ended."""
-        self._thread.join(deadline.left())
-        return bool(self._results or self._errors)
+        if self.is_running() and self._running.acquire(timeout=deadline.left()):
+            self._running.release()  # for any other thread that waits
+        return self._has_ended()
 
     def stuck_in(self) -> str:
         """Returns the end of a message, which names the vendor's call that holds it up, if any."""
@@ -63,8 +78,8 @@ class Background(Generic[Result]):
         from _torch_peer.support import vendor_calls
 
         # If it is inside none, it may be waiting for a lock that is held by a thread which is.
-        for thread in (self._thread, *threading.enumerate()):
-            if function := vendor_calls.running_in(thread.ident or 0):
+        for thread in (self._thread, *sys._current_frames()):
+            if function := vendor_calls.running_in(thread):
                 return vendor_calls.as_stuck(function)
         return ""
 

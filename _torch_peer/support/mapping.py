@@ -43,7 +43,7 @@ class _Mapping(Generic[Item, Result]):
         self._abandoned: dict[Item, Background[None]] = {}
 
     def run(self) -> tuple[dict[Item, Result], list[Item]]:
-        half_time = self._deadline.at_most(self._deadline.left() / 2)
+        half_time = self._deadline.share(1 / 2)
         stuck: list[Item] = []
         while self._remaining and self._deadline.left():
             answered_before = len(self._results)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
-from _torch_peer.evidence import explain
+from _torch_peer.evidence import explain, notices
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.evidence.store import Evidence, evidence_for
@@ -53,12 +53,15 @@ def ask(
         seconds_for_each = patience(Pace.QUICK, deadline.timeout)
     query = backend.remembered_claim if request.is_repeated else backend.can_access
     open_pairs = [pair for pair in pairs if pair not in known]
+    stale_after = Deadline(notices.WATCH_SECONDS)
     answers, stuck = map_within(
         lambda pair: query(*pair), open_pairs, seconds_for_each, deadline.with_reserve(0.2)
     )
     if evidence and stuck:
         evidence.record({keys[pair]: _QUERY_HUNG for pair in stuck})
         evidence.save(deadline)
+    elif evidence and not stale_after.left():  # another process may have found a fault meanwhile
+        evidence.load(deadline.with_reserve(0.2))
 
     claimed = set()
     for pair, has_access in answers.items():

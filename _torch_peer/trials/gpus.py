@@ -16,7 +16,8 @@ from _torch_peer.model.topology import Pcie
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.fork import unforkable
 from _torch_peer.trials.ask import identify
-from _torch_peer.trials.verify import Judging, no_test_for
+from _torch_peer.trials.judging import Judging
+from _torch_peer.trials.verify import no_test_for
 
 _OUT_OF_TIME = Outcome(Cause.OUT_OF_TIME, "the time ran out before this GPU was tested")
 

@@ -1,0 +1,238 @@
+"""Each pair's outcomes in memory, and the faults that follow from them. It touches no disk."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence, Set
+
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.evidence import notices, rules
+from _torch_peer.evidence.cache import Entry
+from _torch_peer.evidence.request import Request
+from _torch_peer.evidence.rules import Cause, Outcome
+from _torch_peer.support.arguments import KeyPair
+from _torch_peer.support.fork import unforkable
+
+
+class Histories:
+    """Each pair's history. Outcomes are only added, in any order, and reading needs no lock.
+
+    Each GPU has a history too, which goes by the pair of that GPU with itself.
+    """
+
+    def __init__(self, scope: str, backend: NativeBackend) -> None:
+        self._vendor = backend.vendor
+        #: The keys of this process's devices, if another's may overlap them.
+        self._visible: set[str] = set()
+        if backend.vendor.has_overlapping_devices:
+            self._visible = {backend.key(index) or "" for index in range(backend.device_count())}
+        self.scope = scope
+        #: The fault that stands against each pair that has one.
+        self.faults: dict[KeyPair, Outcome] = {}
+        #: The fault that stands against each GPU that has one, by its key.
+        self.gpu_faults: dict[str, Outcome] = {}
+        #: Those that come from the same hardware under other keys, and that no test in this process
+        #: can end: one of a whole card, for one, may miss the faulty tile.
+        self.inherited: dict[KeyPair, Outcome] = {}
+        #: The pairs of `faults`, and the ones that other pairs' hangs left no time for.
+        self.vetoed: set[KeyPair] = set()
+        self._histories: dict[KeyPair, dict[rules.HistoryKey, Outcome]] = {}
+        self._gpu_histories: dict[str, dict[rules.HistoryKey, Outcome]] = {}
+        #: The tests that could not run, for `spare_repeats`.
+        self._untested: dict[KeyPair, Outcome] = {}
+        # One for each process, as a fork would leave it held.
+        self._locks: dict[int, threading.RLock] = {}
+        #: How often this process has found or mended faults.
+        self._news_found = 0
+
+    def standing(self, pairs: Sequence[KeyPair], request: Request) -> dict[KeyPair, Outcome]:
+        """Returns the outcomes that answer the request without a further test."""
+        now = time.time()
+        variables = self._settings()
+        others_hang = any(self.faults.get(pair, rules.NEVER).cause is Cause.HUNG for pair in pairs)
+        found = {}
+        for pair in pairs:
+            outcome = self._inherited_by(pair)
+            if not outcome:
+                outcome = rules.standing(self._history(pair), request, now, others_hang)
+            if not outcome and request.is_repeated:
+                outcome = self._recently_untested(pair, now)
+            if outcome and (outcome.rule.vetoes or outcome.settings == variables):
+                found[pair] = outcome
+        return found
+
+    def faults_among(self, keys: Set[str]) -> dict[KeyPair, Outcome]:
+        """Returns the faults whose GPUs are both among these."""
+        return {pair: fault for pair, fault in self.against_pairs().items() if keys >= set(pair)}
+
+    def fault_of(self, pair: KeyPair) -> Outcome | None:
+        """Returns the fault that stands against a pair, be it the pair's own or either GPU's."""
+        own = rules.live_fault(self._history(pair)) if self.gpu_faults else self.faults.get(pair)
+        return own or self._inherited_by(pair)
+
+    def against_pairs(self) -> dict[KeyPair, Outcome]:
+        """Returns `faults`, with those that pairs inherit."""
+        inherited = {(a, b): fault for (a, b), fault in self.inherited.items() if a != b}
+        return inherited | self.faults
+
+    def against_gpus(self) -> dict[str, Outcome]:
+        """Returns `gpu_faults`, with those that GPUs inherit."""
+        inherited = {a: fault for (a, b), fault in self.inherited.items() if a == b}
+        return inherited | self.gpu_faults
+
+    def _inherited_by(self, pair: KeyPair) -> Outcome | None:
+        inherited = self.inherited
+        if not inherited:
+            return None
+        a, b = pair
+        return inherited.get(pair) or inherited.get((a, a)) or inherited.get((b, b))
+
+    def settle(self, found: Mapping[KeyPair, Outcome]) -> dict[KeyPair, Outcome]:
+        """Returns a call's last word: a test that could not run does not hide a known fault."""
+        return {pair: self.fault_of(pair) or outcome for pair, outcome in found.items()}
+
+    def spare_repeats(self, found: Mapping[KeyPair, Outcome]) -> None:
+        """Keeps callers that ask again and again from repeating a test that could not run."""
+        for pair, outcome in found.items():
+            if outcome.is_untested and not outcome.rule.vetoes:
+                found_at = outcome.found_at or time.time()
+                self._untested[pair] = outcome._replace(
+                    found_at=found_at, settings=self._settings()
+                )
+
+    def _recently_untested(self, pair: KeyPair, now: float) -> Outcome | None:
+        attempt = self._untested.get(pair, rules.NEVER)
+        return attempt if attempt.found_at > now - rules.TEN_MINUTES else None
+
+    def record(self, outcomes: Mapping[KeyPair, Outcome]) -> dict[KeyPair, Outcome]:
+        """Adds what this process has just found, and returns it with its time."""
+        dated = {}
+        for pair, outcome in outcomes.items():
+            found_at = time.time()
+            for earlier in self._history(pair).values():  # in case the clock was set back
+                found_at = max(found_at, earlier.found_at + 1e-3)
+            dated[pair] = outcome._replace(found_at=found_at, settings=self._settings())
+
+        faulty_before = {pair for pair in dated if pair in self.faults}
+        gpus_before = set(self.gpu_faults)
+        self.merge(dated.items())
+        faulty_after = {pair for pair in dated if pair in self.faults}
+        if faulty_before != faulty_after or gpus_before != set(self.gpu_faults):
+            self._news_found += 1
+        return dated
+
+    def merge(self, entries: Iterable[Entry]) -> None:
+        """Adds outcomes that already have their times, and tells the listeners of any news."""
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            has_pass = self._add_all(entries)
+            if self._visible:
+                self._carry_over_faults()
+            vetoes = frozenset((pair, pair in self.faults) for pair in self.vetoed.copy())
+            notices.note_vetoes(self.scope, vetoes.union(self.gpu_faults.copy()))
+        if has_pass:
+            for listener in notices.pass_listeners:
+                listener()
+
+    def _add_all(self, entries: Iterable[Entry]) -> bool:
+        """Returns whether any pair has a newer pass."""
+        changed: set[KeyPair] = set()
+        has_pass = False
+        for pair, outcome in entries:
+            if not outcome.rule.is_shared:
+                continue
+            if of_gpu := rules.about_one_gpu(pair, outcome):
+                self._add_to_gpu(*of_gpu)
+            accessor, owner = pair
+            if accessor != owner and _add(self._histories.setdefault(pair, {}), outcome):
+                changed.add(pair)
+                has_pass = has_pass or outcome.cause is Cause.PASSED
+        self._note_vetoes(changed)
+        return has_pass
+
+    def _add_to_gpu(self, key: str, outcome: Outcome) -> None:
+        history = self._gpu_histories.setdefault(key, {})
+        if not _add(history, outcome):
+            return
+        if fault := rules.live_fault(history):
+            self.gpu_faults[key] = fault
+        else:
+            self.gpu_faults.pop(key, None)
+
+    def _settings(self) -> str:
+        """The variables in force that change how a transfer is made."""
+        given = [name for name in self._vendor.transfer_variables if name in os.environ]
+        return " ".join(f"{name}={os.environ[name]}" for name in given)
+
+    def _history(self, pair: KeyPair) -> rules.History:
+        """A pair's history includes the faults that stand against its GPUs."""
+        accessor, owner = pair
+        if accessor == owner:
+            return self._gpu_histories.get(accessor, {}).copy()
+        history = self._histories.get(pair, {}).copy()
+        if self.gpu_faults:
+            for key in pair:
+                if fault := self.gpu_faults.get(key):
+                    _add(history, fault)
+        return history
+
+    def _has_faults(self) -> bool:
+        return bool(self.faults or self.gpu_faults)
+
+    def _fault_entries(self) -> list[Entry]:
+        entries = list(self.faults.copy().items())
+        entries += [((key, key), fault) for key, fault in self.gpu_faults.copy().items()]
+        return entries
+
+    def _entries(self) -> list[Entry]:
+        entries: list[Entry] = []
+        for pair, history in self._histories.copy().items():
+            entries += [(pair, outcome) for outcome in set(history.copy().values())]
+        for key, history in self._gpu_histories.copy().items():
+            for outcome in set(history.copy().values()):
+                if outcome.gpu == key:  # the rest are passes of pairs, which are there already
+                    entries.append(((key, key), outcome))
+        return entries
+
+    def _note_vetoes(self, pairs: Iterable[KeyPair]) -> None:
+        for pair in pairs:
+            history = self._histories[pair]
+            if fault := rules.live_fault(history):
+                self.faults[pair] = fault
+            else:
+                self.faults.pop(pair, None)
+            if rules.may_veto(history):
+                self.vetoed.add(pair)
+            else:
+                self.vetoed.discard(pair)
+
+    def _carry_over_faults(self) -> None:
+        if not self._has_faults():
+            self.inherited = {}
+            return
+        with unforkable("an import"):  # most hosts never need it
+            from _torch_peer.evidence import overlap
+        naming = self._vendor.naming
+        of_hidden_parts = {}
+        # A test of the parts covers the whole, so these are theirs to mend.
+        for pair, fault in overlap.for_parts(self._fault_entries(), naming, self._visible).items():
+            if self._visible.issuperset(pair):
+                self._add_all([(pair, fault)])
+            elif self._would_stand(pair, fault):  # it is not stored, as such parts may not exist
+                of_hidden_parts[pair] = fault
+        of_wholes = overlap.for_wholes(self._fault_entries(), naming, self._visible)
+        self.inherited = of_hidden_parts | of_wholes
+
+    def _would_stand(self, pair: KeyPair, fault: Outcome) -> bool:
+        history = dict(self._history(pair))
+        _add(history, fault)
+        return rules.live_fault(history) is not None
+
+
+def _add(history: dict[rules.HistoryKey, Outcome], outcome: Outcome) -> bool:
+    """Returns whether the outcome is newer than what the history holds."""
+    is_new = False
+    for key in rules.history_keys(outcome):
+        if outcome.found_at > history.get(key, rules.NEVER).found_at:
+            history[key] = outcome
+            is_new = True
+    return is_new
