@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import enum
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -64,8 +63,11 @@ class MachineFileError(PeerError, metaclass=_Private):
     """A machine file cannot be read."""
 
 
-class ErrorKind(enum.IntEnum):
-    """What a driver's failure means, whatever the vendor calls it. As in csrc/error.h."""
+class ErrorKind:
+    """What a driver's failure means, whatever the vendor calls it. As in csrc/error.h.
+
+    They are plain numbers, as making an enum would add a twentieth to the time of the import.
+    """
 
     OTHER = 0
     ABSENT = 1
@@ -82,7 +84,7 @@ class DriverError(PeerError, metaclass=_Private):
     def __init__(self, message: str, name: str = "", kind: int = ErrorKind.OTHER) -> None:
         super().__init__(message)
         self.name = name
-        self.kind = ErrorKind(kind)
+        self.kind = kind
 
     @property
     def is_not_offered(self) -> bool:
@@ -90,8 +92,8 @@ class DriverError(PeerError, metaclass=_Private):
         return self.kind in (ErrorKind.ABSENT, ErrorKind.UNSUPPORTED)
 
 
-def kind_of(error: PeerError) -> ErrorKind:
-    """Returns what a failure means. Only a driver's has a kind of its own."""
+def kind_of(error: PeerError) -> int:
+    """Returns the `ErrorKind` of a failure. Only a driver's has a kind of its own."""
     return error.kind if isinstance(error, DriverError) else ErrorKind.OTHER
 
 

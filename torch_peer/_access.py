@@ -9,12 +9,12 @@ import torch
 
 from _torch_peer import _C
 from _torch_peer.drivers.backend import Backend
-from _torch_peer.evidence import known
+from _torch_peer.drivers.native import NativeBackend
+from _torch_peer.evidence import notices
 from _torch_peer.support.arguments import Pair, parse_device
 from _torch_peer.support.fork import unforkable
-from torch_peer._compile import fold, question
+from torch_peer._compile import fold, question, with_warm_path
 from torch_peer._device import DeviceLike, DeviceType, resolve, resolve_set
-from torch_peer._warm import with_warm_path
 
 if TYPE_CHECKING:
     from _torch_peer.evidence.rules import Outcome
@@ -95,9 +95,28 @@ def answer(devices: Sequence[object], device_type: object) -> bool:
 
 def standing_faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
     """Returns the faults among some devices. `notices.listeners` hear of any later change."""
-    faults = known.faults(backend, indices)
-    known.watch(backend)
+    faults = {}
+    if isinstance(backend, NativeBackend) and notices.may_have_faults():
+        with unforkable("an import"):
+            from _torch_peer.evidence import known
+        faults = known.faults(backend, indices)
+    watch_for_faults(backend)
     return faults
+
+
+def watch_for_faults(backend: Backend) -> None:
+    """From now on, what other processes find reaches `notices.listeners` without any call.
+
+    Remembered answers, compiled code and direct copies run none of our code that could look.
+    """
+    if isinstance(backend, NativeBackend):
+        notices.watch(backend, lambda: _catch_up(backend))
+
+
+def _catch_up(backend: NativeBackend) -> None:
+    with unforkable("an import"):
+        from _torch_peer.evidence import known
+    known.catch_up(backend)
 
 
 def _answer_for_indices(

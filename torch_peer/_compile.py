@@ -1,4 +1,4 @@
-"""Folds a query into a constant under torch.compile.
+"""How a query is called: from the extension's tables, or as a constant under torch.compile.
 
 Dynamo traces `fold`, and runs `_evaluate` as plain Python while it compiles.
 """
@@ -90,6 +90,43 @@ def untraced(function: Function) -> Function:
         return function(*arguments, **keywords)
 
     return call  # type: ignore[return-value]
+
+
+def with_warm_path(
+    function: Function, device_type: str | None = None, pickled_as: tuple[Any, ...] | None = None
+) -> Function:
+    """Returns a callable that gives a remembered answer from C, and otherwise calls `function`.
+
+    With a device type, bare ints mean that type.
+
+    Dynamo cannot trace C, and follows `__call__` instead. Python itself never runs that method.
+    """
+
+    class Traceable:
+        __slots__ = ()
+        __wrapped__ = staticmethod(function)
+
+        def __call__(self, *arguments: Any, **keywords: Any) -> bool:
+            return function(*arguments, **keywords)
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("__name__", "__qualname__", "__annotations__"):
+                return getattr(function, name)
+            raise AttributeError(name)
+
+        def __get__(self, *owner: object) -> object:  # so that help() takes it for a function
+            return self
+
+        def __reduce__(self) -> str | tuple[Any, ...]:
+            return pickled_as or function.__name__
+
+        def __repr__(self) -> str:
+            return f"<function torch_peer.{function.__name__}>"
+
+    query = _C.warm_call(Traceable, function, device_type)
+    # A property, as help() leaves out text that an object shares with its class.
+    type(query).__doc__ = property(lambda _: function.__doc__)  # type: ignore[assignment]
+    return query
 
 
 def _ask(name: str, devices: Devices, device_type: Any) -> Any:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import torch_peer
 from _torch_peer.errors import PeerError
-from _torch_peer.evidence import known
 from _torch_peer.support import settings
 from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.support.fork import unforkable
+from torch_peer._access import watch_for_faults
 from torch_peer._compile import fold, question, untraced
 from torch_peer._device import (
     DeviceLike,
@@ -82,7 +82,7 @@ def _fully_connected(devices: Sequence[object] | None, device_type: object) -> b
         from _torch_peer.describe import usable
         from _torch_peer.model.topology import all_fast
     backend, indices = resolve_set(devices, device_type)
-    known.watch(backend)  # for compiled code
+    watch_for_faults(backend)  # for compiled code
     machine = usable.topology(backend, indices)
     usable.warn_of_vetoes(machine)
     links = machine.links()
@@ -129,7 +129,7 @@ def _multicast(devices: Sequence[object] | None, device_type: object) -> bool:
         from _torch_peer.trials.multicast import forms_team
     deadline = Request.by_variable().deadline
     backend, indices = resolve_set_within(deadline, devices, device_type)
-    known.watch(backend)  # for compiled code
+    watch_for_faults(backend)  # for compiled code
     return forms_team(backend, indices, deadline)
 
 

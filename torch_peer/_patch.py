@@ -12,10 +12,9 @@ from _torch_peer.evidence import notices
 from _torch_peer.support.fork import unforkable
 from torch_peer._access import _NOT_GIVEN, answer, given_peer
 from torch_peer._backends.registry import calling_torch
-from torch_peer._compile import fold, is_tracing, question
+from torch_peer._compile import fold, is_tracing, question, with_warm_path
 from torch_peer._device import resolve
 from torch_peer._verify import permits
-from torch_peer._warm import with_warm_path
 
 NAME = "can_device_access_peer"
 #: The modules of torch to patch. None is torch.accelerator.

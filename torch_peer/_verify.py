@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch_peer
-from _torch_peer.evidence import known
 from _torch_peer.support.arguments import Pair, check_timeout
 from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.support.fork import unforkable
-from torch_peer._access import answer
+from torch_peer._access import answer, watch_for_faults
 from torch_peer._compile import untraced
 from torch_peer._device import DeviceLike, as_tuple, resolve_set_within, resolve_within
 from torch_peer._lazy import publish
@@ -95,7 +94,7 @@ def judge_for_job(
     used.update(devices)
     along = _visible_pairs(backend) if len(devices) == 2 and len(used) > 2 else ()
     outcomes = judge_pairs(backend, pairs, request, all_needed, along)
-    known.watch(backend)
+    watch_for_faults(backend)
     return outcomes
 
 

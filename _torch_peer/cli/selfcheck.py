@@ -129,7 +129,7 @@ def _test_within_one_gpu(backend: NativeBackend, request: Request) -> Outcome:
 
 def _line_for_each_verdict(outcomes: Mapping[str, Outcome]) -> list[str]:
     """`outcomes` are by the names that the report gives to their pairs."""
-    remedies = explain.BY_VARIABLE._replace(after_a_fix=None)
+    remedies = explain.Remedies(explain.BY_VARIABLE.more_time, after_a_fix=None)
     names_by_wording: dict[str, list[str]] = {}
     for name, outcome in outcomes.items():
         verdict = explain.verdict_of(outcome, remedies)

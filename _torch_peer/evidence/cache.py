@@ -63,7 +63,7 @@ class Cache:
             with open(descriptor, "rb") as file:
                 if not _is_private(descriptor):
                     return []
-                text = file.read(_MAX_BYTES).decode()
+                text = file.read(min(os.fstat(descriptor).st_size, _MAX_BYTES)).decode()
             # The digest covers these very characters, so they are cut out and not parsed first.
             pairs = text.partition('"pairs": ')[2].removesuffix("}")
             if text != self._sealed(pairs):

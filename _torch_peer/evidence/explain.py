@@ -1,7 +1,7 @@
 """Puts outcomes into words for users: as verdicts, and as warnings of a veto or a gap."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from _torch_peer.errors import DeadlineError
 from _torch_peer.evidence import rules
@@ -18,11 +18,12 @@ UNANSWERED = Outcome(
 )
 
 
-class Remedies(NamedTuple):
+class Remedies:
     """How a caller's user gets more time, and has a mended link tested again."""
 
-    more_time: str
-    after_a_fix: str | None
+    def __init__(self, more_time: str, after_a_fix: str | None) -> None:
+        self.more_time = more_time
+        self.after_a_fix = after_a_fix
 
 
 # Named by how the caller takes its timeout.
@@ -30,11 +31,13 @@ BY_ARGUMENT = Remedies("raise the timeout", "pass refresh=True")
 BY_VARIABLE = Remedies(f"raise {settings.TIMEOUT}", "run 'torch-peer --verify'")
 BY_FLAG = Remedies("raise --timeout", None)
 #: For a function that takes a timeout, and has no `refresh`.
-BY_TIMEOUT_ARGUMENT = BY_VARIABLE._replace(more_time=BY_ARGUMENT.more_time)
+BY_TIMEOUT_ARGUMENT = Remedies(BY_ARGUMENT.more_time, BY_VARIABLE.after_a_fix)
 
 
 def verdict_of(outcome: Outcome, remedies: Remedies) -> Verdict:
     """Words an outcome for users, with what they can do about it."""
+    if outcome.cause is Cause.PASSED:
+        return _verified(outcome.checks)
     reason = f"{outcome.reason}. To try: {outcome.advice}" if outcome.advice else outcome.reason
     if outcome.rule.needs_more_time:
         reason = f"{reason}: {remedies.more_time}"
@@ -43,6 +46,12 @@ def verdict_of(outcome: Outcome, remedies: Remedies) -> Verdict:
     elif outcome.is_fault and remedies.after_a_fix:
         reason = f"{reason}. This verdict is cached: after a fix, {remedies.after_a_fix}"
     return Verdict(outcome.rule.status, reason, outcome.checks)
+
+
+@functools.cache
+def _verified(checks: tuple[str, ...]) -> Verdict:
+    """One verdict serves all the pairs that passed these checks, which may be thousands."""
+    return Verdict("verified", None, checks)
 
 
 def verification_of(

@@ -22,7 +22,7 @@ class Faults(NamedTuple):
     of_pairs: dict[Pair, Outcome]
     of_gpus: dict[int, Outcome]
     #: Why there may be more.
-    gap: known.Gap | None
+    gap: notices.Gap | None
     #: False if this user can never have stored anything where the cache should be.
     has_cache: bool = True
 
@@ -38,9 +38,9 @@ def read(backend: Backend, indices: Sequence[int], deadline: Deadline) -> Faults
     try:
         if trouble := Background(_trouble_with_folder).result(limit):
             why, has_cache = trouble
-            gap = known.out_of_reach(f"cannot be read ({why})")
+            gap = notices.out_of_reach(f"cannot be read ({why})")
     except DeadlineError:
-        gap = known.out_of_reach("does not answer")
+        gap = notices.out_of_reach("does not answer")
     of_pairs = known.pairs_among(backend, evidence, indices)
     return Faults(of_pairs, known.gpus_among(backend, evidence, indices), gap, has_cache)
 

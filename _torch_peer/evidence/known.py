@@ -1,10 +1,7 @@
-"""The faults that stand, for callers that do not test. Where there are none, it loads nothing."""
+"""The faults that stand, for callers that do not test. Where there are none, it reads nothing."""
 
 from __future__ import annotations
 
-import _thread
-import os
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -12,7 +9,8 @@ from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DeadlineError, DriverError, PeerError
 from _torch_peer.evidence import notices
-from _torch_peer.support import log, settings
+from _torch_peer.evidence.notices import Gap, out_of_reach
+from _torch_peer.support import settings
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.support.fork import unforkable
@@ -21,14 +19,6 @@ if TYPE_CHECKING:
     from _torch_peer.evidence.rules import Outcome
     from _torch_peer.evidence.store import Evidence
     from _torch_peer.support.arguments import KeyPair
-
-#: Why faults may stand that are not known, and what to do about that.
-Gap = tuple[str, str]
-
-#: Each back end that has a watching thread, with the id of the process that the thread is in.
-_watched: set[tuple[int, Backend]] = set()
-#: A look at the disk that did not end in time. There is no other until it does.
-_stuck_look: Background[bool] | None = None
 
 
 def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
@@ -79,19 +69,12 @@ def gpus_among(backend: Backend, evidence: Evidence, indices: Iterable[int]) -> 
     return {index: by_key[key] for key, index in index_of.items() if key in by_key}
 
 
-def warn_of(gap: Gap | None) -> None:
-    """Warns that faults may be missing, unless the process has been told so already."""
-    if gap:
-        problem, remedy = gap
-        log.warn_once(problem, f"{problem}: {remedy}")
-
-
 def _loaded(backend: Backend) -> Evidence | None:
     """Returns the evidence with what other processes have found, unless it can hold no fault."""
-    if not isinstance(backend, NativeBackend) or not may_have_faults():
+    if not isinstance(backend, NativeBackend) or not notices.may_have_faults():
         return None
     evidence = _evidence_for(backend)
-    warn_of(load(evidence, Deadline(notices.DISK_SECONDS)))
+    notices.warn_of(load(evidence, Deadline(notices.DISK_SECONDS)))
     return evidence
 
 
@@ -110,15 +93,6 @@ def load(evidence: Evidence, limit: Deadline) -> Gap | None:
     return (
         f"a fault has been found on this host, and its record in {folder!r} is damaged or gone",
         "run 'torch-peer check --measure' with all of the host's GPUs visible, to find it again",
-    )
-
-
-def out_of_reach(why: str) -> Gap:
-    """Returns the gap that a cache leaves if it cannot be used."""
-    folder = settings.cache_folder()
-    return (
-        f"{folder!r} {why}, so the faults that other processes have found are not known",
-        "set TORCH_PEER_CACHE_DIR to a local folder of this user's",
     )
 
 
@@ -150,47 +124,16 @@ def _may_claim(backend: Backend, device: int, peer: int) -> bool:
         return True
 
 
-def may_have_faults() -> bool:
-    """Whether the evidence is worth reading. It does not start a driver."""
-    global _stuck_look
-    if notices.fingerprint():
-        return True
-    if _stuck_look and _stuck_look.is_running():
-        return False
-    look = Background(notices.are_posted)
-    limit = Deadline(notices.DISK_SECONDS)
-    if look.ends_by(limit):
-        return look.result(limit)
-    _stuck_look = look
-    warn_of(out_of_reach("does not answer"))
-    return False
-
-
-def watch(backend: Backend) -> None:
-    """From now on, what other processes find reaches `notices.listeners` without any call.
-
-    Remembered answers, compiled code and direct copies run none of our code that could look.
-    """
-    entry = os.getpid(), backend
-    if isinstance(backend, NativeBackend) and entry not in _watched:
-        _watched.add(entry)
-        # A daemon, like `threading`'s. That one would hold the first query up until it had begun.
-        _thread.start_new_thread(_watch, (backend,))
-
-
-def _watch(backend: NativeBackend) -> None:
-    while True:
-        time.sleep(notices.WATCH_SECONDS)
-        if not (notices.fingerprint() or notices.are_posted()):
-            continue
-        try:
-            _evidence_for(backend).load_however_slow()
-        except PeerError:
-            # A fault stands, and the driver cannot tell us where, as after a fork. This drops
-            # the remembered answers, so that the next caller looks, and gets the driver's error.
-            notices.note_vetoes("unread", frozenset({"unread"}))
-        else:
-            notices.note_vetoes("unread", frozenset())
+def catch_up(backend: NativeBackend) -> None:
+    """Takes in what other processes have found, for a thread that nobody waits for."""
+    try:
+        _evidence_for(backend).load_however_slow()
+    except PeerError:
+        # A fault stands, and the driver cannot tell us where, as after a fork. This drops the
+        # remembered answers, so that the next caller looks, and gets the driver's error.
+        notices.note_vetoes("unread", frozenset({"unread"}))
+    else:
+        notices.note_vetoes("unread", frozenset())
 
 
 def _evidence_for(backend: NativeBackend) -> Evidence:

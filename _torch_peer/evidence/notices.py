@@ -6,12 +6,18 @@ a notice, which is an empty file, and one that only asks reads the cache only if
 
 from __future__ import annotations
 
+import _thread
 import os
+import time
 import zlib
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
-from _torch_peer.support import host, settings
+from _torch_peer.support import host, log, settings
+from _torch_peer.support.deadline import Background, Deadline
+
+#: Why faults may stand that are not known, and what to do about that.
+Gap = tuple[str, str]
 
 #: How often a process that holds answers looks for what other processes have found.
 WATCH_SECONDS = 0.1
@@ -25,6 +31,58 @@ pass_listeners: list[Callable[[], None]] = []
 
 # What this process holds against pairs, by the scope of the evidence.
 _vetoes: dict[str, frozenset[Hashable]] = {}
+# What has a watching thread, with the id of the process that the thread is in.
+_watched: set[tuple[int, Hashable]] = set()
+# A look at the disk that did not end in time. There is no other until it does.
+_stuck_look: Background[bool] | None = None
+
+
+def may_have_faults() -> bool:
+    """Whether the evidence is worth reading. It does not start a driver."""
+    global _stuck_look
+    if fingerprint():
+        return True
+    if _stuck_look and _stuck_look.is_running():
+        return False
+    look = Background(are_posted)
+    limit = Deadline(DISK_SECONDS)
+    if look.ends_by(limit):
+        return look.result(limit)
+    _stuck_look = look
+    warn_of(out_of_reach("does not answer"))
+    return False
+
+
+def watch(subject: Hashable, catch_up: Callable[[], None]) -> None:
+    """Has a thread call `catch_up` every so often while a fault may stand. A subject gets one."""
+
+    def keep_watch() -> None:
+        while True:
+            time.sleep(WATCH_SECONDS)
+            if fingerprint() or are_posted():
+                catch_up()
+
+    entry = os.getpid(), subject
+    if entry not in _watched:
+        _watched.add(entry)
+        # A daemon, like `threading`'s. That one would hold the first query up until it had begun.
+        _thread.start_new_thread(keep_watch, ())
+
+
+def out_of_reach(why: str) -> Gap:
+    """Returns the gap that a cache leaves if it cannot be used."""
+    folder = settings.cache_folder()
+    return (
+        f"{folder!r} {why}, so the faults that other processes have found are not known",
+        "set TORCH_PEER_CACHE_DIR to a local folder of this user's",
+    )
+
+
+def warn_of(gap: Gap | None) -> None:
+    """Warns that faults may be missing, unless the process has been told so already."""
+    if gap:
+        problem, remedy = gap
+        log.warn_once(problem, f"{problem}: {remedy}")
 
 
 def _folder() -> str:

@@ -59,17 +59,25 @@ class Cause(str, enum.Enum):
     NO_TESTER = "no tester"
 
 
-class Rule(NamedTuple):
+class Rule:
     """What follows from a cause."""
 
-    status: Status
-    vetoes: bool = False
-    #: Seconds until the pair is due for another test, and zero if it is no evidence.
-    trusted_for: float = 0.0
-    #: Whether other processes are told. They may have more time, or helpers that start.
-    is_shared: bool = True
-    #: Whether a longer timeout might have settled it.
-    needs_more_time: bool = False
+    def __init__(
+        self,
+        status: Status,
+        vetoes: bool = False,
+        trusted_for: float = 0.0,
+        is_shared: bool = True,
+        needs_more_time: bool = False,
+    ) -> None:
+        self.status = status
+        self.vetoes = vetoes
+        #: Seconds until the pair is due for another test, and zero if it is no evidence.
+        self.trusted_for = trusted_for
+        #: Whether other processes are told. They may have more time, or helpers that start.
+        self.is_shared = is_shared
+        #: Whether a longer timeout might have settled it.
+        self.needs_more_time = needs_more_time
 
 
 RULES = {

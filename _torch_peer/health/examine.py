@@ -13,7 +13,7 @@ from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import all_handles
 from _torch_peer.errors import DriverError, PeerError
-from _torch_peer.evidence import explain, in_full, known
+from _torch_peer.evidence import explain, in_full, notices
 from _torch_peer.evidence.request import Request
 from _torch_peer.evidence.rules import Cause, Outcome
 from _torch_peer.health import gpus, masks, readings
@@ -89,7 +89,7 @@ class Examination:
     #: The steps that stuck without being faults, each as the `text` that its outcome would have.
     stuck_steps: list[str] = dataclasses.field(default_factory=list)
     #: Why faults may stand that this examination could not find.
-    why_faults_unknown: known.Gap | None = None
+    why_faults_unknown: notices.Gap | None = None
 
     @property
     def faulty(self) -> set[Pair]:
@@ -132,7 +132,7 @@ class _Examiner:
     why_unread: PeerError | None = None
     unmeasured: dict[Pair, Outcome] = dataclasses.field(default_factory=dict)
     stuck_steps: list[str] = dataclasses.field(default_factory=list)
-    why_faults_unknown: known.Gap | None = None
+    why_faults_unknown: notices.Gap | None = None
 
     def run(self) -> Examination:
         describing = Background(self._describe)
@@ -281,7 +281,7 @@ class _Examiner:
         from _torch_peer.trials.measure import measure
 
         request = self._request("Measuring", self.deadline.with_reserve(_SECONDS_TO_READ_AGAIN))
-        remedies = explain.BY_FLAG._replace(after_a_fix=explain.BY_VARIABLE.after_a_fix)
+        remedies = explain.Remedies(explain.BY_FLAG.more_time, explain.BY_VARIABLE.after_a_fix)
         measurements, outcomes = measure(self.backend, self.indices, request, remedies)
         decisive = {}
         for pair, outcome in outcomes.items():

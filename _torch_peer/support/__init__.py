@@ -4,7 +4,6 @@ arguments     reads the arguments that name devices and timeouts
 settings      every environment variable of ours, and the default timeouts
 deadline      time limits, and calls that may be abandoned
 vendor_calls  which of a vendor's functions a thread is inside
-mapping       calls a function on many items by a deadline
 fork          keeps a child from hanging after a fork, or outliving its parent
 log           the one logger, and warnings
 host          which machine this is

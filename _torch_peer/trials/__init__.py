@@ -7,6 +7,7 @@ What every kind shares:
     survey         what a trial should know about its GPUs before it touches them
     checks         the judge of bytes, and the outcome of a step that failed
     ask            what the evidence and the driver say of pairs, before any trial
+    probing        asks a driver that answers about a pair by trying it
     judging        tests what the evidence leaves open, in turn with other processes
 
 The kinds:

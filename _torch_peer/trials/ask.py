@@ -1,9 +1,7 @@
 """What the evidence and the driver say of some pairs, before any trial."""
 
 import itertools
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
@@ -14,22 +12,22 @@ from _torch_peer.evidence.store import Evidence, evidence_for
 from _torch_peer.support.arguments import KeyPair, Pair
 from _torch_peer.support.deadline import Background, Deadline
 from _torch_peer.support.fork import unforkable
-from _torch_peer.support.mapping import map_within
 
 _QUERY_HUNG = Outcome(Cause.HUNG, "asking the driver, which tries the link to answer: no answer")
 
 
-class Asked(NamedTuple):
+class Asked:
     """What is known of some pairs. The driver has not answered about those in neither group."""
 
-    #: Empty for devices that cannot be tested.
-    keys: dict[Pair, KeyPair]
-    #: None for devices that cannot be tested.
-    evidence: Evidence | None
-    #: The pairs that are known to be faulty, or that the driver refuses.
-    known: dict[Pair, Outcome]
-    #: Those that it claims.
-    claimed: set[Pair]
+    def __init__(self, keys: dict[Pair, KeyPair], evidence: Evidence | None) -> None:
+        #: Empty for devices that cannot be tested.
+        self.keys = keys
+        #: None for devices that cannot be tested.
+        self.evidence = evidence
+        #: The pairs that are known to be faulty, or that the driver refuses.
+        self.known: dict[Pair, Outcome] = {}
+        #: Those that it claims.
+        self.claimed: set[Pair] = set()
 
 
 def ask(
@@ -41,35 +39,52 @@ def ask(
     """
     deadline = request.deadline
     keys, evidence = identify(backend, pairs, deadline)
-    # What is known to be faulty needs no asking, which on some drivers can itself hang.
-    known = _known_faults(evidence, keys, request) if evidence else {}
-    if any(pair in known for pair in all_needed):
-        return Asked(keys, evidence, known, claimed=set())
+    asked = Asked(keys, evidence)
+    if evidence:  # what is known to be faulty needs no asking, which on some drivers can hang
+        asked.known = _known_faults(evidence, keys, request)
+    if any(pair in asked.known for pair in all_needed):
+        return asked
 
-    seconds_for_each = math.inf
-    if evidence and backend.vendor and backend.vendor.query_crosses_link:
-        with unforkable("an import"):  # other drivers' cached answers need nothing of helpers
-            from _torch_peer.helper.pace import Pace, patience
-        seconds_for_each = patience(Pace.QUICK, deadline.timeout)
     query = backend.remembered_claim if request.is_repeated else backend.can_access
-    open_pairs = [pair for pair in pairs if pair not in known]
+    open_pairs = [pair for pair in pairs if pair not in asked.known]
     stale_after = Deadline(notices.WATCH_SECONDS)
-    answers, stuck = map_within(
-        lambda pair: query(*pair), open_pairs, seconds_for_each, deadline.with_reserve(0.2)
-    )
+    limit = deadline.with_reserve(0.2)
+    stuck: list[Pair] = []
+    if evidence and backend.vendor and backend.vendor.query_crosses_link:
+        with unforkable("an import"):  # other drivers' cached answers need none of this
+            from _torch_peer.trials.probing import probe
+        answers, stuck = probe(query, open_pairs, limit)
+    else:
+        answers = _answers_in_time(query, open_pairs, limit)
     if evidence and stuck:
         evidence.record({keys[pair]: _QUERY_HUNG for pair in stuck})
         evidence.save(deadline)
     elif evidence and not stale_after.left():  # another process may have found a fault meanwhile
-        evidence.load(deadline.with_reserve(0.2))
+        evidence.load(limit)
 
-    claimed = set()
     for pair, has_access in answers.items():
         if has_access:
-            claimed.add(pair)
+            asked.claimed.add(pair)
         else:
-            known[pair] = explain.NO_ACCESS
-    return Asked(keys, evidence, known, claimed)
+            asked.known[pair] = explain.NO_ACCESS
+    return asked
+
+
+def _answers_in_time(
+    query: Callable[[int, int], bool], pairs: Sequence[Pair], deadline: Deadline
+) -> dict[Pair, bool]:
+    """Returns those that the driver has given by the deadline. Its errors are raised."""
+    answers = {}
+
+    def ask_in_turn() -> None:
+        for pair in pairs:
+            if deadline.left():
+                answers[pair] = query(*pair)
+
+    asking = Background(ask_in_turn)
+    if asking.ends_by(deadline):
+        asking.result(deadline)  # for its error
+    return answers.copy()
 
 
 def identify(

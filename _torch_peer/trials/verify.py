@@ -36,20 +36,21 @@ def judge_pairs(
             result has only what was known.
         along: if there is anything to test, these are tested too, with the same contexts.
     """
-    keys, evidence, known, claimed = ask(backend, pairs, request, all_needed)
-    if any(pair in known for pair in all_needed):
-        return known
-    outcomes = dict(known)
-    open_pairs = [pair for pair in pairs if pair not in known]
+    asked = ask(backend, pairs, request, all_needed)
+    outcomes = dict(asked.known)
+    if any(pair in outcomes for pair in all_needed):
+        return outcomes
+    open_pairs = [pair for pair in pairs if pair not in outcomes]
+    evidence = asked.evidence
     if not evidence:
         untestable = no_test_for(backend)
         for pair in open_pairs:
-            outcomes[pair] = untestable if pair in claimed else explain.UNANSWERED
+            outcomes[pair] = untestable if pair in asked.claimed else explain.UNANSWERED
         return outcomes
 
     assert isinstance(backend, NativeBackend)
-    claimed_keys = [keys[pair] for pair in open_pairs if pair in claimed]
-    unanswered_keys = [keys[pair] for pair in open_pairs if pair not in claimed]
+    claimed_keys = [asked.keys[pair] for pair in open_pairs if pair in asked.claimed]
+    unanswered_keys = [asked.keys[pair] for pair in open_pairs if pair not in asked.claimed]
     standing = evidence.standing(claimed_keys, request)
     if along and len(standing) < len(claimed_keys):
         all_pairs = list(dict.fromkeys([*pairs, *along]))
@@ -64,7 +65,7 @@ def judge_pairs(
     else:
         judged = _judge(backend, evidence, claimed_keys, unanswered_keys, {}, request)
     for pair in open_pairs:
-        outcomes[pair] = judged[keys[pair]]
+        outcomes[pair] = judged[asked.keys[pair]]
     return outcomes
 
 

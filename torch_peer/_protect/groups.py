@@ -18,7 +18,7 @@ import torch.distributed as dist
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import NoDevicesError, PeerError
-from _torch_peer.evidence import explain, known
+from _torch_peer.evidence import explain, known, notices
 from _torch_peer.support import log
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.support.deadline import Deadline
@@ -209,7 +209,7 @@ def _refuse_new_faults(device_type: str, named_device: torch.device | None) -> N
 
     The ranks of a host read the same evidence, so they need not wait for each other.
     """
-    if not known.may_have_faults():
+    if not notices.may_have_faults():
         return
     with unforkable("an import"):
         from _torch_peer.protect import gpus
@@ -242,7 +242,7 @@ def _test_alone(device_type: str) -> None:
 
 
 def _warn_of_known_faults(device_type: str) -> None:
-    if not known.may_have_faults():
+    if not notices.may_have_faults():
         return
     try:
         may_use_fault = _may_use_known_fault(device_type)

@@ -13,7 +13,7 @@ from _torch_peer.drivers.choice import with_physical_ids
 from _torch_peer.drivers.interface import Vendor
 from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import DriverError, InvalidDeviceError, PeerError
-from _torch_peer.evidence import explain, known
+from _torch_peer.evidence import explain, known, notices
 from _torch_peer.evidence.rules import Outcome
 from _torch_peer.protect import gpus
 from _torch_peer.support import log
@@ -89,7 +89,7 @@ def _has_veto(physical_ids: Sequence[int], *, verify: bool) -> bool:
     """Whether a pair of these GPUs is vetoed. It warns of that pair, or else of untested ones."""
     if len(physical_ids) < 2:
         return False
-    if not verify and not known.may_have_faults():
+    if not verify and not notices.may_have_faults():
         return False
     vendor = _vendor()
     keys = vendor.masking.physical_keys(physical_ids)
