@@ -33,8 +33,10 @@ def copy_through_host(target: torch.Tensor, source: torch.Tensor, copy: Copy) ->
     order = sorted(range(target.dim()), key=target.stride, reverse=True)
     most_elements = PIECE_BYTES // source.element_size()
     pieces = _pieces(target.permute(order), source.permute(order), most_elements)
+    # One for all pieces, as malloc may keep several that were freed in turn.
+    buffer = torch.empty(min(source.numel(), most_elements), dtype=source.dtype, device="cpu")
     for target_piece, source_piece in pieces:
-        _copy_piece(target_piece, _without_repeats(source_piece), copy)
+        _copy_piece(target_piece, _without_repeats(source_piece), buffer, copy)
 
 
 def _refuse_during_capture(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -75,8 +77,11 @@ def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _copy_piece(target: torch.Tensor, source: torch.Tensor, copy: Copy) -> None:
-    on_host = torch.empty_like(source, device="cpu")
+def _copy_piece(
+    target: torch.Tensor, source: torch.Tensor, buffer: torch.Tensor, copy: Copy
+) -> None:
+    layout = torch.empty_like(source, device="meta")  # dense, and in the source's own order
+    on_host = buffer.as_strided(layout.shape, layout.stride())
     copy(on_host, source)
     is_alike = on_host.dtype == target.dtype and on_host.shape == target.shape
     if is_alike and on_host.is_contiguous() and target.is_contiguous():
