@@ -13,7 +13,6 @@ from _torch_peer import __version__ as __version__
 from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
 from _torch_peer.support.fork import unforkable as _unforkable
 from torch_peer._access import can_device_access_peer, peer_access_matrix, supports_peer_atomics
-from torch_peer._backends import register_backend
 from torch_peer._native_callers import get_include
 
 __all__ = [
@@ -56,6 +55,7 @@ if _typing.TYPE_CHECKING:
     from torch_peer import compat as compat
     from torch_peer import distributed as distributed
     from torch_peer import sim as sim
+    from torch_peer._backends.registration import register_backend
     from torch_peer._describe import (
         is_fully_connected,
         supports_fabric,

@@ -16,7 +16,6 @@ from _torch_peer import _C
 from _torch_peer.errors import PeerError
 from _torch_peer.support.fork import unforkable
 from torch_peer import _backends, _device
-from torch_peer._backends import registry
 from torch_peer._torch_private import (
     constant_result,
     exporting_flag,
@@ -63,7 +62,8 @@ def fold(name: str, devices: Devices, device_type: Any = None) -> Any:
 
     pinned = None if devices is None else tuple([_pin(device) for device in devices])
     # Reading the generation guards on it, so a new back end or a new veto recompiles.
-    result, problem, guard, record = _evaluate(name, pinned, _pin(device_type), registry.generation)
+    generation = _backends.generation
+    result, problem, guard, record = _evaluate(name, pinned, _pin(device_type), generation)
     if problem:
         # With fullgraph this reports the problem; without, Python answers or raises afresh.
         graph_break(problem)
@@ -164,7 +164,7 @@ def _needs_guard_on_current_device(devices: Devices, device_type: Any) -> bool:
     name = _device.current_device_type(devices, device_type) if devices else None
     if name is None:
         return False
-    if torch.compiler.is_exporting() or not _backends.backend_for(name).has_guarded_current_device:
+    if torch.compiler.is_exporting() or not _device.backend_of((), name).has_guarded_current_device:
         raise PeerError(
             f"the current {name} device cannot be compiled in, because the program would not "
             "notice when it changes: pass an explicit index, such as tensor.device"
@@ -210,7 +210,7 @@ def _check_answer(record: str) -> None:
         )
     with unforkable("an import"):
         from torch_peer import _saved
-    _saved.check(record, questions, registry.generation)
+    _saved.check(record, questions, _backends.generation)
 
 
 _C.stay_cold_while(*exporting_flag())

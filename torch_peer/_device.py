@@ -11,7 +11,7 @@ from _torch_peer.drivers.backend import Backend
 from _torch_peer.errors import InvalidDeviceError
 from _torch_peer.support.arguments import parse_device
 from _torch_peer.support.deadline import Background, Deadline
-from torch_peer import _backends
+from _torch_peer.support.fork import unforkable
 
 DeviceLike: TypeAlias = (
     SupportsIndex | str | torch.device | torch.cuda.device | torch.xpu.device | None
@@ -48,7 +48,11 @@ def _common_type(devices: Sequence[object], device_type: object) -> str:
         raise InvalidDeviceError(
             f"peer access exists only within one device type, and {given} mixes {mixed}"
         )
-    return types[0] if types else _backends.default_type()
+    if types:
+        return types[0]
+    with unforkable("an import"):
+        from torch_peer._backends import choice
+    return choice.default_type()
 
 
 def _own_index(device: object, device_type: str) -> int | None:
@@ -69,7 +73,9 @@ def current_device_type(devices: Sequence[object], device_type: object) -> str |
 
 def backend_of(devices: Sequence[object], device_type: object = None) -> Backend:
     """Returns the back end of the one device type that the arguments name."""
-    return _backends.backend_for(_common_type(devices, device_type))
+    with unforkable("an import"):
+        from torch_peer._backends import choice
+    return choice.backend_for(_common_type(devices, device_type))
 
 
 def resolve(devices: Sequence[object], device_type: object = None) -> tuple[Backend, list[int]]:

@@ -6,6 +6,7 @@ from _torch_peer.support.fork import unforkable
 
 #: The modules of `torch_peer`, with the public functions of each.
 _FUNCTIONS = {
+    "_backends.registration": ("register_backend",),
     "_describe": ("is_fully_connected", "supports_fabric", "supports_multicast", "topology"),
     "_enable": ("disable_peer_access", "enable_peer_access"),
     "_measure": ("measure_links", "select_devices"),

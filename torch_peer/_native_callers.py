@@ -9,7 +9,7 @@ import torch
 from _torch_peer import _C
 from _torch_peer.errors import InvalidDeviceError, PeerError
 from torch_peer._access import answer
-from torch_peer._backends import registry
+from torch_peer._backends import opened
 from torch_peer._compile import fold, operators
 from torch_peer._device import backend_of
 from torch_peer._torch_private import never_traced, traced_as
@@ -53,7 +53,7 @@ def _device_count(device_type: str) -> int:
 
 def _resume_in_child() -> None:
     """Python works in the child of its own fork, and so does a driver that had not started."""
-    if not registry.opened:
+    if not opened:
         _C.answer_c_callers_by(_resolve)
 
 

@@ -11,7 +11,7 @@ from _torch_peer import _C
 from _torch_peer.evidence import notices
 from _torch_peer.support.fork import unforkable
 from torch_peer._access import _NOT_GIVEN, answer, given_peer
-from torch_peer._backends.registry import calling_torch
+from torch_peer._backends import calling_torch
 from torch_peer._compile import fold, is_tracing, question, with_warm_path
 from torch_peer._device import resolve
 from torch_peer._verify import permits

@@ -71,15 +71,21 @@ def _pairs_missed(late: Sequence[Finding]) -> str:
 def _joined(late: Sequence[Finding]) -> Finding:
     """It is about the devices and pairs of its own code alone, so that the code stays true."""
     code = min((finding.code for finding in late), key=_LATE_CODES.index)
-    unmeasured = []
-    if code == "untested":
+    of_its_code = [finding for finding in late if finding.code == code]
+    if code == "untested":  # unmeasured pairs are then mostly the same ones, so they are counted
         unmeasured = [finding for finding in late if finding.code == "unmeasured"]
-    quoted = [finding for finding in late if not (unmeasured and finding.code == "unmeasured")]
-
-    accounts: list[str] = []
-    for each_code in _LATE_CODES:
-        of_code = dict.fromkeys(finding.evidence for finding in quoted if finding.code == each_code)
-        accounts += list(of_code)[:_MOST_QUOTED]
-    evidence = "; ".join(dict.fromkeys(accounts)) + _pairs_missed(unmeasured)
-    (joined,) = merged(each._replace(evidence=evidence) for each in late if each.code == code)
+        others = [finding for finding in late if finding.code != "unmeasured"]
+        evidence = _quoted(others) + _pairs_missed(unmeasured)
+    else:
+        evidence = _quoted(late)
+    (joined,) = merged(finding._replace(evidence=evidence) for finding in of_its_code)
     return joined
+
+
+def _quoted(late: Sequence[Finding]) -> str:
+    """Returns the first few distinct accounts under each code."""
+    accounts: list[str] = []
+    for code in _LATE_CODES:
+        of_code = dict.fromkeys(finding.evidence for finding in late if finding.code == code)
+        accounts += list(of_code)[:_MOST_QUOTED]
+    return "; ".join(dict.fromkeys(accounts))

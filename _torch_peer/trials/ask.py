@@ -114,7 +114,9 @@ def _known_faults(
     evidence: Evidence, keys: dict[Pair, KeyPair], request: Request
 ) -> dict[Pair, Outcome]:
     evidence.load(request.deadline)
-    suspects = [pair for pair in keys.values() if pair in evidence.vetoed or evidence.inherited]
+    # Not those whose GPU has the fault: only the driver can say if they have access at all.
+    doubted = evidence.vetoed | evidence.inherited.keys()
+    suspects = [pair for pair in keys.values() if pair in doubted]
     standing = evidence.standing(suspects, request)
     faults = {}
     for pair, key_pair in keys.items():

@@ -9,7 +9,7 @@ from _torch_peer.drivers.backend import Backend, no_devices
 from _torch_peer.drivers.interface.naming import Identity
 from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError
 from _torch_peer.support.fork import unforkable
-from torch_peer._backends.registry import calling_torch
+from torch_peer._backends import calling_torch
 from torch_peer._backends.through_torch import grant_by_copy, vendor_errors
 
 REQUIRED_METHODS = ("device_count", "can_device_access_peer")

@@ -16,7 +16,7 @@ from _torch_peer.drivers.native import NativeBackend
 from _torch_peer.errors import InvalidDeviceError, NoDevicesError, PeerError, UnservedError
 from _torch_peer.support import log, settings
 from _torch_peer.support.fork import unforkable
-from torch_peer._backends.registry import opened, registered
+from torch_peer._backends import opened, registered
 from torch_peer._torch_private import has_support_for
 
 
@@ -29,15 +29,8 @@ def backend_for(device_type: str) -> Backend:
     return opened[device_type]
 
 
-def adapt(device_type: str, target: object) -> Backend:
-    """Returns the back end over an object that a user has registered."""
-    with unforkable("an import"):
-        from torch_peer._backends.adapter import Registered
-    _refuse_host(device_type)
-    return Registered(device_type, target)
-
-
-def _refuse_host(device_type: str) -> None:
+def refuse_host(device_type: str) -> None:
+    """Raises InvalidDeviceError for a type that is no accelerator."""
     if device_type in ("cpu", "meta"):
         raise InvalidDeviceError(
             f"a {device_type} device has no peers: pass an accelerator, such as 'cuda:0' or 'xpu:0'"
@@ -52,7 +45,7 @@ def _own_vendors(device_type: str) -> list[Vendor]:
 
 
 def _open(device_type: str) -> Backend:
-    _refuse_host(device_type)
+    refuse_host(device_type)
     why_not_ours = None
     if own_vendors := _own_vendors(device_type):
         try:
@@ -133,7 +126,7 @@ def vendors_for_helper(device_type: str | None) -> list[Vendor]:
     """Returns those that a process without torch should try in turn, to list what we would."""
     to_try = []
     for name in _types_meant(device_type):
-        _refuse_host(name)
+        refuse_host(name)
         own_vendors = _own_vendors(name)
         if not own_vendors:
             raise PeerError(

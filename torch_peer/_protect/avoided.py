@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from _torch_peer.errors import PeerError
 from _torch_peer.evidence import explain
 from _torch_peer.support import log
-from torch_peer import _backends
 from torch_peer._access import standing_faults
+from torch_peer._backends import choice
 from torch_peer._verify import has_nothing_to_test, judge_for_job, request_by_variable
 
 #: Whether an untested pair is tested before it is used.
@@ -39,7 +39,7 @@ def is_avoided(device_type: str, indices: Iterable[int]) -> bool:
 def _decide(device_type: str, indices: list[int]) -> bool:
     request = request_by_variable() if is_verifying else None
     try:
-        backend = _backends.backend_for(device_type)
+        backend = choice.backend_for(device_type)
         outcomes = standing_faults(backend, indices)
         if request:
             pairs = list(itertools.permutations(indices, 2))
@@ -62,7 +62,7 @@ def may_avoid_any(device_type: str) -> bool:
     If not, every copy may be direct until the vetoes change.
     """
     try:
-        backend = _backends.backend_for(device_type)
+        backend = choice.backend_for(device_type)
         indices = range(backend.device_count())
         if len(indices) < 2:
             return False

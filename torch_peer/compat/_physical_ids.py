@@ -19,7 +19,6 @@ from _torch_peer.protect import gpus
 from _torch_peer.support import log
 from _torch_peer.support.arguments import KeyPair
 from _torch_peer.trials.verify import no_test_for
-from torch_peer import _backends
 from torch_peer._backends import choice
 from torch_peer._device import resolve_within
 from torch_peer._verify import request_by_variable
@@ -73,7 +72,7 @@ def _vendor() -> Vendor:
 
 def _visible_indices(physical_ids: Sequence[int]) -> list[int]:
     """Torch's index for each physical id."""
-    backend = _backends.backend_for("cuda")
+    backend = choice.backend_for("cuda")
     index_of = {backend.key(index): index for index in range(backend.device_count())}
     try:
         keys = _vendor().masking.physical_keys(physical_ids)
@@ -109,7 +108,7 @@ def _has_veto(physical_ids: Sequence[int], *, verify: bool) -> bool:
 def _known_faults(vendor: Vendor) -> dict[KeyPair, Outcome]:
     """The faults that stand on this host, found without starting the driver in this process."""
     if choice.is_started("cuda"):
-        return known.faults_by_key(_backends.backend_for("cuda"))
+        return known.faults_by_key(choice.backend_for("cuda"))
     return in_helper.faults_in_helper(vendor)
 
 
