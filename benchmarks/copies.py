@@ -14,7 +14,7 @@ _COPIES = {"between GPUs": ("cuda:1", "cuda:0"), "from the host": ("cuda:0", "cp
 
 
 def microseconds(names: list[str]) -> dict[str, tuple[float, float]]:
-    """Without and with the patch: the best of 100 rounds, taken in turn."""
+    """Without and with the patch: the tenth best of 100 rounds, taken in turn."""
     warnings.simplefilter("error", torch_peer.PeerWarning)
     best = {}
     for name in names:
@@ -26,7 +26,8 @@ def microseconds(names: list[str]) -> dict[str, tuple[float, float]]:
             with torch_peer.patch_torch(verify=True):
                 timer.timeit(2)
                 patched.append(timer.timeit(500))
-        best[name] = min(plain) / 500 * 1e6, min(patched) / 500 * 1e6
+        # Not the very best, as one lucky round on either side would then decide the ratio.
+        best[name] = sorted(plain)[9] / 500 * 1e6, sorted(patched)[9] / 500 * 1e6
     return best
 
 

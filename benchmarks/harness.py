@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from _torch_peer.describe import machine_file
+from _torch_peer.describe.machine import Machine
 from _torch_peer.sim import machines, stand_ins
 
 ROOT = Path(__file__).parents[1]
 
 
-def nvswitch_machine(gpus: int, **simulation: Any) -> machine_file.Machine:
+def nvswitch_machine(gpus: int, **simulation: Any) -> Machine:
     link = {"kind": "nvswitch", "count": 18, "pcie_path": "SYS", "access": True, "atomics": True}
     document = {
         "format": machine_file.FORMAT,
@@ -30,7 +31,7 @@ def nvswitch_machine(gpus: int, **simulation: Any) -> machine_file.Machine:
 
 
 @contextmanager
-def simulation(machine: machine_file.Machine, *python_path: Path) -> Iterator[dict[str, str]]:
+def simulation(machine: Machine, *python_path: Path) -> Iterator[dict[str, str]]:
     """The environment of a process on that machine."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -43,14 +44,14 @@ def simulation(machine: machine_file.Machine, *python_path: Path) -> Iterator[di
         }
 
 
-def run_on(machine: machine_file.Machine, code: str, *python_path: Path) -> Any:
+def run_on(machine: Machine, code: str, *python_path: Path) -> Any:
     """Runs code in a new interpreter, and returns the JSON on its last line of output."""
     with simulation(machine, *python_path) as environment:
         output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     return json.loads(output.splitlines()[-1])
 
 
-def call_on(machine: machine_file.Machine, function: Callable[[], Any], *python_path: Path) -> Any:
+def call_on(machine: Machine, function: Callable[[], Any], *python_path: Path) -> Any:
     """Calls a function of one of these modules in a new interpreter."""
     module = f"benchmarks.{Path(function.__code__.co_filename).stem}"
     code = f"import json, {module} as m; print(json.dumps(m.{function.__name__}()))"

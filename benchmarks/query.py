@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import torch_peer
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.sim import machines
 from benchmarks.harness import call_on, nvswitch_machine, report, run_on
 

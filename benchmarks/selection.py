@@ -9,6 +9,7 @@ from typing import Any
 
 import torch_peer
 from _torch_peer.describe import machine_file
+from _torch_peer.describe.machine import Machine
 from _torch_peer.sim import machines
 from benchmarks.harness import call_on, report
 
@@ -88,7 +89,7 @@ def links_by_layout(gpus: int) -> dict[str, list[Entry]]:
     }
 
 
-def layouts(gpus: int) -> Iterator[tuple[str, machine_file.Machine]]:
+def layouts(gpus: int) -> Iterator[tuple[str, Machine]]:
     """Yields machines of four NUMA nodes, each with its name."""
     slot = {"generation": 4, "width": 16}
     devices = [

@@ -2,15 +2,24 @@
 
 import importlib.util
 import os
+import pkgutil
 import signal
 from pathlib import Path
 
 import pytest
 from toolkit import TIME_LIMIT
 
+import _torch_peer
+
 # Here, they are imported once for all the processes of the peer_machine marker.
 for module in ("expecttest", "pynvml", "torch._dynamo", "ranks"):
     importlib.import_module(module)
+# So is the core, which would otherwise load in each process that a test forks. The tests of what
+# loads when start a new interpreter.
+for module in pkgutil.walk_packages(_torch_peer.__path__, "_torch_peer."):
+    is_library = module.name.rpartition(".")[2].startswith("_")  # such as a vendor's stand-in
+    if not is_library and module.name != "_torch_peer.helper.main":
+        importlib.import_module(module.name)
 
 MASKS = (
     "CUDA_VISIBLE_DEVICES",

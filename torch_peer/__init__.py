@@ -5,13 +5,12 @@ PYTEST_DONT_REWRITE
 
 import typing as _typing
 
-from torch_peer import _extension  # noqa: F401  (first: it explains an old torch or no build)
+from torch_peer import _loading  # first: it explains an old torch or no build
 
 # isort: split
 import _torch_peer_autopatch
 from _torch_peer import __version__ as __version__
 from _torch_peer.errors import InvalidDeviceError, PeerError, PeerWarning
-from _torch_peer.support.fork import unforkable as _unforkable
 from torch_peer._access import can_device_access_peer, peer_access_matrix, supports_peer_atomics
 from torch_peer._native_callers import get_include
 
@@ -72,9 +71,7 @@ else:  # hidden from type checkers, which would take it to allow any name
         """Loads all but the query on first use, so that a program which only asks starts sooner."""
         if name not in (*__all__, "compat", "distributed", "sim"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with _unforkable("an import"):
-            from torch_peer._lazy import load
-        globals()[name] = load(name)
+        globals()[name] = _loading.load(name)
         return globals()[name]
 
     def __dir__() -> list[str]:

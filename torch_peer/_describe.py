@@ -18,7 +18,7 @@ from torch_peer._device import (
     resolve_set_within,
     resolve_within,
 )
-from torch_peer._lazy import publish
+from torch_peer._loading import publish
 
 
 @untraced

@@ -11,7 +11,7 @@ from _torch_peer.support.deadline import Deadline
 from _torch_peer.support.fork import unforkable
 from torch_peer._compile import untraced
 from torch_peer._device import DeviceLike, as_tuple, resolve_set_within
-from torch_peer._lazy import publish
+from torch_peer._loading import publish
 
 
 @untraced

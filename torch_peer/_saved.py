@@ -6,7 +6,7 @@ from typing import Any
 
 from _torch_peer.errors import PeerError
 from _torch_peer.support.arguments import parse_device
-from torch_peer._lazy import load_functions
+from torch_peer._loading import load_functions
 
 _REMEDY = "Compile or export it again here, or ask outside it and pass the answer in"
 

@@ -17,7 +17,7 @@ from _torch_peer.support.arguments import check_timeout
 from _torch_peer.support.deadline import Deadline
 from torch_peer._compile import untraced
 from torch_peer._device import DeviceLike, current_device_type, resolve_within
-from torch_peer._lazy import publish
+from torch_peer._loading import publish
 
 __all__ = ["GroupTopology", "group_topology"]
 

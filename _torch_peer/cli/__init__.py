@@ -17,6 +17,7 @@
 """
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -33,10 +34,20 @@ from _torch_peer.support.deadline import Deadline
 if TYPE_CHECKING:
     from _torch_peer.cli.choice import Opener
 
-__all__ = ["Exit", "build_parser", "main"]
+__all__ = ["Exit", "build_parser", "main", "program"]
 
 _NO_GPU_HINT = "There is no GPU to show. To try a simulated one: torch-peer simulate dgx1-v100"
 _STANDARD_OUTPUT = 1
+#: More than a report makes, and few enough that a long check's garbage stays small.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+def program() -> int:
+    """`main`, as the whole of a process. Collecting garbage would take a tenth of a report."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status = main()
+    gc.freeze()  # so that the last collection, at exit, has nothing to visit
+    return status
 
 
 def main(argv: Sequence[str] | None = None, open_backend: "Opener | None" = None) -> int:

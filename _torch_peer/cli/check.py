@@ -5,8 +5,7 @@ import argparse
 from _torch_peer.cli import choice, console
 from _torch_peer.cli.exit_codes import Exit, UsageError
 from _torch_peer.cli.health_report import HealthReport
-from _torch_peer.describe import machine_file
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.errors import MachineFileError, PeerError
 from _torch_peer.health import absent
 from _torch_peer.health.examine import Plan, examine
@@ -58,6 +57,8 @@ def _report(options: argparse.Namespace, open_backend: choice.Opener) -> HealthR
 
 def _read_known_good(name: str, deadline: Deadline) -> Machine:
     """Reads the file of --expect. A pasted table will not do: it has no identities to compare."""
+    from _torch_peer.describe import machine_file  # a passive check must be quick
+
     try:
         return machine_file.read(name, deadline)
     except MachineFileError as error:

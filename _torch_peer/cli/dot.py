@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from _torch_peer.cli.labels import link_label, printable
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.model.topology import Link, Topology
 from _torch_peer.support.arguments import Pair

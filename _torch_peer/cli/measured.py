@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from _torch_peer.cli.labels import link_label, rates_title, span
 from _torch_peer.cli.layout import GREEN, RED, YELLOW, Cell, Section, explained, matrix, table
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.model.measurements import Measurement, Measurements
 from _torch_peer.support.figures import rounded
 

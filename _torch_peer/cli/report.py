@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from _torch_peer.cli import choice, console, dot, text
+from _torch_peer.cli import choice, console, text
 from _torch_peer.cli.exit_codes import Exit
-from _torch_peer.describe import machine_file
+from _torch_peer.describe.machine import Machine
 from _torch_peer.describe.snapshot import snapshot
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.errors import DeadlineError
@@ -15,7 +15,7 @@ from _torch_peer.support import settings
 from _torch_peer.support.arguments import Pair
 from _torch_peer.support.deadline import Background, Deadline
 
-# What moves bytes is imported only for --verify and --measure, to keep the plain report quick.
+# To keep the plain report quick, what an option needs is imported only when it is given.
 if TYPE_CHECKING:
     from _torch_peer.health.examine import Examination
 
@@ -35,9 +35,9 @@ def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
     faults = Background(lambda: known.faults(backend, indices)).result(deadline)
     machine, why_partial = _describe_in_time(backend, faults, deadline)
     if options.format == "json":
-        console.show(machine_file.dump(machine))
+        console.show(_as_json(machine))
     elif options.format == "dot":
-        console.show(dot.render(machine, faults))
+        console.show(_as_drawing(machine, faults))
     else:
         console.show(text.render(machine, faults))
     if why_partial:
@@ -48,7 +48,7 @@ def main(options: argparse.Namespace, open_backend: choice.Opener) -> Exit:
 
 def _describe_in_time(
     backend: Backend, faulty: Collection[Pair], deadline: Deadline
-) -> tuple[machine_file.Machine, str | None]:
+) -> tuple[Machine, str | None]:
     """Returns the machine. If its wiring could not be read in time, it also returns why."""
     limit = deadline.with_reserve(_SECONDS_FOR_CLAIMS)
     # The helper that tries fabric handles must give up first, as the rest is known without it.
@@ -75,9 +75,9 @@ def _examine_and_show(options: argparse.Namespace, open_backend: choice.Opener) 
         node = examine(backend, indices, plan, deadline, show_progress)
 
     if options.format == "json":
-        console.show(machine_file.dump(replay.with_results(node)))
+        console.show(_as_json(replay.with_results(node)))
     elif options.format == "dot":
-        console.show(dot.render(node.machine, node.faulty))
+        console.show(_as_drawing(node.machine, node.faulty))
     else:
         console.show(_as_text(node, deadline))
     if node.why_undescribed:
@@ -92,6 +92,18 @@ def _default_timeout(options: argparse.Namespace) -> float:
     if options.measure:
         seconds += _MEASURE_SECONDS
     return seconds
+
+
+def _as_json(machine: Machine) -> str:
+    from _torch_peer.describe import machine_file
+
+    return machine_file.dump(machine)
+
+
+def _as_drawing(machine: Machine, faulty: Collection[Pair]) -> str:
+    from _torch_peer.cli import dot
+
+    return dot.render(machine, faulty)
 
 
 def _as_text(node: "Examination", deadline: Deadline) -> str:

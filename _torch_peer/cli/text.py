@@ -20,7 +20,7 @@ from _torch_peer.cli.layout import (
 )
 from _torch_peer.describe import usable
 from _torch_peer.describe.links import note_on
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.evidence import explain
 from _torch_peer.evidence.causes import worded_alike
 from _torch_peer.evidence.rules import Outcome

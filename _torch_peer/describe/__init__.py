@@ -1,5 +1,7 @@
 """Describes a machine, from its drivers or from a machine file. It tests no pair.
 
+machine.py has the class that holds the result of either.
+
 From the drivers:
 
     links         a topology of what the driver claims

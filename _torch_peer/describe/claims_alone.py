@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Sequence
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.describe.snapshot import masks_in_force
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.model.topology import Device, Topology, bare_link

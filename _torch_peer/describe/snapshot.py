@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from _torch_peer.describe.fabric import with_handles_tried
 from _torch_peer.describe.links import describe_fully
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers import vendors
 from _torch_peer.drivers.backend import Backend
 from _torch_peer.drivers.interface.unread import Subject, Unread

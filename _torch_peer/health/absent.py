@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers import sysfs, vendors
 from _torch_peer.errors import ErrorKind, NoDevicesError, PeerError, kind_of
 from _torch_peer.evidence.advice import FOR_A_LOST_GPU

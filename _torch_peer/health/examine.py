@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from _torch_peer.describe.claims_alone import with_unknown_links
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.describe.snapshot import snapshot
 from _torch_peer.drivers import sysfs
 from _torch_peer.drivers.backend import Backend

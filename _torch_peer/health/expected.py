@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from _torch_peer.describe import fitness
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers.pci import is_narrower
 from _torch_peer.health import expected_fabric, masks
 from _torch_peer.health.examine import Examination

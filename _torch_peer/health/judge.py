@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers.link_kinds import FAST_LINKS
 from _torch_peer.health import description, expected, lost, nccl, pcie, speeds, stuck, transfers
 from _torch_peer.health.examine import Examination

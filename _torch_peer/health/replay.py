@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from _torch_peer.describe.machine_file import TIMINGS, Machine, fault_that_replays
+from _torch_peer.describe.machine import TIMINGS, Machine, fault_that_replays
 from _torch_peer.evidence import explain
 from _torch_peer.health.examine import Examination
 from _torch_peer.model.measurements import Measurement

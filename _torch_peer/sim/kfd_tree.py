@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers.interface.links import WSL
 from _torch_peer.drivers.vendors.amd import kfd
 from _torch_peer.model.topology import Device, Link, Topology, islands

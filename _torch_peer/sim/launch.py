@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.errors import PeerError
 from _torch_peer.sim.stand_ins import link_libraries, write_machine
 from _torch_peer.support import settings

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers.interface import Vendor
 from _torch_peer.model.topology import Device, Link
 from _torch_peer.sim import rates

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from _torch_peer.describe import machine_file, shipped
 from _torch_peer.describe.fields import suggestion
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.errors import MachineFileError
 from _torch_peer.sim import stand_ins
 from _torch_peer.support.deadline import Deadline

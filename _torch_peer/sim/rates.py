@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers.pci import nominal_rate
 from _torch_peer.model.topology import Link
 from _torch_peer.support.arguments import Pair

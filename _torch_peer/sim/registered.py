@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from _torch_peer.describe import machine_file
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers import plugins
 from _torch_peer.model.topology import Device
 from _torch_peer.support import settings

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from _torch_peer import built
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.errors import PeerError
 from _torch_peer.sim import machine_words, registered, sysfs_tree
 from _torch_peer.support import settings

@@ -7,7 +7,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.drivers import pci, sysfs
 from _torch_peer.drivers.interface import Vendor
 from _torch_peer.model.topology import Device, Pcie

@@ -29,7 +29,7 @@ To add a kind of trial over pairs (test/trials/test_run_trial.py has a small who
    results by pair as they come. A pair that could not be tried gets an `Outcome` in their place.
 3. If its faults should veto pairs, record them through `evidence.store.evidence_for(backend)`.
 4. To make it public, add a module beside torch_peer/_measure.py, and list its function and its
-   result's class in torch_peer/_lazy.py and torch_peer/__init__.py. Call `publish` on that class
+   result's class in torch_peer/_loading.py and torch_peer/__init__.py. Call `publish` on that class
    in the new module, so that it pickles under its public name.
 
 A trial that is not over the pairs of one host runs its steps in a `helper.session.Session`, as

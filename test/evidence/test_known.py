@@ -2,13 +2,16 @@
 
 import json
 import os
+import signal
 import sys
+import time
 
 import pytest
 import torch
 from ranks import agreed, on_ranks
 from toolkit import (
     VENDORS,
+    Fork,
     as_amd,
     case,
     change_machine,
@@ -31,6 +34,7 @@ from toolkit import (
 )
 
 import torch_peer
+from _torch_peer.evidence import notices
 from torch_peer import PeerError, can_device_access_peer, patch_torch, topology
 from torch_peer import verify_peer_access as verify
 from torch_peer.compat import sglang, vllm
@@ -270,6 +274,39 @@ def test_where_no_fault_stands_asking_reads_no_cache_and_writes_nothing():
     files = sorted(os.listdir(os.environ["TORCH_PEER_CACHE_DIR"]))
     assert run(sys.executable, "-c", code).stdout.split() == ["True", "False"]
     assert sorted(os.listdir(os.environ["TORCH_PEER_CACHE_DIR"])) == files
+
+
+def test_a_cached_pass_gives_way_to_a_fault_that_is_found_while_the_driver_is_asked():
+    on("nvidia", healthy(2))
+    assert forked(verify).ok
+    change_machine(healthy(2, calls=[{"function": "cuDeviceCanAccessPeer", "delay_ms": 500}]))
+    asker = Fork(verify)
+    eventually(lambda: events("fault", asker.pid))
+    os.kill(asker.pid, signal.SIGSTOP)
+    change_machine(healthy(2, link(0, 1, fault="zeros")))
+    assert not forked(lambda: verify(refresh=True)).ok
+    os.kill(asker.pid, signal.SIGCONT)
+    assert asker.result()[0, 1].status == "corrupt"
+
+
+def test_a_disk_that_stuck_in_the_parent_is_tried_again_in_a_forked_child():
+    on("nvidia", BAD)
+    forked(verify)
+    stat = os.stat
+
+    def stuck_on_the_notices(path, **options):
+        if "faults-" in str(path):
+            time.sleep(600)
+        return stat(path, **options)
+
+    os.stat = stuck_on_the_notices
+    try:
+        answer, (warning,) = with_warnings(lambda: can_device_access_peer(0, 1))
+    finally:
+        os.stat = stat
+    assert answer
+    assert "does not answer" in warning
+    assert forked(notices.may_have_faults)
 
 
 def test_asking_pair_by_pair_under_verify_takes_few_contexts():

@@ -167,7 +167,9 @@ def test_a_healthy_node_on_a_slow_disk_is_healthy():
 def test_a_disk_that_sticks_on_a_lock_does_not_keep_a_check_from_its_answer():
     simulate(healthy(2, link(0, 1, fault="corrupt")))
     slow_down("mkdir", seconds=600)
-    assert "transfer_corrupt" in cli("check", "--measure", "--timeout", "12", status=1)
+    report = cli("check", "--measure", "--timeout", "12", status=1)
+    assert "transfer_corrupt" in report
+    assert "does not answer: set TORCH_PEER_CACHE_DIR" in report
 
 
 def test_a_users_own_folder_that_is_shut_may_hold_faults():

@@ -5,6 +5,7 @@ import os
 
 import pytest
 from node_checks import check, found
+from ranks import agreed, outcome
 from toolkit import ROOT, between, change_machine, cli, forked, run, simulate, simulated
 
 import torch_peer
@@ -50,6 +51,23 @@ def test_select_leaves_out_the_card_of_a_lost_tile():
     simulate(losing(0))
     forked(lambda: check(status=1))
     assert "ZE_AFFINITY_MASK=1\n" in as_cards(lambda: cli("select", "1"))
+
+
+def test_a_pair_without_access_is_unsupported_whatever_its_card_inherits():
+    no_access = [between((a, b), access=False) for a in (0, 1) for b in (2, 3)]
+    simulate({**losing(0), "links": [*HEALTHY["links"], *no_access]})
+    forked(lambda: check(status=1))
+    result = as_cards(lambda: torch_peer.verify_peer_access(["xpu:0", "xpu:1"]))
+    assert {result[pair].status for pair in result} == {"unsupported"}
+
+
+def test_a_group_of_cards_keeps_off_a_fault_between_their_tiles():
+    simulate(corrupt(1, 2))
+    forked(lambda: check(status=1))
+    os.environ["ZE_FLAT_DEVICE_HIERARCHY"] = "COMPOSITE"
+    result = agreed(2, lambda rank: outcome(device=f"xpu:{rank}"))
+    assert result["islands"] == [[0], [1]]
+    assert "found with tiles as the devices" in result["reason"][0][1]
 
 
 def test_the_fault_of_a_card_stands_against_its_tiles_until_they_pass():

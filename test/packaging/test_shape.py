@@ -25,7 +25,7 @@ CORE_LAYERS = [
     "cli",
 ]
 TORCH_LAYERS = [
-    "_extension _torch_private _lazy sim",
+    "_loading _torch_private sim",
     "_backends",
     "_device",
     "_saved",

@@ -218,7 +218,7 @@ def test_a_cached_answer_loads_nothing_that_runs_a_test():
     """).split()
     assert [name for name in loaded if ".helper" in name] == []
     assert [name for name in loaded if name.endswith((".transfers", ".sysfs"))] == []
-    assert "_torch_peer.trials.run" not in loaded
+    assert [name for name in loaded if name.endswith((".run", ".judging", ".probing"))] == []
 
 
 @pytest.mark.parametrize("error", [711, 807, 810])

@@ -4,7 +4,6 @@
 or its shipped name, and parses it. A new field goes into `schema`, `reader` and `writer`.
 """
 
-from _torch_peer.describe.machine_file.machine import TIMINGS, Machine, fault_that_replays
 from _torch_peer.describe.machine_file.reader import check_size, parse
 from _torch_peer.describe.machine_file.schema import (
     FORMAT,
@@ -23,12 +22,9 @@ __all__ = [
     "MAX_DEVICES",
     "MAX_NICS",
     "MAX_VALUES",
-    "TIMINGS",
     "VERSION",
-    "Machine",
     "check_size",
     "dump",
-    "fault_that_replays",
     "is_file",
     "parse",
     "read",

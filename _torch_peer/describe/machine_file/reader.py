@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from _torch_peer.describe.fields import MAX_SHOWN, text
-from _torch_peer.describe.machine_file.machine import TIMINGS, Machine
+from _torch_peer.describe.machine import TIMINGS, Machine
 from _torch_peer.describe.machine_file.schema import (
     FORMAT,
     MAX_BYTES,

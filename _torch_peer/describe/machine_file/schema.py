@@ -15,7 +15,7 @@ from _torch_peer.describe.fields import (
     table,
     text,
 )
-from _torch_peer.describe.machine_file.machine import FAULTS
+from _torch_peer.describe.machine import FAULTS
 from _torch_peer.drivers import sysfs, vendors
 from _torch_peer.drivers.interface.naming import DASHED_UUID
 from _torch_peer.drivers.link_kinds import FAST_LINKS

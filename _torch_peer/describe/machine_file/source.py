@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from _torch_peer.describe import shipped
 from _torch_peer.describe.fields import suggestion
-from _torch_peer.describe.machine_file.machine import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.describe.machine_file.reader import parse
 from _torch_peer.describe.machine_file.schema import MAX_BYTES
 from _torch_peer.errors import DeadlineError, MachineFileError

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from _torch_peer.describe.json_layout import one_per_line
-from _torch_peer.describe.machine_file.machine import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.describe.machine_file.schema import FORMAT, VERSION
 from _torch_peer.model.topology import ECHO, Device, Link
 from _torch_peer.support import ranges

@@ -14,7 +14,8 @@ from typing import Any
 
 import pytest
 
-from _torch_peer.describe.machine_file import Machine, is_file
+from _torch_peer.describe.machine import Machine
+from _torch_peer.describe.machine_file import is_file
 from _torch_peer.errors import PeerError
 from _torch_peer.sim import launch, machines, stand_ins
 from _torch_peer.sim.marker import messages

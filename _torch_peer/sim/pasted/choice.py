@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from _torch_peer.describe.machine_file import Machine
+from _torch_peer.describe.machine import Machine
 from _torch_peer.errors import MachineFileError
 from _torch_peer.sim import pasted
 from _torch_peer.sim.pasted import report

@@ -1,8 +1,13 @@
-"""Loads the public names that the plain query can do without."""
+"""Loads the package's parts: the compiled ones at once, and all but the query on first use."""
 
 import importlib
+import os
 
+import _torch_peer
 from _torch_peer.support.fork import unforkable
+
+# isort: split
+import torch
 
 #: The modules of `torch_peer`, with the public functions of each.
 _FUNCTIONS = {
@@ -49,3 +54,18 @@ def publish(name: str) -> object:
     for each in _CLASSES[home]:
         getattr(module, each).__module__ = "torch_peer"
     return getattr(module, name)
+
+
+def _load_compiled_parts() -> None:
+    """Raises ImportError with the reason, if torch is too old or they have not been built."""
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
+        raise ImportError(
+            f"torch_peer needs torch 2.10 or newer, and {torch.__version__} is installed."
+        )
+    operators = _torch_peer.built(os.path.dirname(__file__), "_ops")
+    # The operator's library finds the core among those that are already loaded.
+    importlib.import_module("_torch_peer._C")
+    torch.ops.load_library(operators)
+
+
+_load_compiled_parts()

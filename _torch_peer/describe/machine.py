@@ -1,4 +1,4 @@
-"""What a machine file holds, once it has been read or before it is written."""
+"""A whole machine, as a report shows it and a machine file holds it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
