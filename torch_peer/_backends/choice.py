@@ -111,6 +111,12 @@ def _types_meant(device_type: str | None) -> list[str]:
     return [name] if name else _known_types()
 
 
+def has_counted(device_type: str | None) -> bool:
+    """Whether the back end of a type, or of torch's accelerator, lists devices without a driver."""
+    name = device_type or _accelerator() or ""
+    return name not in registered and isinstance(opened.get(name), NativeBackend)
+
+
 def is_started(device_type: str | None) -> bool:
     """Whether this very process has started the driver, as opposed to its parent or nobody."""
     for name in _types_meant(device_type):
