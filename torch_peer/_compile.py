@@ -106,7 +106,7 @@ def with_warm_path(
         __slots__ = ()
         __wrapped__ = staticmethod(function)
 
-        def __call__(self, *arguments: Any, **keywords: Any) -> bool:
+        def __call__(self, *arguments: Any, **keywords: Any) -> Any:
             return function(*arguments, **keywords)
 
         def __getattr__(self, name: str) -> Any:
