@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import _thread
 import os
-import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -12,6 +12,12 @@ from typing import Generic, TypeVar
 from _torch_peer.errors import DeadlineError
 
 Result = TypeVar("Result")
+
+#: What a call gets even if no time is left, so that one which waits for nothing still answers.
+_LEAST_WAIT = 0.005
+
+#: The process and the thread of each `Background` that is running. `threading` lists none of them.
+_threads: set[tuple[int, int]] = set()
 
 
 class Deadline:
@@ -52,11 +58,14 @@ class Background(Generic[Result]):
         self._thread = _thread.start_new_thread(self._run, (function,))
 
     def _run(self, function: Callable[[], Result]) -> None:
+        entry = self._process, _thread.get_ident()
+        _threads.add(entry)
         try:
             self._results.append(function())
         except BaseException as error:
             self._errors.append(error)
         finally:
+            _threads.discard(entry)
             self._running.release()
 
     def _has_ended(self) -> bool:
@@ -68,7 +77,8 @@ class Background(Generic[Result]):
 
     def ends_by(self, deadline: Deadline) -> bool:
         """Waits for it until the deadline, and returns whether it ended."""
-        if self.is_running() and self._running.acquire(timeout=deadline.left()):
+        seconds = max(deadline.left(), _LEAST_WAIT)
+        if self.is_running() and self._running.acquire(timeout=seconds):
             self._running.release()  # for any other thread that waits
         return self._has_ended()
 
@@ -78,7 +88,10 @@ class Background(Generic[Result]):
         from _torch_peer.support import vendor_calls
 
         # If it is inside none, it may be waiting for a lock that is held by a thread which is.
-        for thread in (self._thread, *sys._current_frames()):
+        # Not by `sys._current_frames`, which can deadlock before Python 3.11.12.
+        others = [thread for process, thread in _threads.copy() if process == os.getpid()]
+        others += [thread.ident or 0 for thread in threading.enumerate()]
+        for thread in (self._thread, *others):
             if function := vendor_calls.running_in(thread):
                 return vendor_calls.as_stuck(function)
         return ""
