@@ -1,4 +1,6 @@
-"""What tests have found, the rules      what an outcome is, which ones veto, and when a fault ends
+"""What tests have found, the rules for judging by it, and how it is kept and explained.
+
+rules      what an outcome is, which ones veto, and when a fault ends
 request    the terms on which one call wants pairs judged
 histories  each pair's outcomes in memory, and the faults that follow from them
 overlap    what a fault means for the same hardware under another key

@@ -29,7 +29,7 @@ To add a finding:
 2. Yield a `Finding` with that code from `findings` in the module above that fits. A new fact from
    the driver needs a method of `Wiring`, in drivers/interface/links.py, and readings.py calls it.
    For a state that only one vendor's GPUs have, put the code and a remedy in a `Trait` instead.
-3. If it causes other findings, or follows from one, say so in `_CONSEQUENCES`, in judge.py.
+3. If it causes other findings, or follows from one, say so in the tables at the top of judge.py.
 4. Add its row to docs/checking.md, and a machine that has it to the tests in test/health/.
 
 `torch-peer --verify` and `--measure` use an examination too, and these two say what follows:

@@ -1,6 +1,12 @@
 """What a vendor fills in: here, the little that a query or a cached verdict needs.
 
-Each other purpose has an optional part, in a module of this folder.
+Each other purpose has an optional part, in a module of this folder:
+
+naming     how it names its GPUs and its driver
+masking    how its GPUs are hidden from a process
+links      how they are wired, with counters for the links' errors and unread for what is not known
+transfers  how bytes move between them
+files      what a machine file may say of them
 """
 
 from __future__ import annotations
