@@ -52,6 +52,12 @@ SETTINGS = (
 
 
 def pytest_configure():
+    # Or Inductor spends most of a test on trial builds, and on headers for kernels that never come.
+    os.environ.update(
+        TORCHINDUCTOR_VEC_ISA_OK="0",
+        TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0",
+        TORCHINDUCTOR_COMPILE_THREADS="1",
+    )
     for name in (*MASKS, *SETTINGS):
         os.environ.pop(name, None)
 

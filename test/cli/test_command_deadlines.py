@@ -5,7 +5,7 @@ import json
 import pytest
 from toolkit import case, cli, healthy, simulate, simulated
 
-pytestmark = simulated
+pytestmark = [simulated, pytest.mark.slow]
 
 STUCK = "nvmlDeviceGetP2PStatus has not returned"
 
@@ -46,7 +46,6 @@ def test_a_call_that_sticks_while_tidying_up_is_named():
     assert "cuCtxPopCurrent_v2 has not returned" in words(cli("check", "--timeout", "5", status=3))
 
 
-@pytest.mark.slow
 def test_selfcheck_goes_on_after_a_part_that_sticks():
     simulate(case("stuck-nvml"))
     output = cli("selfcheck", "--timeout", "9", status=3)

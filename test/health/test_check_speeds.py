@@ -18,7 +18,7 @@ from toolkit import (
 from _torch_peer.describe import machine_file
 from _torch_peer.sim import machines
 
-pytestmark = simulated
+pytestmark = [simulated, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("vendor", VENDORS)
@@ -30,7 +30,6 @@ pytestmark = simulated
         ({"fault": "pcie_errors"}, {"errors_rising": [0]}),
     ],
 )
-@pytest.mark.slow
 def test_what_only_a_measurement_finds(vendor, fields, findings):
     on(vendor, healthy(2, between((0, 1), kind=FAST[vendor], count=1), link(0, 1, **fields)))
     assert found(status=0) == {}
@@ -38,7 +37,6 @@ def test_what_only_a_measurement_finds(vendor, fields, findings):
 
 
 @pytest.mark.parametrize("vendor", VENDORS)
-@pytest.mark.slow
 def test_wrong_bytes_in_large_copies_are_found_with_or_without_a_measurement(vendor):
     fast_link = between((0, 1), kind=FAST[vendor], count=1)
     on(vendor, healthy(2, fast_link, link(0, 1, fault="corrupt_large")))

@@ -11,6 +11,8 @@ from toolkit import ROOT, run
 
 from _torch_peer.drivers.vendors.nvidia import nvlinks, nvml_api
 
+pytestmark = pytest.mark.slow
+
 CSRC = ROOT / "csrc"
 VENDORS_CONSTANT = "|".join(
     [

@@ -17,7 +17,9 @@ def test_the_core_runs_clean(sanitizers):
     sources.remove(ROOT / "csrc/ops.cpp")  # it needs torch
     program = scratch() / "exercise"
     flags = ["-std=c++17", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
-    run("c++", *flags, *sources, "-o", program, "-ldl", "-pthread")
+    unit = program.with_suffix(".cpp")  # as in the build, since headers are most of the work
+    unit.write_text("".join(f'#include "{source}"\n' for source in sorted(sources)))
+    run("c++", *flags, unit, "-o", program, "-ldl", "-pthread")
     # Helpers never destroy their one module and kernel.
     (program.parent / "leaks").write_text("leak:zeModuleCreate\nleak:zeKernelCreate\n")
     os.environ["LSAN_OPTIONS"] = f"suppressions={program.parent}/leaks:print_suppressions=0"

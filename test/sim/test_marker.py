@@ -87,7 +87,9 @@ def outcomes(folder, files, *options, status=0):
     return tags, output
 
 
-@pytest.mark.parametrize("options", [[], ["-n2"]], ids=["plain", "xdist"])
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["-n2"], marks=pytest.mark.slow)], ids=["plain", "xdist"]
+)
 def test_a_suite_with_no_conftest(tmp_path, options):
     files = {
         "test_a.py": GPUS + SUITE,

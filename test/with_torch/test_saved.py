@@ -73,7 +73,7 @@ SAVERS = {
 
 
 @pytest.mark.parametrize(
-    "saver", [pytest.param(n, marks=[pytest.mark.slow] * ("export" not in n)) for n in SAVERS]
+    "saver", [pytest.param(n, marks=[pytest.mark.slow] * (n != "export")) for n in SAVERS]
 )
 def test_it_runs_where_its_answers_hold_and_raises_elsewhere(saver):
     if saver == "precompile cache" and torch.__version__ < (2, 11):
