@@ -314,6 +314,20 @@ def test_dtypes_strides_and_broadcasting_are_as_in_a_direct_copy():
     assert crossed_links() == set()
 
 
+@pytest.mark.parametrize(
+    "view_of", [lambda z: z.conj()[::2], lambda z: z.conj().imag], ids=["conjugate", "negative"]
+)
+def test_a_strided_view_keeps_its_sign(view_of):
+    simulate(ZEROS)
+    host_kernels.install()
+    patch_torch(verify=True)
+    sent = torch.tensor([1 + 1j, 2 + 2j, 3 + 3j, 4 + 4j])
+    expected = view_of(sent)
+    target = torch.empty(expected.shape, dtype=expected.dtype, device=1)
+    target.copy_(view_of(sent.to(0)))
+    assert target.cpu().tolist() == expected.tolist()
+
+
 def test_bad_copies_still_raise_and_change_nothing():
     simulate(ZEROS)
     host_kernels.install()

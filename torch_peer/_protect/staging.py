@@ -80,6 +80,8 @@ def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
 def _copy_piece(
     target: torch.Tensor, source: torch.Tensor, buffer: torch.Tensor, copy: Copy
 ) -> None:
+    # Torch's copy to the host applies these bits twice if the source is not dense.
+    source = source.resolve_conj().resolve_neg()
     layout = torch.empty_like(source, device="meta")  # dense, and in the source's own order
     on_host = buffer.as_strided(layout.shape, layout.stride())
     copy(on_host, source)
