@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -58,14 +59,16 @@ class Background(Generic[Result]):
         self._thread = _thread.start_new_thread(self._run, (function,))
 
     def _run(self, function: Callable[[], Result]) -> None:
-        entry = self._process, _thread.get_ident()
-        _threads.add(entry)
+        thread = _thread.get_ident()
+        _threads.add((self._process, thread))
         try:
             self._results.append(function())
         except BaseException as error:
             self._errors.append(error)
         finally:
-            _threads.discard(entry)
+            _threads.discard((self._process, thread))
+            if sys.version_info < (3, 13):  # which list a thread for good once it has logged
+                threading._active.pop(thread, None)  # type: ignore[attr-defined]
             self._running.release()
 
     def _has_ended(self) -> bool:

@@ -1,5 +1,6 @@
 import ctypes
 import itertools
+import logging
 import random
 import threading
 import time
@@ -160,3 +161,12 @@ def test_the_interpreter_exits_cleanly_with_daemon_threads_querying():
         print("bye")
     """
     assert python(code, PYTHONFAULTHANDLER="1") == "bye"
+
+
+def test_no_thread_stays_listed_after_it_has_logged(caplog):
+    simulate(healthy(2))
+    caplog.set_level(logging.DEBUG, "torch_peer")
+    before = threading.enumerate()
+    assert torch_peer.verify_peer_access().ok
+    assert any(record.thread != threading.get_ident() for record in caplog.records)
+    assert threading.enumerate() == before
