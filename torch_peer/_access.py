@@ -99,7 +99,7 @@ def standing_faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outc
     if isinstance(backend, NativeBackend) and notices.may_have_faults():
         with unforkable("an import"):
             from _torch_peer.evidence import known
-        faults = known.faults(backend, indices)
+        faults = known.faults_after_notice(backend, indices)
     watch_for_faults(backend)
     return faults
 

@@ -128,10 +128,11 @@ def resolve_within(
             return resolve_set(None, device_type)
         return resolve(devices, device_type)
 
-    with unforkable("an import"):
-        from torch_peer._backends import choice
-    if devices is None and choice.has_counted(parse_type(device_type)):  # so nothing can stick
-        return on_this_thread()
+    if devices is None:
+        with unforkable("an import"):
+            from torch_peer._backends import choice
+        if choice.has_counted(parse_type(device_type)):  # so nothing can stick
+            return on_this_thread()
     backend, indices = Background(on_this_thread).result(deadline, "the GPU driver did not start")
     if devices and current_device_type(devices, backend.device_type):
         # The current device is the calling thread's. The driver has just shown that it answers.

@@ -30,6 +30,11 @@ def faults(backend: Backend, indices: Iterable[int]) -> dict[Pair, Outcome]:
     return pairs_among(backend, evidence, indices) if evidence else {}
 
 
+def faults_after_notice(backend: NativeBackend, indices: Iterable[int]) -> dict[Pair, Outcome]:
+    """As `faults`, for a caller to whom `notices.may_have_faults` has just said yes."""
+    return pairs_among(backend, _up_to_date(backend), indices)
+
+
 def faults_by_key(backend: Backend) -> dict[KeyPair, Outcome]:
     """Returns all of the host's, hidden GPUs' too."""
     evidence = _loaded(backend)
@@ -73,6 +78,10 @@ def _loaded(backend: Backend) -> Evidence | None:
     """Returns the evidence with what other processes have found, unless it can hold no fault."""
     if not isinstance(backend, NativeBackend) or not notices.may_have_faults():
         return None
+    return _up_to_date(backend)
+
+
+def _up_to_date(backend: NativeBackend) -> Evidence:
     evidence = _evidence_for(backend)
     notices.warn_of(load(evidence, Deadline(notices.DISK_SECONDS)))
     return evidence
