@@ -232,11 +232,15 @@ def test_an_ordinary_error_never_makes_a_healthy_node_faulty(vendor, name):
 def test_an_error_while_crossing_the_link_is_a_fault(vendor):
     nodes = healthy_nodes(vendor)
     _, of_the_test = forked(traced, vendor, nodes["plain"])
+    _, of_both = forked(traced, vendor, nodes["measured"])
     for function in sorted(CROSS_THE_LINK[vendor]):
+        uses = of_the_test if function in of_the_test else of_both
         node = nodes["plain" if function in of_the_test else "measured"]
-        # Most are tried within the GPU first, so their earliest uses are no evidence.
-        failures = [Failure(function, skip, False) for skip in range(12)]
-        results = (in_a_child(with_failure, vendor, node, failure) for failure in failures)
+        # Most are tried within the GPU first, so a late use is the likeliest to cross.
+        skips = sorted(range(12), key=lambda skip: abs(skip - uses[function] + 1))
+        results = (
+            in_a_child(with_failure, vendor, node, Failure(function, n, False)) for n in skips
+        )
         assert ("faulty", {"transfer_failed"}) in results, function
 
 
